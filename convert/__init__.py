@@ -1,0 +1,1 @@
+"""Checkpoint in, repository out. Importing this package loads no torch."""

@@ -1,0 +1,78 @@
+"""Chooses between the Triton kernels and the torch path, and registers launchers as torch operators."""
+
+import os
+import warnings
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError:
+    HAS_TRITON = False
+else:
+    HAS_TRITON = True
+
+    @triton.jit  # type: ignore[untyped-decorator]
+    def _probe_kernel(out: tl.tensor) -> None:
+        tl.store(out, 1.0)
+
+
+Backend = Literal["auto", "triton", "torch"]
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+# Operators are global to the process, and each export brings its own copy of this module.
+_NAMESPACE = f"linattn_{zlib.crc32(__name__.encode()):08x}"
+_cards: dict[int | None, bool] = {}
+
+
+def operator(mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
+    """Decorates an annotated launcher so that `torch.compile` calls it as one opaque step."""
+    return lambda launcher: torch.library.custom_op(
+        f"{_NAMESPACE}::{launcher.__name__.strip('_')}", launcher, mutates_args=tuple(mutates)
+    )
+
+
+def _probe(device: torch.device) -> bool:
+    # Before sm80 there is no bf16, and Triton does not use the matrix units.
+    if not HAS_TRITON or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    try:
+        with torch.cuda.device(device):
+            _probe_kernel[(1,)](torch.empty(1, device=device))
+    except Exception as error:  # A missing C compiler, header or driver library each raises its own type.
+        warnings.warn(f"Triton cannot compile here ({error}); using the slower torch path.", stacklevel=2)
+        return False
+    return True
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _card_runs_triton(device: torch.device) -> bool:
+    if device.index not in _cards:
+        _cards[device.index] = _probe(device)
+    return _cards[device.index]
+
+
+def use_triton(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `backend` means the Triton kernels for such tensors. "triton" raises rather than fall back."""
+    if backend not in ("auto", "triton", "torch"):
+        raise ValueError(f'backend must be "auto", "triton" or "torch", not {backend!r}')
+    if backend == "auto":
+        return device.type == "cuda" and dtype != torch.float64 and bool(_card_runs_triton(device))
+    if backend == "triton":
+        if not HAS_TRITON:
+            raise RuntimeError('backend="triton" needs the triton package')
+        if device.type != "cuda" and not INTERPRETED:
+            raise ValueError(f'backend="triton" needs CUDA tensors or TRITON_INTERPRET=1, but these are on {device}')
+        if dtype == torch.float64:
+            raise ValueError('backend="triton" takes float32, bfloat16 or float16, not float64')
+    return backend == "triton"
+
+
+def dot_precision() -> str:
+    """Triton's `input_precision` for float32 products, following torch's own TF32 switch."""
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"

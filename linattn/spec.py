@@ -1,0 +1,115 @@
+"""Every constant of the mixer, as `config.json` stores it under "linconvert"."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+FORMAT = 1
+
+Kind = Literal["gated", "loglinear"]
+Decay = Literal["scalar", "key", "constant", "none"]
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """RoPE: dimensions i and i + n turn by position * frequencies[i], and are multiplied by `gain`.
+
+    Dimensions from 2n on stay as they are, so a layer without RoPE has no frequencies.
+    """
+
+    frequencies: tuple[float, ...] = ()
+    gain: float = 1.0
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What differs from one attention layer to the next."""
+
+    scale: float
+    """The teacher's factor on q . k."""
+    rotation: int = 0
+    """An index into `Spec.rotations`."""
+    softcap: float | None = None
+    reach: int | None = None
+    """The teacher's own sliding window: a query sees this many tokens, itself included."""
+    kept: tuple[int, ...] = ()
+    """KV heads that keep softmax. The mixer covers the others, and a layer that keeps all has none."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The shape of a converted model's attention. Nothing that the mixer computes depends on any other constant."""
+
+    kind: Kind
+    hidden_size: int
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    context: int
+    """The longest text that the teacher was trained on."""
+    max_distance: int
+    """Sinks and held tokens further back than this are rotated as if they stood at this distance."""
+    rotations: tuple[Rotation, ...]
+    layers: tuple[Layer, ...]
+
+    window: int = 128
+    sinks: int = 4
+    hold: int = 384
+    decay: Decay = "scalar"
+    features: int = 0
+    """The width of the state's keys; 0 means the head size."""
+    levels: int = 5
+    block: int = 128
+
+    priority_width: int = 128
+    priority_slope: float = 1 / 4096
+    gate_gain: float = 0.1
+    decay_offset: float = 6.0
+    strength_limit: float = 6.0
+    level_limit: float = 12.0
+    mass_floor: float = 1e-9
+    reach_decay: float = 32.0
+    """In a layer with a `reach`, the nats that the state forgets at least before a token passes out of it."""
+
+    def __post_init__(self) -> None:
+        if self.kind not in ("gated", "loglinear"):
+            raise ValueError(f"kind must be gated or loglinear, not {self.kind!r}")
+        if self.decay not in ("scalar", "key", "constant", "none"):
+            raise ValueError(f"decay must be scalar, key, constant or none, not {self.decay!r}")
+        if self.kind == "loglinear" and self.decay == "key":
+            raise ValueError("log-linear attention has no per-key decay")
+        if min(self.window, self.sinks, self.hold) < 0:
+            raise ValueError("window, sinks and hold cannot be negative")
+        if self.window == 0 and (self.sinks or self.hold):
+            raise ValueError("without a window there are no sinks and no held tokens")
+        if self.features % 2:
+            raise ValueError(f"features must be even, not {self.features}")
+
+    @property
+    def group(self) -> int:
+        """Query heads per KV head."""
+        return self.query_heads // self.kv_heads
+
+    @property
+    def feature_size(self) -> int:
+        return self.features or self.head_size
+
+    def mixed_heads(self, layer: int) -> tuple[int, ...]:
+        """The KV heads of `layer` that its mixer covers."""
+        return tuple(head for head in range(self.kv_heads) if head not in self.layers[layer].kept)
+
+    def keeping(self, kept: dict[int, tuple[int, ...]]) -> "Spec":
+        """This spec with the kept heads of some layers replaced."""
+        layers = (replace(layer, kept=tuple(sorted(kept.get(i, layer.kept)))) for i, layer in enumerate(self.layers))
+        return replace(self, layers=tuple(layers))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self)}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Spec":
+        fields = dict(stored)
+        if (number := fields.pop("format", None)) != FORMAT:
+            raise ValueError(f"this model has format {number!r} and this code reads format {FORMAT}: upgrade linconvert")
+        fields["rotations"] = tuple(Rotation(tuple(r["frequencies"]), r["gain"]) for r in fields["rotations"])
+        fields["layers"] = tuple(Layer(**{**layer, "kept": tuple(layer["kept"])}) for layer in fields["layers"])
+        return cls(**fields)
