@@ -1,0 +1,222 @@
+"""Every setting of a conversion, and the file that holds them. Nothing here imports torch."""
+
+import difflib
+import math
+import re
+import types
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from linconvert.convert.errors import UserError
+from linconvert.convert.recipe_file import dump_entries, read_entries
+
+FORMAT = 1
+RECIPE_NAME = "recipe.yaml"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A field is the flag of the same name. None leaves the choice to the run."""
+
+    model: str | None = None
+    revision: str | None = None
+
+    to: Literal["gated", "loglinear"] = "gated"
+    window: int = 128
+    sinks: int = 4
+    hold: int = 384
+    keep: float = 0.0
+    keep_layers: tuple[int, ...] = ()
+    decay: Literal["scalar", "key", "constant", "none"] = "scalar"
+    features: int | None = None
+    levels: int | None = None
+    max_distance: int | None = None
+    priority_slope: float | None = None
+
+    data: tuple[str, ...] = ()
+    text_field: str | None = None
+    fact_share: float = 0.25
+    """The share of training rows with planted facts."""
+    repeat_share: float = 0.125
+    """The share of training rows that quote their own earlier passages."""
+
+    tokens: int | None = None
+    seq_len: int | None = None
+    seed: int = 0
+
+    device: str = "auto"
+    dtype: str = "auto"
+    max_shard_size: str = "5GB"
+    report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
+
+    out: str | None = None
+    teacher: str | None = None
+    trust_remote_code: bool = False
+    overwrite: bool = False
+    dry_run: bool = False
+    push_to_hub: str | None = None
+    private: bool = False
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if problem := _out_of_range(field.name, getattr(self, field.name)):
+                raise UserError(f"{flag(field.name)} {problem}.")
+        if self.to == "loglinear" and self.decay == "key":
+            raise UserError("--decay key needs --to gated: log-linear attention has no per-key decay.")
+        if self.fact_share + self.repeat_share > 1:
+            raise UserError("fact_share and repeat_share add up to more than 1.")
+
+
+# These say what one command may do, not what the model is. They are never saved, and never taken from a model's folder.
+UNSAVED = ("out", "teacher", "trust_remote_code", "overwrite", "dry_run", "push_to_hub", "private")
+
+_LEAST = {"tokens": 1, "seq_len": 16, "features": 2, "levels": 1, "max_distance": 1}
+_MOST = {"keep": 1, "fact_share": 1, "repeat_share": 1, "seed": 2**32 - 1}
+_SUFFIXES = {"": 1, "k": 1000, "m": 1000**2, "b": 1000**3}
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_count(text: str | int) -> int:
+    """64k, 1.5M, 2e6, 20_000 or 1,000,000 as a number. A k is 1,000."""
+    spelled = str(text).strip().lower()
+    if re.fullmatch(r"[1-9]\d{0,2}([,_ \u00a0\u202f']\d{3})+", spelled):
+        spelled = re.sub(r"\D", "", spelled)
+    match = re.fullmatch(r"\+?(\d{1,18}(?:\.\d{1,18})?(?:e\+?\d\d?)?) ?([kmb]?)", spelled)
+    if match is None or (count := Decimal(match[1]) * _SUFFIXES[match[2]]) % 1:
+        raise UserError(f"{str(text)!r} is not a whole number such as 4096, 64k or 20M.")
+    if re.fullmatch(r"\d{1,3}\.000", spelled):
+        raise UserError(f"{spelled!r} could mean {count:.0f} or {count:.0f}000. Leave out the point.")
+    return int(count)
+
+
+def with_settings(recipe: Recipe, settings: Mapping[str, object]) -> Recipe:
+    """`recipe` with flags' values, as typed or already parsed. None and () mean that the flag was not given."""
+    given = {name: value for name, value in settings.items() if value not in (None, (), [])}
+    return replace(recipe, **{name: _parse_setting(name, value, flag(name)) for name, value in given.items()})
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The fields that a YAML, JSON or TOML recipe sets."""
+    settings: dict[str, Any] = {}
+    entries = read_entries(Path(path))
+    for key, value, where in entries:
+        if _field_name(key) == "format" and str(value).strip() != str(FORMAT):
+            raise UserError(f"{where}: this recipe has format {value} and we read {FORMAT}. Upgrade linconvert.")
+    for key, value, where in entries:
+        name = _field_name(key)
+        if name == "format":
+            continue
+        if name not in _TYPES:
+            close = difflib.get_close_matches(name, _TYPES, n=1)
+            hint = f'Did you mean "{close[0]}"?' if close else f"The keys are {', '.join(_TYPES)}."
+            raise UserError(f'{where}: unknown key "{key}". {hint}')
+        if name in settings:
+            raise UserError(f'{where}: "{name}" is set twice. Keep one.')
+        settings[name] = _parse_setting(name, value, f"{where}: {name}")
+    return settings
+
+
+def read_recipe(path: Path, base: Recipe | None = None) -> Recipe:
+    """`base` with what the user's file sets."""
+    return replace(base or Recipe(), **read_settings(path))
+
+
+def read_saved_recipe(path: Path) -> Recipe:
+    """The recipe in a model's folder, which a stranger may have written: it cannot run code, overwrite or push."""
+    return Recipe(**{name: value for name, value in read_settings(path).items() if name not in UNSAVED})
+
+
+def recipe_text(recipe: Recipe) -> str:
+    saved = {field.name: getattr(recipe, field.name) for field in fields(recipe) if field.name not in UNSAVED}
+    return dump_entries({"format": FORMAT} | {name: value for name, value in saved.items() if value is not None})
+
+
+def write_recipe(path: Path, recipe: Recipe) -> None:
+    """Replace `path` atomically."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(recipe_text(recipe), encoding="utf-8")
+    partial.replace(path)
+
+
+def _field_name(key: str) -> str:
+    """seq_len, from --seq-len, Seq Len or seqLen."""
+    squeezed = re.sub(r"[\s_-]", "", key).lower()
+    return next((name for name in (*_TYPES, "format") if name.replace("_", "") == squeezed), key.strip().lower())
+
+
+def _out_of_range(name: str, value: object) -> str | None:
+    if isinstance(value, tuple):
+        return next(filter(None, (_out_of_range(name, item) for item in value)), None)
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return None
+    least, most = _LEAST.get(name, 0), _MOST.get(name, math.inf)
+    if not (least <= value <= most and math.isfinite(value)):
+        bounds = f"at least {least}" if most == math.inf else f"between {least} and {most}"
+        return f"must be {bounds}, not {value}"
+    return f"must be even, not {value}" if name == "features" and value % 2 else None
+
+
+def _parse_setting(name: str, value: object, where: str) -> Any:
+    try:
+        parsed = _parse(_TYPES[name], value, _DEFAULTS[name])
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
+    if problem := _out_of_range(name, parsed):
+        raise UserError(f"{where} {problem}.")
+    return parsed
+
+
+def _parse(kind: Any, value: object, default: object = None) -> Any:
+    """`value` as the annotation `kind` asks."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if value is None:
+        return default
+    if origin in (Union, types.UnionType):
+        automatic = str not in arguments and str(value).strip().lower() in ("auto", "none")
+        return None if automatic else _parse(arguments[0], value)
+    if origin is tuple:
+        return tuple(_parse(arguments[0], item) for item in _items(value, split=arguments[0] is not str))
+    if isinstance(value, list | tuple | dict):
+        raise UserError("expected one value, not several.")
+    text = str(value).strip()
+    if origin is Literal:
+        return _parse_choice(text, arguments)
+    if kind is bool:
+        return _TRUTH[_parse_choice(text, tuple(_TRUTH))]
+    if kind is int:
+        return -parse_count(text[1:]) if re.match(r"-\d", text) else parse_count(text)
+    return _parse_number(text) if kind is float else text
+
+
+def _items(value: object, split: bool) -> list[object]:
+    items = [item for item in value if item is not None] if isinstance(value, list | tuple) else [value]
+    if not split:
+        return items
+    return [part for item in items for part in re.split(r"[,;\s]+", str(item)) if part.lower() not in ("", "none")]
+
+
+def _parse_choice(text: str, choices: tuple[str, ...]) -> str:
+    for choice in choices:
+        if re.sub(r"[\s_-]", "", text).lower() == re.sub(r"[_-]", "", choice):
+            return choice
+    raise UserError(f"{text!r} is not one of {', '.join(choices)}.")
+
+
+def _parse_number(text: str) -> float:
+    """0.1, 1e-3, 10% or 1/4096."""
+    numerator, slash, denominator = text.removesuffix("%").partition("/")
+    try:
+        return float(numerator) / (float(denominator) if slash else 1) / (100 if text.endswith("%") else 1)
+    except (ValueError, ZeroDivisionError):
+        raise UserError(f"{text!r} is not a number such as 0.1, 1e-3 or 10%.") from None
+
+
+_TYPES = get_type_hints(Recipe)
+_DEFAULTS = {field.name: field.default for field in fields(Recipe)}
