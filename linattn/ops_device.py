@@ -1,0 +1,100 @@
+"""Device functions that the kernels share, and decorators that let kernel files import without triton."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError:
+    triton = tl = None
+
+
+def device_function(function: Callable[..., Any]) -> Any:
+    return triton.jit(function) if triton else function
+
+
+def kernel(*varying: str) -> Callable[[Callable[..., Any]], Any]:
+    """`triton.jit` for a kernel that is compiled once for all values of its `varying` integer arguments."""
+    return lambda function: triton.jit(function, do_not_specialize=varying) if triton else function
+
+
+@device_function
+def locate(cu_seqlens: tl.tensor, piece: tl.tensor, sequences: tl.tensor, length: tl.tensor, span: tl.tensor) -> Any:
+    """A piece's sequence, and its index within that sequence (see ops_chunks). `cu_seqlens` may be None."""
+    if cu_seqlens is None:
+        pieces = tl.maximum(tl.cdiv(length, span), 1)
+        sequence = piece // pieces
+        index = piece % pieces
+    else:
+        sequence = piece * 0
+        beyond = sequence + sequences
+        while beyond - sequence > 1:
+            middle = (sequence + beyond) // 2
+            reached = tl.load(cu_seqlens + middle) // span + middle <= piece
+            sequence = tl.where(reached, middle, sequence)
+            beyond = tl.where(reached, beyond, middle)
+        index = piece - first_piece(cu_seqlens, sequence, length, span)
+    return sequence, tl.maximum(index, 0).to(tl.int32)
+
+
+@device_function
+def bounds(cu_seqlens: tl.tensor, sequence: tl.tensor, length: tl.tensor) -> Any:
+    """A sequence's first token, counted through the batch (int64), and its length (int32)."""
+    if cu_seqlens is None:
+        start = sequence.to(tl.int64) * length
+        end = start + length
+    else:
+        # The host never sees these offsets, so wrong ones must not lead outside the tensors.
+        start = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence).to(tl.int64), 0), length)
+        end = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence + 1).to(tl.int64), start), length)
+    return start, (end - start).to(tl.int32)
+
+
+@device_function
+def first_piece(cu_seqlens: tl.tensor, sequence: tl.tensor, length: tl.tensor, span: tl.tensor) -> tl.tensor:
+    """The number of a sequence's first piece (int64)."""
+    if cu_seqlens is None:
+        piece = sequence.to(tl.int64) * tl.maximum(tl.cdiv(length, span), 1)
+    else:
+        start, _ = bounds(cu_seqlens, sequence, length)
+        piece = start // span + sequence
+    return piece
+
+
+@device_function
+def load_tile(
+    base: tl.tensor, o_row: tl.tensor, m_row: tl.tensor, stride: tl.tensor, o_column: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """base[o_row * stride + o_column], and 0 outside `m_row` or from column WIDTH on."""
+    mask = m_row[:, None] & (o_column < WIDTH)[None, :]
+    return tl.load(base + (o_row[:, None] * stride + o_column[None, :]), mask=mask, other=0.0)
+
+
+@device_function
+def store_tile(
+    base: tl.tensor,
+    o_row: tl.tensor,
+    m_row: tl.tensor,
+    stride: tl.tensor,
+    o_column: tl.tensor,
+    WIDTH: tl.constexpr,
+    b_tile: tl.tensor,
+) -> None:
+    """The inverse of `load_tile`, rounding to the tensor's dtype."""
+    mask = m_row[:, None] & (o_column < WIDTH)[None, :]
+    tl.store(base + (o_row[:, None] * stride + o_column[None, :]), b_tile.to(base.dtype.element_ty), mask=mask)
+
+
+@device_function
+def read_state(b_q: tl.tensor, b_state: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """b_q @ b_state in b_q's dtype, for a float32 state."""
+    if b_q.dtype == tl.float16:
+        # A state sums many tokens and can outgrow float16, so it is brought into range first.
+        shrink = tl.maximum(tl.max(tl.abs(b_state)) / 32768.0, 1.0)
+        b_out = tl.dot(b_q, (b_state * (1.0 / shrink)).to(tl.float16)) * shrink
+    else:
+        b_out = tl.dot(b_q, b_state.to(b_q.dtype), input_precision=PRECISION)
+    return b_out
