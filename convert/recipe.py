@@ -46,6 +46,22 @@ class Recipe:
     tokens: int | None = None
     seq_len: int | None = None
     seed: int = 0
+    step_tokens: int | None = None
+    """Tokens in an optimiser step, over all processes. A step has at least one row for each process."""
+    lengths: tuple[int, ...] = ()
+    """The row lengths that steps take in turn."""
+    layerwise_share: float | None = None
+    """The share of the tokens that the layerwise stage gets. The end-to-end stage gets the rest."""
+    lora_rank: int = 16
+    priority_target: Literal["sum", "peak"] = "sum"
+
+    placement: Literal["auto", "resident", "streamed", "sharded"] = "auto"
+    max_memory: str | None = None
+    """A cap on the device's memory, such as 24GB."""
+    activation_memory: str = "4GB"
+    """The host memory for activations while blocks are streamed."""
+    cuda_graphs: bool = True
+    checkpoint_seconds: float = 60.0
 
     device: str = "auto"
     dtype: str = "auto"
@@ -56,6 +72,7 @@ class Recipe:
     teacher: str | None = None
     trust_remote_code: bool = False
     overwrite: bool = False
+    restart: bool = False
     dry_run: bool = False
     push_to_hub: str | None = None
     private: bool = False
@@ -71,10 +88,11 @@ class Recipe:
 
 
 # These say what one command may do, not what the model is. They are never saved, and never taken from a model's folder.
-UNSAVED = ("out", "teacher", "trust_remote_code", "overwrite", "dry_run", "push_to_hub", "private")
+UNSAVED = ("out", "teacher", "trust_remote_code", "overwrite", "restart", "dry_run", "push_to_hub", "private")
 
 _LEAST = {"tokens": 1, "seq_len": 16, "features": 2, "levels": 1, "max_distance": 1}
-_MOST = {"keep": 1, "fact_share": 1, "repeat_share": 1, "seed": 2**32 - 1}
+_LEAST |= {"step_tokens": 1, "lengths": 16, "lora_rank": 1}
+_MOST = {"keep": 1, "layerwise_share": 1, "fact_share": 1, "repeat_share": 1, "seed": 2**32 - 1}
 _SUFFIXES = {"": 1, "k": 1000, "m": 1000**2, "b": 1000**3}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
