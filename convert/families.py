@@ -7,7 +7,7 @@ from typing import Any, Literal, cast
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from linconvert.convert.errors import UserError
@@ -104,6 +104,15 @@ def family_of(config: PreTrainedConfig | dict[str, Any]) -> Family:
 def student_family(config: PreTrainedConfig) -> Family:
     """The family of a converted model."""
     return FAMILIES[config.model_type.removeprefix(STUDENT_PREFIX)]
+
+
+def finish_logits(config: PreTrainedConfig, logits: Tensor) -> Tensor:
+    """The model's logits from its head's output: Granite scales them, and Gemma caps them."""
+    if divisor := getattr(config, "logits_scaling", None):
+        logits = logits / divisor
+    if cap := getattr(config, "final_logit_softcapping", None):
+        logits = torch.tanh(logits / cap) * cap
+    return logits
 
 
 def _refusal(fields: dict[str, Any]) -> str | None:
