@@ -4,6 +4,7 @@ import os
 import warnings
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -71,6 +72,11 @@ def use_triton(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
         if dtype == torch.float64:
             raise ValueError('backend="triton" takes float32, bfloat16 or float16, not float64')
     return backend == "triton"
+
+
+def on_card(x: torch.Tensor) -> AbstractContextManager[Any]:
+    """Makes x's card the current one, which is where Triton launches."""
+    return torch.cuda.device(x.device) if x.is_cuda and x.get_device() != torch.cuda.current_device() else nullcontext()
 
 
 def dot_precision() -> str:

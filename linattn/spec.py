@@ -93,6 +93,11 @@ class Spec:
     def feature_size(self) -> int:
         return self.features or self.head_size
 
+    @property
+    def max_age(self) -> int:
+        """The furthest before its first position that a block of queries places a key. Near keys are never moved."""
+        return max(self.max_distance - self.window, self.window + self.sinks)
+
     def mixed_heads(self, layer: int) -> tuple[int, ...]:
         """The KV heads of `layer` that its mixer covers."""
         return tuple(head for head in range(self.kv_heads) if head not in self.layers[layer].kept)
@@ -109,7 +114,9 @@ class Spec:
     def from_dict(cls, stored: dict[str, Any]) -> "Spec":
         fields = dict(stored)
         if (number := fields.pop("format", None)) != FORMAT:
-            raise ValueError(f"this model has format {number!r} and this code reads format {FORMAT}: upgrade linconvert")
+            raise ValueError(
+                f"this model has format {number!r} and this code reads format {FORMAT}: upgrade linconvert"
+            )
         fields["rotations"] = tuple(Rotation(tuple(r["frequencies"]), r["gain"]) for r in fields["rotations"])
         fields["layers"] = tuple(Layer(**{**layer, "kept": tuple(layer["kept"])}) for layer in fields["layers"])
         return cls(**fields)

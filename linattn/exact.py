@@ -1,0 +1,102 @@
+"""The exact part: softmax over the sinks, the window and the held tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .backend import use_triton
+from .batch import Batch
+from .exact_layout import Layout
+from .exact_torch import attend_torch
+from .exact_view import UNLIMITED, View
+from .held import choose_held
+from .rotary import rotate
+from .spec import Rotation
+from .tokens import join_rows, pick
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, view: View, scale: float, softcap: float | None
+    ) -> tuple[Tensor, Tensor]:
+        from .exact_kernels import launch_forward
+
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+        o, lse = launch_forward(q, k, v, view, scale, softcap)
+        ctx.save_for_backward(q, k, v, o, lse, view.queries, view.rows, view.ages)
+        ctx.constants = view.window, view.reach, scale, softcap
+        return o, lse
+
+    @staticmethod
+    def backward(ctx: Any, do: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
+        from .exact_kernels import launch_backward
+
+        q, k, v, o, lse, queries, rows, ages = ctx.saved_tensors
+        window, reach, scale, softcap = ctx.constants
+        view = View(queries, rows, ages, window, reach)
+        return *launch_backward(q, k, v, o, lse, do, dlse, view, scale, softcap), None, None, None
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, view: View, scale: float, softcap: float | None, triton: bool
+) -> tuple[Tensor, Tensor]:
+    """Attention of q [T, Hq, D] to the rows of k, v [R, H, D] in `view`: the output, and its log-sum-exp [T, Hq]."""
+    result: tuple[Tensor, Tensor] = (_Attend.apply if triton else attend_torch)(q, k, v, view, scale, softcap)
+    return result
+
+
+def view_of(layout: Layout, held: Tensor, position: Tensor, reach: int | None) -> View:
+    """Every block's keys, given its `held` rows [blocks, H, hold] and each row's `position` [R, H]."""
+    rows = join_rows(layout.sink_rows, held, layout.near)
+    ages = layout.start[:, None, None] - pick(position, rows)
+    return View(layout.queries, rows.int(), ages.int(), layout.window, reach or UNLIMITED)
+
+
+def bring_closer(
+    keys: Tensor, values: Tensor, view: View, start: Tensor, max_age: int, rotation: Rotation, backend: str
+) -> tuple[Tensor, Tensor, View]:
+    """Gives every block its own copy of its far keys, rotated as if none were older than `max_age`.
+
+    `keys` [R, H, D] are before RoPE and `start` is each block's first position. Returns the rows to append to the
+    rotated keys and to the values, and the view that names them.
+    """
+    blocks, heads, far = len(view.rows), keys.shape[1], view.far
+    rows, ages = (x[..., :far].transpose(1, 2).flatten(0, 1) for x in (view.rows, view.ages))
+    entry = (rows.clamp_min(0) * heads + torch.arange(heads, device=rows.device)).flatten()
+    keys_far, values_far = (x.flatten(0, 1).index_select(0, entry).unflatten(0, (-1, heads)) for x in (keys, values))
+    keys_far = rotate(keys_far, start.repeat_interleave(far)[:, None] - ages.clamp_max(max_age), rotation, backend)
+    copies = len(keys) + torch.arange(blocks * far, device=rows.device, dtype=torch.int32).view(blocks, 1, far)
+    renamed = torch.cat([torch.where(view.rows[..., :far] < 0, -1, copies), view.rows[..., far:]], -1)
+    return keys_far, values_far, view._replace(rows=renamed)
+
+
+def exact_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    priority: Tensor,
+    *,
+    window: int,
+    sinks: int,
+    hold: int,
+    scale: float | None = None,
+    softcap: float | None = None,
+    reach: int | None = None,
+    cu_seqlens: Tensor | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """The exact part alone, on q [B, T, Hq, D] and k, v [B, T, H, D] after RoPE, with priority [B, T, H].
+
+    Returns the output [B, T, Hq, D] and its log-sum-exp [B, T, Hq] in float32. Both are differentiable.
+    """
+    rows, length, heads, size = k.shape
+    batch = Batch.dense(rows, length, q.device) if cu_seqlens is None else Batch(cu_seqlens, length, length)
+    triton = use_triton(backend, q.device, q.dtype)
+    layout = Layout.of(batch, window, sinks, hold)
+    held = choose_held(priority.flatten(0, 1), layout, triton)
+    view = view_of(layout, held, batch.positions[:, None].expand(-1, heads), reach)
+    scale = size**-0.5 if scale is None else scale
+    o, lse = attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), view, scale, softcap, triton)
+    return o.view(q.shape), lse.view(q.shape[:3])

@@ -1,0 +1,238 @@
+"""The exact part in Triton: flash attention over gathered keys, with a differentiable log-sum-exp.
+
+A block's queries form one list of window x group entries, offset by offset, so that the query heads of a group share
+each load of their keys. Scores are in base 2.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .backend import dot_precision, on_card
+from .exact_view import View
+from .ops_card import card_of, padded
+from .ops_chunks import cdiv
+from .ops_device import device_function, kernel, load_tile, store_tile
+
+try:
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError("the Triton kernels need the triton package") from error
+
+LOG2E = tl.constexpr(1.4426950408889634)
+
+
+@device_function
+def cap_scores(b_dot: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Scores in base 2 from q . k, and the derivative of the natural score by q . k."""
+    if SOFTCAP > 0:
+        b_x = b_dot * (scale / SOFTCAP)
+        b_x2 = b_x * b_x
+        # Near 0 the exponential form cancels, and the cap then multiplies its error.
+        b_series = b_x * (1 + b_x2 * (-1 / 3 + b_x2 * (2 / 15 + b_x2 * (-17 / 315 + b_x2 * (62 / 2835)))))
+        b_tanh = tl.where(b_x2 < 0.1, b_series, 2 / (1 + tl.exp2(tl.minimum(-2 * LOG2E * b_x, 64.0))) - 1)
+        b_s, b_slope = b_tanh * (SOFTCAP * LOG2E), (1 - b_tanh * b_tanh) * scale
+    else:
+        b_s, b_slope = b_dot * (scale * LOG2E), scale
+    return b_s, b_slope
+
+
+@device_function
+def _block(queries: tl.tensor, i_block: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    p_block = queries + i_block * 3
+    return tl.load(p_block).to(tl.int64), tl.load(p_block + 1), tl.load(p_block + 2)
+
+
+@device_function
+def _queries(
+    o_entry: tl.tensor, token: tl.tensor, begin: tl.tensor, end: tl.tensor, i_h: tl.tensor,
+    H: tl.constexpr, G: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Each entry's offset in the block, its row among [tokens x query heads], and whether it is a real query."""
+    o_i = o_entry // G
+    return o_i, (token * H + i_h) * G + (o_i * (H * G) + o_entry % G), (o_i >= begin) & (o_i < end)
+
+
+@device_function
+def _keys(
+    rows: tl.tensor, ages: tl.tensor, o_c: tl.tensor, i_h: tl.tensor, reach: tl.tensor,
+    H: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Each column's row among [rows x heads], whether it has a key, and the query offsets [from, until) that see it."""
+    b_row = tl.load(rows + o_c, o_c < FAR + 2 * W, -1)
+    b_age = tl.load(ages + o_c, o_c < FAR + 2 * W, 0)
+    b_from = tl.where(b_row < 0, W, tl.where(o_c < FAR, W, 0) - b_age)
+    b_until = tl.where(o_c < FAR, reach, tl.minimum(reach, W)) - b_age
+    return b_row.to(tl.int64) * H + i_h, b_row >= 0, b_from, b_until
+
+
+@kernel("reach")
+def forward_kernel(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, o: tl.tensor, lse: tl.tensor,
+    queries: tl.tensor, rows: tl.tensor, ages: tl.tensor, scale: tl.tensor, reach: tl.tensor,
+    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
+    PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
+) -> None:  # fmt: skip
+    TILES: tl.constexpr = (W * G + BQ - 1) // BQ
+    i_list, first = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES * BQ
+    i_h, o_d = i_list % H, tl.arange(0, BD)
+    token, begin, end = _block(queries, i_list // H)
+    if tl.maximum(first, begin * G) >= tl.minimum(first + BQ, end * G):
+        return
+    o_i, o_q, m_q = _queries(first + tl.arange(0, BQ), token, begin, end, i_h, H, G)
+    rows += i_list * (FAR + 2 * W)
+    ages += i_list * (FAR + 2 * W)
+
+    b_q = load_tile(q, o_q, m_q, D, o_d, D)
+    b_o = tl.zeros([BQ, BD], tl.float32)
+    b_top, b_total = tl.full([BQ], -1e30, tl.float32), tl.zeros([BQ], tl.float32)
+    for i_c in range(0, FAR + W + (BQ + G - 2) // G, BK):
+        # The near keys that lie before every window of this tile are stepped over.
+        o_c = i_c + tl.arange(0, BK)
+        o_k, m_k, b_from, b_until = _keys(rows, ages, o_c + (o_c >= FAR) * (first // G + 1), i_h, reach, H, FAR, W)
+        b_dot = tl.dot(b_q, tl.trans(load_tile(k, o_k, m_k, D, o_d, D)), input_precision=PRECISION)
+        b_s, _ = cap_scores(b_dot, scale, SOFTCAP)
+        b_s = tl.where((o_i[:, None] >= b_from[None, :]) & (o_i[:, None] < b_until[None, :]), b_s, float("-inf"))
+        b_new_top = tl.maximum(b_top, tl.max(b_s, 1))
+        b_p, b_fade = tl.exp2(b_s - b_new_top[:, None]), tl.exp2(b_top - b_new_top)
+        b_v = load_tile(v, o_k, m_k, D, o_d, D)
+        b_o = tl.dot(b_p.to(b_v.dtype), b_v, b_o * b_fade[:, None], input_precision=PRECISION)
+        b_top, b_total = b_new_top, b_total * b_fade + tl.sum(b_p, 1)
+    b_total = tl.where(m_q, b_total, 1.0)
+    store_tile(o, o_q, m_q, D, o_d, D, b_o / b_total[:, None])
+    tl.store(lse + o_q, (b_top + tl.log2(b_total)) / LOG2E, m_q)
+
+
+@kernel("reach")
+def query_gradient_kernel(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, o: tl.tensor, lse: tl.tensor,
+    do: tl.tensor, dlse: tl.tensor, dq: tl.tensor, delta: tl.tensor,
+    queries: tl.tensor, rows: tl.tensor, ages: tl.tensor, scale: tl.tensor, reach: tl.tensor,
+    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
+    PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
+) -> None:  # fmt: skip
+    """Also writes delta = do . o - dlse, which makes the scores' gradient p * (do . v - delta)."""
+    TILES: tl.constexpr = (W * G + BQ - 1) // BQ
+    i_list, first = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES * BQ
+    i_h, o_d = i_list % H, tl.arange(0, BD)
+    token, begin, end = _block(queries, i_list // H)
+    if tl.maximum(first, begin * G) >= tl.minimum(first + BQ, end * G):
+        return
+    o_i, o_q, m_q = _queries(first + tl.arange(0, BQ), token, begin, end, i_h, H, G)
+    rows += i_list * (FAR + 2 * W)
+    ages += i_list * (FAR + 2 * W)
+
+    b_q, b_do = load_tile(q, o_q, m_q, D, o_d, D), load_tile(do, o_q, m_q, D, o_d, D)
+    b_delta = tl.sum(b_do.to(tl.float32) * load_tile(o, o_q, m_q, D, o_d, D), 1) - tl.load(dlse + o_q, m_q, 0)
+    tl.store(delta + o_q, b_delta, m_q)
+    b_lse = tl.load(lse + o_q, m_q, 0) * LOG2E
+    b_dq = tl.zeros([BQ, BD], tl.float32)
+    for i_c in range(0, FAR + W + (BQ + G - 2) // G, BK):
+        o_c = i_c + tl.arange(0, BK)
+        o_k, m_k, b_from, b_until = _keys(rows, ages, o_c + (o_c >= FAR) * (first // G + 1), i_h, reach, H, FAR, W)
+        b_k = load_tile(k, o_k, m_k, D, o_d, D)
+        b_s, b_slope = cap_scores(tl.dot(b_q, tl.trans(b_k), input_precision=PRECISION), scale, SOFTCAP)
+        m_s = (o_i[:, None] >= b_from[None, :]) & (o_i[:, None] < b_until[None, :])
+        b_p = tl.exp2(tl.where(m_s, b_s - b_lse[:, None], float("-inf")))
+        b_dp = tl.dot(b_do, tl.trans(load_tile(v, o_k, m_k, D, o_d, D)), input_precision=PRECISION)
+        b_ds = b_p * (b_dp - b_delta[:, None]) * b_slope
+        b_dq = tl.dot(b_ds.to(b_k.dtype), b_k, b_dq, input_precision=PRECISION)
+    store_tile(dq, o_q, m_q, D, o_d, D, b_dq)
+
+
+@kernel("reach")
+def key_gradient_kernel(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, lse: tl.tensor,
+    do: tl.tensor, delta: tl.tensor, dk: tl.tensor, dv: tl.tensor,
+    queries: tl.tensor, rows: tl.tensor, ages: tl.tensor, scale: tl.tensor, reach: tl.tensor,
+    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
+    PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
+) -> None:  # fmt: skip
+    """Scores are computed as [keys, queries]: on Hopper, some Triton releases miscompile a transposed product."""
+    TILES: tl.constexpr = (FAR + 2 * W + BK - 1) // BK
+    i_list, o_c = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES * BK + tl.arange(0, BK)
+    i_h, o_list, o_d = i_list % H, i_list * (FAR + 2 * W), tl.arange(0, BD)
+    token, begin, end = _block(queries, i_list // H)
+    o_k, m_k, b_from, b_until = _keys(rows + o_list, ages + o_list, o_c, i_h, reach, H, FAR, W)
+    m_k &= tl.maximum(b_from, begin) < tl.minimum(b_until, end)
+    first = tl.maximum(tl.min(tl.where(m_k, b_from, W)), begin) * G
+    last = tl.minimum(tl.max(tl.where(m_k, b_until, 0)), end) * G
+    if first >= last:
+        return
+
+    b_k, b_v = load_tile(k, o_k, m_k, D, o_d, D), load_tile(v, o_k, m_k, D, o_d, D)
+    b_dk, b_dv = tl.zeros([BK, BD], tl.float32), tl.zeros([BK, BD], tl.float32)
+    for i_entry in range(first, last, BQ):
+        o_i, o_q, m_q = _queries(i_entry + tl.arange(0, BQ), token, begin, end, i_h, H, G)
+        b_q, b_do = load_tile(q, o_q, m_q, D, o_d, D), load_tile(do, o_q, m_q, D, o_d, D)
+        b_s, b_slope = cap_scores(tl.dot(b_k, tl.trans(b_q), input_precision=PRECISION), scale, SOFTCAP)
+        m_s = (o_i[None, :] >= b_from[:, None]) & (o_i[None, :] < b_until[:, None])
+        b_p = tl.exp2(tl.where(m_s, b_s - tl.load(lse + o_q, m_q, 0)[None, :] * LOG2E, float("-inf")))
+        b_dv = tl.dot(b_p.to(b_do.dtype), b_do, b_dv, input_precision=PRECISION)
+        b_dp = tl.dot(b_v, tl.trans(b_do), input_precision=PRECISION)
+        b_ds = b_p * (b_dp - tl.load(delta + o_q, m_q, 0)[None, :]) * b_slope
+        b_dk = tl.dot(b_ds.to(b_q.dtype), b_q, b_dk, input_precision=PRECISION)
+
+    # Many blocks see one row.
+    o_out, m_out = o_k[:, None] * D + o_d[None, :], m_k[:, None] & (o_d < D)[None, :]
+    tl.atomic_add(dk + o_out, b_dk, m_out, sem="relaxed")
+    tl.atomic_add(dv + o_out, b_dv, m_out, sem="relaxed")
+
+
+class Tiles(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def tiles(name: str, width: int, element_bytes: int, shared_bytes: int) -> Tiles:
+    """The launch rule, for a head padded to `width` on a card with `shared_bytes` for each program."""
+    if element_bytes == 4:
+        return Tiles(32, 32, 4, 1) if width <= 128 else Tiles(16, 16, 4, 1)
+    if width > 128:
+        return Tiles(32, 32, 4, 2)
+    if shared_bytes < 200_000 and width == 128:
+        return Tiles(32, 64, 4, 2) if name == "keys" else Tiles(64, 32, 4, 2)
+    if name == "keys":
+        return Tiles(64, 64, 4, 2)
+    return Tiles(128, 64, 8 if width == 128 else 4, 3)
+
+
+def _launch(
+    name: str, function: Any, tensors: tuple[Tensor, ...], view: View, scale: float, softcap: float | None
+) -> None:
+    q, k = tensors[:2]
+    heads, size, group = k.shape[1], k.shape[2], q.shape[1] // k.shape[1]
+    width = padded(size)
+    tile = tiles(name, width, q.element_size(), card_of(q).shared_memory)
+    count = cdiv(view.rows.shape[-1], tile.keys) if name == "keys" else cdiv(view.window * group, tile.queries)
+    with on_card(q):
+        function[(len(view.rows) * heads * count,)](
+            *tensors, view.queries, view.rows.contiguous(), view.ages.contiguous(), float(scale), view.reach,
+            H=heads, G=group, D=size, FAR=view.far, W=view.window, SOFTCAP=softcap or 0.0, PRECISION=dot_precision(),
+            BQ=tile.queries, BK=tile.keys, BD=width, num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+
+
+def launch_forward(
+    q: Tensor, k: Tensor, v: Tensor, view: View, scale: float, softcap: float | None
+) -> tuple[Tensor, Tensor]:
+    """o and lse, from contiguous tensors."""
+    o, lse = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
+    _launch("forward", forward_kernel, (q, k, v, o, lse), view, scale, softcap)
+    return o, lse
+
+
+def launch_backward(
+    q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor, do: Tensor, dlse: Tensor,
+    view: View, scale: float, softcap: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """dq, dk and dv."""
+    do, dlse = do.contiguous(), dlse.contiguous()
+    dq, delta, sums = torch.empty_like(q), torch.empty_like(lse), k.new_zeros(2, *k.shape, dtype=torch.float32)
+    _launch("queries", query_gradient_kernel, (q, k, v, o, lse, do, dlse, dq, delta), view, scale, softcap)
+    _launch("keys", key_gradient_kernel, (q, k, v, lse, do, delta, *sums), view, scale, softcap)
+    dk, dv = sums.to(k.dtype)
+    return dq, dk, dv

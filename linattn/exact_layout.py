@@ -1,0 +1,90 @@
+"""Index tables for the exact part, which works on blocks of `window` positions.
+
+Keys live in a table of rows. For a continued batch it begins with sinks + hold + window rows for each sequence, copied
+from its memory in the order of their positions; the new tokens follow. Row -1 means that there is no such token.
+"""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .batch import Batch
+
+
+class Layout:
+    """A sequence has every block from the one of its first new token to the one of the token that will come next.
+
+    The number of blocks is an upper bound that the host can compute; those that are left over have no queries.
+    """
+
+    def __init__(self, batch: Batch, window: int, sinks: int, hold: int) -> None:
+        self.window, self.sinks, self.hold = window, sinks, hold
+        self.capacity = sinks + hold + window
+        # No reference to the batch, which holds this layout: a cycle would keep both on the card until a collection.
+        self._offsets, self._before, self._after = batch.offsets, batch.before, batch.after
+        continued = batch.starts is not None
+        self.remembered = batch.sequences * self.capacity * continued
+        self.most_blocks = batch.longest // window + 1 + continued
+
+        counts = batch.after // window - batch.before // window + 1
+        self.block_offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+        blocks = self._range(batch.tokens // window + batch.sequences * (1 + continued))
+        self.owner = torch.searchsorted(self.block_offsets[1:-1], blocks, right=True)
+        before = batch.before[self.owner]
+        self.start = (before // window + blocks - self.block_offsets[self.owner]) * window
+
+        # Per block: the token at its first position, real or not, and the offsets at which its queries begin and end.
+        span = torch.stack([before, batch.after[self.owner]], 1) - self.start[:, None]
+        self.queries = torch.cat([batch.offsets[self.owner, None] - span[:, :1], span.clamp(0, window)], 1).int()
+
+        owner = self.owner[:, None]
+        self.near_positions = self.start[:, None] + self._range(2 * window) - window
+        self.near = self.rows(owner, self.near_positions)
+        self.sink_rows = self.rows(owner, self._range(sinks))
+        # The row that leaves the window with each token. Where none does, the token's own, which is sure to be finite.
+        self.leaving = self.rows(batch.owners, batch.positions - window * (batch.positions >= window))
+
+    @staticmethod
+    def of(batch: Batch, window: int, sinks: int, hold: int) -> "Layout":
+        if (key := (window, sinks, hold)) not in batch.tables:
+            batch.tables[key] = Layout(batch, window, sinks, hold)
+        layout: Layout = batch.tables[key]
+        return layout
+
+    def _range(self, count: int) -> Tensor:
+        return torch.arange(count, device=self._offsets.device)
+
+    def rows(self, sequence: Tensor, position: Tensor) -> Tensor:
+        """The row of a token that is new, in the remembered window, or a sink."""
+        since = position - self._before[sequence]
+        row = self.remembered + self._offsets[sequence] + since
+        if self.remembered:
+            sink = torch.where(position < self.sinks, sequence * self.capacity + position, -1)
+            old = torch.where(since >= -self.window, (sequence + 1) * self.capacity + since, sink)
+            row = torch.where(since >= 0, row, old)
+        return torch.where((position >= 0) & (position < self._after[sequence]), row, -1)
+
+    @cached_property
+    def candidates(self) -> Tensor:
+        """[blocks, window]: the rows that compete to be held from each block on, which are the previous block's."""
+        return self.near[:, : self.window].masked_fill(self.near_positions[:, : self.window] < self.sinks, -1)
+
+    @cached_property
+    def held_before(self) -> Tensor:
+        """[sequences, hold]: the rows of the tokens that the memory holds."""
+        entry = self._range(self.hold)
+        row = self._range(len(self._before))[:, None] * self.capacity + self.sinks + entry
+        return torch.where(entry < self._before[:, None] // self.window * self.window - self.sinks, row, -1)
+
+    @cached_property
+    def window_before(self) -> Tensor:
+        """[sequences, window]: the positions of the remembered window, oldest first."""
+        return self._before[:, None] - self.window + self._range(self.window)
+
+    @cached_property
+    def kept_after(self) -> tuple[Tensor, Tensor]:
+        """The rows that go into each sequence's entries for sinks [sequences, sinks] and window [sequences, window]."""
+        sequence, last = self._range(len(self._after))[:, None], self._after[:, None] - 1
+        ring = last - (last - self._range(self.window)) % self.window
+        return self.rows(sequence, self._range(self.sinks)), self.rows(sequence, ring)

@@ -1,0 +1,62 @@
+"""One layer's cache: fixed shapes, addressed by slot, updated in place."""
+
+import math
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+from .spec import Spec
+
+
+@dataclass(eq=False)
+class Memory:
+    """Every tensor is [slots, KV heads, ...], and contiguous within a slot.
+
+    There is no counter: the caller knows each sequence's length n, and n says which entries are in use. They are the
+    first min(n, sinks) sinks, the window's entry p % window for each of the last `window` positions p, and as many
+    held entries, from the front, as there are positions in [sinks, n // window * window). The others may hold anything.
+    """
+
+    keys: Tensor
+    """[sinks + hold + window, head size], before RoPE."""
+    values: Tensor
+    gates: Tensor
+    """[window, 2]: the logits of decay and write strength, which a token needs when it enters the state."""
+    priority: Tensor
+    """[hold + window]"""
+    position: Tensor
+    """[hold]"""
+    state: Tensor
+    """[features, head size], or [levels, features, head size]."""
+    mass: Tensor
+    """[features], or [levels, features]."""
+
+    @staticmethod
+    def layout(spec: Spec, layer: int, dtype: torch.dtype) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """Each tensor's shape within a slot, and its dtype, for a model that runs in `dtype`."""
+        heads = len(spec.mixed_heads(layer))
+        tokens = (heads, spec.sinks + spec.hold + spec.window, spec.head_size)
+        mass = (heads, spec.levels, spec.feature_size) if spec.kind == "loglinear" else (heads, spec.feature_size)
+        return {
+            "keys": (tokens, dtype),
+            "values": (tokens, dtype),
+            "gates": ((heads, spec.window, 2), torch.float32),
+            "priority": ((heads, spec.hold + spec.window if spec.hold else 0), torch.float32),
+            "position": ((heads, spec.hold), torch.int32),
+            "state": ((*mass, spec.head_size), torch.float32),
+            "mass": (mass, torch.float32),
+        }
+
+    @classmethod
+    def empty(cls, spec: Spec, layer: int, slots: int, dtype: torch.dtype, device: torch.device | str) -> "Memory":
+        layout = cls.layout(spec, layer, dtype).items()
+        return cls(**{name: torch.zeros(slots, *shape, dtype=kind, device=device) for name, (shape, kind) in layout})
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+def memory_bytes(spec: Spec, layer: int, dtype: torch.dtype) -> int:
+    """The size of one slot."""
+    return sum(math.prod(shape) * kind.itemsize for shape, kind in Memory.layout(spec, layer, dtype).values())

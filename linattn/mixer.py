@@ -1,0 +1,164 @@
+"""The mixer: what replaces softmax over the whole past in one attention layer."""
+
+import torch
+from torch import Tensor, nn
+
+from .backend import on_card, use_triton
+from .batch import Batch
+from .exact import attend, bring_closer, view_of
+from .exact_layout import Layout
+from .held import choose_held
+from .memory import Memory
+from .mixer_parts import Gates, Merge, Priority
+from .mixer_state import Arrivals, StatePart
+from .rotary import rotate
+from .spec import Spec
+from .step import exact_step
+from .tokens import Tokens, recall, remember
+
+_FEATURE_STD = 0.06
+
+
+class Mixer(nn.Module):
+    """Softmax over sinks, window and held tokens, merged with a state of all that has left the window.
+
+    It covers the layer's KV heads that are not kept, and their query heads. Queries and keys come before RoPE.
+    """
+
+    def __init__(self, spec: Spec, layer: int) -> None:
+        super().__init__()
+        self.spec, self.layer, self.settings = spec, layer, spec.layers[layer]
+        self.backend = "auto"
+        self.use_state = True
+        heads = len(spec.mixed_heads(layer))
+        self.gates = Gates(spec, heads)
+        self.state = StatePart(spec, layer)
+        if spec.window:
+            self.merge = Merge(spec, heads)
+        if spec.hold:
+            self.priority = Priority(spec, heads)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        """The untrained mixer: its held tokens extend the window, and its state has a small share."""
+        if self.gates.weight.is_meta:
+            return
+        for tensor in self.parameters():
+            tensor.zero_()
+        # One start for a key and its queries, so that their features begin alike.
+        start = _FEATURE_STD * torch.randn(self.state.key_features.weight.shape, generator=generator)
+        self.state.key_features.weight.copy_(start)
+        self.state.query_features.weight.copy_(start)
+        if self.spec.window:
+            self.merge.coefficients.copy_(torch.tensor(Merge.START))
+        if self.spec.hold:
+            hidden = self.priority.hidden_weight
+            hidden.copy_(torch.randn(hidden.shape, generator=generator) * self.spec.hidden_size**-0.5)
+
+    def narrowed(self, spec: Spec) -> "Mixer":
+        """A copy without the heads that `spec` keeps and this mixer's own does not."""
+        covered = self.spec.mixed_heads(self.layer)
+        remaining = [covered.index(head) for head in spec.mixed_heads(self.layer)]
+        narrow = Mixer(spec, self.layer).to(self.gates.weight.device)
+        narrow.backend, narrow.use_state = self.backend, self.use_state
+        weights = self.state_dict().items()
+        narrow.load_state_dict({name: w if name.endswith(Priority.SHARED) else w[remaining] for name, w in weights})
+        return narrow
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: Batch, memory: Memory | None = None) -> Tensor:
+        """[T, Hq, D] from the layer's input x [T, hidden], q [T, Hq, D] and k, v [T, H, D].
+
+        With `memory`, sequences continue from their slots, which are updated in place.
+        """
+        if batch.starts is not None and memory is None:
+            raise ValueError("a batch with starts needs the memory that it continues from")
+        if not batch.tokens:
+            return v.new_empty(q.shape)
+        batch = batch.to(q.device)
+        with torch.autocast(q.device.type, enabled=False), on_card(q):
+            x, q, k = x.to(v.dtype), q.to(v.dtype), k.to(v.dtype)
+            token_gates, query_gates = self.gates(x)
+            live = self._live(batch.positions)
+            exact = None
+            if self.spec.window:
+                position = batch.positions[:, None].expand(k.shape[:2])
+                tokens = Tokens(k, v, token_gates, self._priority(x, batch.positions, token_gates), position)
+                exact, (k, v, token_gates) = self._exact(q, tokens, batch, memory)
+            if not self.use_state:
+                return exact[0] if exact else torch.zeros_like(q)
+            operands = self.state.operands(q, Arrivals(k, v, token_gates, live), query_gates[..., 1:])
+            recalled = self.state.scan(operands, batch, memory, self.backend)
+            return self._combine(q, exact, recalled, query_gates[..., 0], live)
+
+    def step(
+        self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, memory: Memory, slots: Tensor, positions: Tensor
+    ) -> Tensor:
+        """`forward` for one token at `positions` [N] of each of `slots` [N]; a row whose slot is negative is skipped.
+
+        Shapes are fixed and nothing waits for the device, so it can be captured in a CUDA graph. It has no gradient.
+        """
+        with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+            x, q, k = x.to(v.dtype), q.to(v.dtype), k.to(v.dtype)
+            token_gates, query_gates = self.gates(x)
+            live = self._live(positions)
+            exact = None
+            if self.spec.window:
+                tokens = Tokens(k, v, token_gates, self._priority(x, positions, token_gates), positions)
+                o, lse, k, v, token_gates = exact_step(q, tokens, memory, slots, self.spec, self.settings, self.backend)
+                exact = o, lse
+            if not self.use_state:
+                return exact[0] if exact else torch.zeros_like(q)
+            operands = self.state.operands(q, Arrivals(k, v, token_gates, live), query_gates[..., 1:])
+            recalled = self.state.step(operands, memory, slots, positions, self.backend)
+            return self._combine(q, exact, recalled, query_gates[..., 0], live)
+
+    def _live(self, positions: Tensor) -> Tensor:
+        """[T, 1]: whether the state holds anything yet."""
+        return (positions >= self.spec.sinks + self.spec.window).unsqueeze(1)
+
+    @torch.no_grad()
+    def _priority(self, x: Tensor, positions: Tensor, token_gates: Tensor) -> Tensor:
+        return self.priority(x, positions) if self.spec.hold else torch.zeros_like(token_gates[..., 0])
+
+    def _exact(
+        self, q: Tensor, tokens: Tokens, batch: Batch, memory: Memory | None
+    ) -> tuple[tuple[Tensor, Tensor], list[Tensor]]:
+        """The exact part's output and log-sum-exp, and the key, value and gates that leave the window at each token."""
+        spec, layer = self.spec, self.settings
+        rotation, triton = spec.rotations[layer.rotation], use_triton(self.backend, q.device, q.dtype)
+        layout = Layout.of(batch, spec.window, spec.sinks, spec.hold)
+        key_positions = batch.positions
+        if memory is not None and layout.remembered:
+            tokens = recall(memory, batch.places, layout, tokens)
+            key_positions = tokens.position
+        held = choose_held(tokens.priority, layout, triton)
+        if memory is not None:
+            remember(memory, batch.places, layout, tokens, held)
+
+        view = view_of(layout, held, tokens.position, layer.reach)
+        k, v = rotate(tokens.keys, key_positions, rotation, self.backend), tokens.values
+        if view.far and rotation.frequencies and batch.may_exceed((spec.max_age // spec.window + 1) * spec.window):
+            k_far, v_far, view = bring_closer(tokens.keys, v, view, layout.start, spec.max_age, rotation, self.backend)
+            k, v = torch.cat([k, k_far]), torch.cat([v, v_far])
+        q = rotate(q, batch.positions, rotation, self.backend)
+        exact = attend(q, k, v, view, layer.scale, layer.softcap, triton)
+        return exact, [x.index_select(0, layout.leaving) for x in (tokens.keys, tokens.values, tokens.gates)]
+
+    def _combine(
+        self,
+        q: Tensor,
+        exact: tuple[Tensor, Tensor] | None,
+        recalled: tuple[Tensor, Tensor],
+        gate: Tensor,
+        live: Tensor,
+    ) -> Tensor:
+        """exact + share * (state / mass - exact), where the share is 0 while the state is empty."""
+        total, mass = recalled[0], recalled[1] + self.spec.mass_floor
+        if exact is None:
+            return (total / mass.unsqueeze(-1)).to(q.dtype)
+        o, lse = exact
+        share = self.merge(q, mass, lse, gate) * live
+        rest, factor = (w.unsqueeze(-1).to(total.dtype) for w in (1 - share, share / mass))
+        return torch.addcmul(o * rest, total, factor).to(q.dtype)

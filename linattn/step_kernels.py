@@ -1,0 +1,175 @@
+"""The exact part's decoding step as one Triton kernel, with a program for each row and KV head."""
+
+import torch
+from torch import Tensor
+
+from .backend import dot_precision, on_card
+from .exact_kernels import LOG2E, cap_scores
+from .ops_card import card_of, padded
+from .ops_device import device_function, kernel
+from .rotary_kernels import cos_sin, pairs
+from .step_torch import Constants, Stepped, Stored
+from .tokens import Tokens
+
+try:
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError("the Triton kernels need the triton package") from error
+
+_LOWEST = tl.constexpr(-(2**63))
+
+
+@device_function
+def _rank(priority: tl.tensor, b_position: tl.tensor, m_used: tl.tensor) -> tl.tensor:
+    """As `held.rank`."""
+    b_bits = tl.load(priority, m_used, 0).to(tl.int32, bitcast=True)
+    b_rank = ((b_bits ^ ((b_bits >> 31) & 0x7FFFFFFF)).to(tl.int64) << 32) + b_position
+    return tl.where(m_used, b_rank, _LOWEST)
+
+
+@device_function
+def _renew(
+    keys: tl.tensor, values: tl.tensor, priority: tl.tensor, position: tl.tensor, start: tl.tensor,
+    SINKS: tl.constexpr, HOLD: tl.constexpr, W: tl.constexpr, D: tl.constexpr, BS: tl.constexpr, BD: tl.constexpr,
+) -> None:  # fmt: skip
+    """The tokens of the block at `start` that are among the HOLD best take the places of those that no longer are."""
+    o_s, o_d = tl.arange(0, BS), tl.arange(0, BD)
+    m_held = (o_s < HOLD) & (o_s < start - SINKS)
+    b_position = tl.where(o_s < HOLD, tl.load(position + o_s, m_held, 0), start + o_s - HOLD)
+    b_rank = _rank(priority + o_s, b_position, m_held | ((o_s >= HOLD) & (o_s < HOLD + W) & (b_position >= SINKS)))
+    # The HOLD-th best rank, found bit by bit from the sign down.
+    bar = tl.full([], _LOWEST, tl.int64)
+    for bit in range(64):
+        trial = bar ^ (tl.full([], 1, tl.int64) << (63 - bit))
+        bar = tl.where(tl.sum((b_rank >= trial).to(tl.int32)) >= HOLD, trial, bar)
+    b_free = tl.cumsum(((o_s < HOLD) & ((b_rank < bar) | ~m_held)).to(tl.int32))
+    tl.debug_barrier()
+
+    placed = 0
+    for i_w in range(0, W, 8):
+        o_w = i_w + tl.arange(0, 8)
+        m_in = (o_w < W) & (start + o_w >= SINKS)
+        m_in &= _rank(priority + HOLD + o_w, start + o_w, m_in) >= bar
+        # The n-th winner takes the n-th free entry.
+        o_to = tl.sum((b_free[None, :] < (placed + tl.cumsum(m_in.to(tl.int32)))[:, None]).to(tl.int32), 1)
+        placed += tl.sum(m_in.to(tl.int32))
+        tl.store(priority + o_to, tl.load(priority + HOLD + o_w, m_in, 0), m_in)
+        tl.store(position + o_to, start + o_w, m_in)
+        o_source, o_target = (
+            (SINKS + HOLD + o_w)[:, None] * D + o_d[None, :],
+            (SINKS + o_to)[:, None] * D + o_d[None, :],
+        )
+        m_x = m_in[:, None] & (o_d < D)[None, :]
+        tl.store(keys + o_target, tl.load(keys + o_source, m_x, 0), m_x)
+        tl.store(values + o_target, tl.load(values + o_source, m_x, 0), m_x)
+
+
+@kernel("reach", "max_age")
+def step_kernel(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, new_gates: tl.tensor, new_priority: tl.tensor,
+    positions: tl.tensor, slots: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, gates: tl.tensor, priority: tl.tensor, position: tl.tensor,
+    s_keys: tl.tensor, s_values: tl.tensor, s_gates: tl.tensor, s_priority: tl.tensor, s_position: tl.tensor,
+    o: tl.tensor, lse: tl.tensor, old_k: tl.tensor, old_v: tl.tensor, old_gates: tl.tensor,
+    steps: tl.tensor, gain: tl.tensor, scale: tl.tensor, reach: tl.tensor, max_age: tl.tensor,
+    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, N: tl.constexpr,
+    SINKS: tl.constexpr, HOLD: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr, PRECISION: tl.constexpr,
+    BG: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr, BP: tl.constexpr, BS: tl.constexpr,
+) -> None:  # fmt: skip
+    FAR: tl.constexpr = SINKS + HOLD
+    i_row = tl.program_id(0).to(tl.int64)
+    i_h, slot, t = i_row % H, tl.load(slots + i_row // H).to(tl.int64), tl.load(positions + i_row // H).to(tl.int32)
+    active = slot >= 0
+    t = tl.where(active, t, 0)
+    ring = t % W
+    keys += slot * s_keys + i_h * (FAR + W) * D
+    values += slot * s_values + i_h * (FAR + W) * D
+    gates += slot * s_gates + (i_h * W + ring) * 2
+    priority += slot * s_priority + i_h * (HOLD + W)
+    position += slot * s_position + i_h * HOLD
+
+    o_d, o_two, o_g = tl.arange(0, BD), tl.arange(0, 2), tl.arange(0, BG)
+    m_d, o_new, o_ring = o_d < D, i_row * D + o_d, (FAR + ring) * D + o_d
+    b_k, b_v = tl.load(k + o_new, m_d, 0), tl.load(v + o_new, m_d, 0)
+    b_gates = tl.load(new_gates + i_row * 2 + o_two)
+    b_old_k, b_old_v = tl.load(keys + o_ring, m_d & (t >= W), 0), tl.load(values + o_ring, m_d & (t >= W), 0)
+    b_old_gates = tl.load(gates + o_two, t >= W, 0)
+    o_a, o_b, m_p, b_step, b_gain = pairs(steps, gain, N, D, BP)
+    p_q, m_q = q + (i_row * G + o_g)[:, None] * D, (o_g < G)[:, None] & m_p[None, :]
+    b_qa, b_qb = tl.load(p_q + o_a[None, :], m_q, 0), tl.load(p_q + o_b[None, :], m_q, 0)
+    tl.store(old_k + o_new, b_old_k, m_d)
+    tl.store(old_v + o_new, b_old_v, m_d)
+    tl.store(old_gates + i_row * 2 + o_two, b_old_gates)
+    tl.debug_barrier()
+    tl.store(keys + o_ring, b_k, m_d & active)
+    tl.store(values + o_ring, b_v, m_d & active)
+    tl.store(keys + t * D + o_d, b_k, m_d & active & (t < SINKS))
+    tl.store(values + t * D + o_d, b_v, m_d & active & (t < SINKS))
+    tl.store(gates + o_two, b_gates, active)
+    if HOLD > 0:
+        tl.store(priority + HOLD + ring, tl.load(new_priority + i_row), active)
+    tl.debug_barrier()
+
+    b_o = tl.zeros([BG, BD], tl.float32)
+    b_top, b_total = tl.full([BG], -1e30, tl.float32), tl.zeros([BG], tl.float32)
+    for i_c in range(0, FAR + W, BK):
+        o_c = i_c + tl.arange(0, BK)
+        b_near = (ring + W + FAR - o_c) % W
+        m_used = active & tl.where(o_c < FAR, o_c < t - ring, (o_c < FAR + W) & (b_near <= t))
+        b_far = o_c
+        if HOLD > 0:
+            b_far = tl.where(
+                o_c < SINKS, o_c, tl.load(position + o_c - SINKS, m_used & (o_c >= SINKS) & (o_c < FAR), 0)
+            )
+        m_seen = m_used & tl.where(o_c < FAR, (t - b_far >= W) & (t - b_far < reach), b_near < reach)
+
+        p_k, m_k = keys + o_c[:, None] * D, m_used[:, None] & m_p[None, :]
+        b_a, b_b = tl.load(p_k + o_a[None, :], m_k, 0), tl.load(p_k + o_b[None, :], m_k, 0)
+        if N > 0:
+            # Turning each key back by its distance leaves the query as it is.
+            b_cos, b_sin = cos_sin(tl.where(o_c < FAR, t - tl.maximum(b_far, t - ring - max_age), b_near), b_step)
+            b_a, b_b = b_a * (b_gain * b_gain)[None, :], b_b * (b_gain * b_gain)[None, :]
+            b_a, b_b = b_a * b_cos + b_b * b_sin, b_b * b_cos - b_a * b_sin
+        b_dot = tl.dot(b_qa, tl.trans(b_a.to(b_qa.dtype)), input_precision=PRECISION)
+        b_dot = tl.dot(b_qb, tl.trans(b_b.to(b_qa.dtype)), b_dot, input_precision=PRECISION)
+        b_s, _ = cap_scores(b_dot, scale, SOFTCAP)
+        b_s = tl.where(m_seen[None, :], b_s, float("-inf"))
+        b_new_top = tl.maximum(b_top, tl.max(b_s, 1))
+        b_p, b_fade = tl.exp2(b_s - b_new_top[:, None]), tl.exp2(b_top - b_new_top)
+        b_values = tl.load(values + o_c[:, None] * D + o_d[None, :], m_used[:, None] & m_d[None, :], 0).to(b_qa.dtype)
+        b_o = tl.dot(b_p.to(b_qa.dtype), b_values, b_o * b_fade[:, None], input_precision=PRECISION)
+        b_top, b_total = b_new_top, b_total * b_fade + tl.sum(b_p, 1)
+    b_total = tl.where(active, b_total, 1.0)
+    tl.store(
+        o + (i_row * G + o_g)[:, None] * D + o_d[None, :], b_o / b_total[:, None], (o_g < G)[:, None] & m_d[None, :]
+    )
+    tl.store(lse + i_row * G + o_g, tl.where(active, (b_top + tl.log2(b_total)) / LOG2E, 0.0), o_g < G)
+
+    if HOLD > 0:  # noqa: SIM102 (the first test is made when compiling, the second when running)
+        if active & (ring == W - 1):
+            _renew(keys, values, priority, position, t - ring, SINKS, HOLD, W, D, BS, BD)
+
+
+def step_tiles(width: int, element_bytes: int, programs: int, shared_bytes: int) -> tuple[int, int, int]:
+    """Keys a tile, warps and stages. With few programs, each takes a whole multiprocessor to finish sooner."""
+    keys = min(64, 16_384 // (width * element_bytes))
+    return (2 * keys, 8, 3) if programs <= 128 and shared_bytes > 200_000 else (keys, 4, 2)
+
+
+def launch_step(q: Tensor, new: Tokens, slots: Tensor, stored: Stored, c: Constants) -> Stepped:
+    """See `step.exact_step`."""
+    q, k, v, gates, priority, positions, slots = (x.contiguous() for x in (q, *new, slots))
+    (rows, heads, size), (sinks, hold, window) = k.shape, stored.sizes
+    lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+    results = torch.empty_like(q), lse, torch.empty_like(k), torch.empty_like(v), torch.empty_like(gates)
+    group, width = q.shape[1] // heads, padded(size)
+    tile, warps, stages = step_tiles(width, q.element_size(), rows * heads, card_of(q).shared_memory)
+    with on_card(q):
+        step_kernel[(rows * heads,)](
+            q, k, v, gates, priority, positions, slots, *stored, *(x.stride(0) for x in stored), *results,
+            c.steps, float(c.gain), float(c.scale), c.reach, c.max_age,
+            H=heads, G=group, D=size, N=len(c.steps), SINKS=sinks, HOLD=hold, W=window, SOFTCAP=c.softcap,
+            PRECISION=dot_precision(), BG=padded(group), BK=tile, BD=width,
+            BP=padded(size // 2), BS=padded(hold + window), num_warps=warps, num_stages=stages,
+        )  # fmt: skip
+    return results

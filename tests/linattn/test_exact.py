@@ -1,0 +1,105 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from linconvert.linattn import exact_attention
+from linconvert.linattn.batch import Batch
+from linconvert.linattn.exact_definition import exact_definition, visible
+from linconvert.linattn.memory import Memory
+from linconvert.linattn.rotary import rotate
+from linconvert.linattn.spec import Layer, Rotation
+from linconvert.linattn.step import exact_step
+from linconvert.linattn.tokens import Tokens
+from support.compiling import compile_for
+from support.mixers import small_spec
+from support.numerics import DEVICE, DTYPES, TOLERANCE, assert_close
+
+
+def check(lengths, heads, group, size, dtype, backend, *, softcap=None, reach=None, **shape):
+    generator, tokens = torch.Generator().manual_seed(0), sum(lengths)
+
+    def draw(*dimensions):
+        """Not contiguous, and with NaN all around."""
+        padded = torch.full([n + 2 for n in dimensions], torch.nan, dtype=dtype, device=DEVICE)
+        return padded[(slice(1, -1),) * len(dimensions)].copy_(torch.randn(dimensions, generator=generator))
+
+    q, k, v = (draw(tokens, h, size).requires_grad_() for h in (heads * group, heads, heads))
+    priority = draw(tokens, heads).float().mul(3).round() + 0.0  # Many ties, and no negative zero.
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=DEVICE)
+    options = {"scale": 0.2, "softcap": softcap, "reach": reach, "cu_seqlens": offsets, "backend": backend}
+    actual = [x[0] for x in exact_attention(q[None], k[None], v[None], priority[None], **shape, **options)]
+    rows = [row for row in zip(*(x.split(lengths) for x in (q, k, v, priority)), strict=True) if len(row[0])]
+    expected = [exact_definition(*row[:3], visible(row[3], reach=reach, **shape), 0.2, softcap) for row in rows]
+    expected = [torch.cat(parts) for parts in zip(*expected, strict=True)]
+
+    weights = [draw(*x.shape) for x in actual]
+    for results in (actual, expected):
+        results += torch.autograd.grad(sum((x * w).sum() for x, w in zip(results, weights, strict=True)), (q, k, v))
+    for name, got, wanted in zip(("o", "lse", "dq", "dk", "dv"), actual, expected, strict=True):
+        assert_close(name, got, wanted, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_matches_the_definition(dtype, backend):
+    check([65, 0, 1, 129], 1, 3, 24, dtype, backend, window=48, sinks=3, hold=13)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_softcap_and_reach(backend):
+    check([63, 64], 2, 1, 8, torch.float32, backend, window=16, sinks=2, hold=8, softcap=2.0, reach=40)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    st.lists(st.integers(0, 50), min_size=1, max_size=4).filter(any),
+    st.integers(1, 3),
+    st.fixed_dictionaries({"window": st.integers(1, 20), "sinks": st.integers(0, 6), "hold": st.integers(0, 30)}),
+    st.none() | st.integers(2, 40),
+)
+def test_any_shape(lengths, group, shape, reach):
+    check(lengths, 2, group, 8, torch.float32, "torch", reach=reach, **shape)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "group", "size"), [(3, 3, 64), (8, 4, 128), (2, 1, 80), (1, 2, 256)])
+def test_every_launch_configuration_on_the_card(heads, group, size, dtype):
+    softcap = 50.0 if size == 256 else None
+    check([1500, 129, 700], heads, group, size, dtype, "triton", window=128, sinks=4, hold=384, softcap=softcap)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_rotation_depends_on_distance_alone(backend):
+    rotation = Rotation(tuple(10_000 ** (-i / 8) for i in range(8)))
+    x = torch.randn(2, 3, 20, device=DEVICE)
+    near, far = (rotate(x, torch.tensor([p, p + 37], device=DEVICE), rotation, backend) for p in (0, 5_000_000))
+    assert_close("scores", far.prod(0).sum(-1), near.prod(0).sum(-1), 1e-5)
+    assert_close("position 0", near[0], x[0], 1e-7)
+
+
+def launch_all(size, dtype):
+    dtype, spec = getattr(torch, dtype), small_spec(head_size=size, window=128, sinks=4, hold=384)
+    q, k, v = (torch.zeros(1, 256, heads, size, dtype=dtype, requires_grad=True) for heads in (6, 2, 2))
+    q_turned = rotate(q[0], Batch.dense(1, 256, "cpu").positions, spec.rotations[0], "triton")[None]
+    o, _ = exact_attention(q_turned, k, v, torch.zeros(1, 256, 2), window=128, sinks=4, hold=384, backend="triton")
+    o.sum().backward()
+    first = torch.zeros(1, dtype=torch.long)
+    new = Tokens(k[0, :1], v[0, :1], torch.zeros(1, 2, 2), torch.zeros(1, 2), first)
+    exact_step(q[0, :1], new, Memory.empty(spec, 0, 1, dtype, "cpu"), first, spec, Layer(1.0), "triton")
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [(128, "bfloat16")]
+    + [
+        pytest.param(*c, marks=pytest.mark.slow)
+        for c in [(64, "float16"), (256, "bfloat16"), (128, "float32"), (256, "float32")]
+    ],
+)
+def test_kernels_compile_and_fit_each_card(size, dtype):
+    kernels = compile_for([80, 89, 90], launch_all, size, dtype)
+    assert len({(kernel.name, kernel.capability) for kernel in kernels}) == 6 * 3

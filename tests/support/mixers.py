@@ -1,0 +1,111 @@
+"""Small mixers with random parameters, and the mixer written out in float64 with T x T matrices."""
+
+import torch
+from torch.nn.functional import silu, softplus
+
+from linconvert.linattn.exact_definition import visible
+from linconvert.linattn.mixer import Mixer
+from linconvert.linattn.spec import Layer, Rotation, Spec
+from support.numerics import DEVICE
+
+
+def small_spec(kind="gated", *, rotated=None, gain=1.0, softcap=None, reach=None, **fields):
+    shape = {"hidden_size": 24, "query_heads": 6, "kv_heads": 2, "head_size": 16, "context": 4096, "max_distance": 4096}
+    fields = shape | {"window": 8, "sinks": 2, "hold": 12, "block": 8, "levels": 4, "priority_width": 8} | fields
+    pairs = fields["head_size"] // 2 if rotated is None else rotated
+    rotation = Rotation(tuple(10_000 ** (-i / pairs) for i in range(pairs)), gain)
+    layer = Layer(fields["head_size"] ** -0.5, softcap=softcap, reach=reach)
+    return Spec(kind, rotations=(rotation,), layers=(layer,), **fields)
+
+
+def random_mixer(spec, backend="torch"):
+    """Every parameter matters, the state has a large share, and it decays within a short text."""
+    generator = torch.Generator().manual_seed(0)
+    mixer = Mixer(spec, 0)
+    mixer.reset_parameters(generator)
+    with torch.no_grad():
+        for parameter in mixer.parameters():
+            parameter += torch.randn(parameter.shape, generator=generator) * parameter.shape[-1] ** -0.5 / 2
+        mixer.gates.bias[:, 0] += 3
+        if spec.window:
+            mixer.merge.coefficients[..., 2] += 2
+    mixer.backend = backend
+    return mixer.to(DEVICE)
+
+
+def random_inputs(spec, length, seed=0, dtype=torch.float32):
+    """x, q, k and v."""
+    generator, size = torch.Generator().manual_seed(seed), spec.head_size
+    shapes = [(spec.hidden_size,), (spec.query_heads, size), (spec.kv_heads, size), (spec.kv_heads, size)]
+    return [torch.randn(length, *shape, generator=generator).to(DEVICE, dtype) for shape in shapes]
+
+
+def _scores(spec, q, k, distance):
+    """[Hq, T, T]: q . k after RoPE, for each pair at its own distance."""
+    rotation = spec.rotations[0]
+    n = len(rotation.frequencies)
+    angle = distance[..., None] * torch.tensor(rotation.frequencies, dtype=torch.float64, device=q.device)
+    q_turning, k_turning = (torch.complex(x[..., :n], x[..., n : 2 * n]) for x in (q, k))
+    turned = torch.einsum("thn,shn,tsn->hts", q_turning, k_turning.conj(), torch.exp(1j * angle)).real
+    return rotation.gain**2 * turned + torch.einsum("thd,shd->hts", q[..., 2 * n :], k[..., 2 * n :])
+
+
+def _features(x, module):
+    z = torch.einsum("thd,hdf->thf", x, module.weight.double().flatten(0, 1)) + module.bias.flatten(0, 2)
+    return torch.cat([z.softmax(-1), (-z).softmax(-1)], -1)
+
+
+def _state_weights(mixer, q, k, gates, level_logits):
+    """[Hq, T, T]: the weight of token s in the state's answer to query t."""
+    spec, decay, t = mixer.spec, mixer.state.decay, torch.arange(len(q), device=q.device)
+    logit = gates[..., :1].expand(-1, -1, spec.feature_size)
+    if spec.decay == "key":
+        logit = logit + 0.1 * torch.einsum("thd,hdf->thf", k, decay.weight.double()) + decay.bias
+    elif spec.decay == "constant":
+        logit = decay.bias.double()[:, None].expand_as(logit)
+    reach = spec.layers[0].reach
+    g = -softplus(logit - 6) * (spec.decay != "none") - (32 / (reach - spec.window) if reach else 0)
+    newest = t - spec.window
+    written = (t >= spec.sinks) & (t <= newest[:, None])
+    total = g.cumsum(0)
+    fade = (total[newest.clamp_min(0)][:, None] - total).masked_fill(~written[..., None, None], -torch.inf).exp()
+    keys = _features(k, mixer.state.key_features) * (6 * torch.tanh(gates[..., 1:2] / 6)).exp()
+    faded = (keys * fade).repeat_interleave(spec.group, 2)
+    weights = torch.einsum("thf,tshf->hts", _features(q, mixer.state.query_features), faded)
+    if spec.kind == "loglinear":
+        level = torch.frexp(((t // spec.block)[:, None] ^ ((t + spec.window) // spec.block)).double()).exponent
+        scales = level_logits.clamp(-12, 12).exp().transpose(0, 1)
+        weights = weights * scales.gather(2, level.long().clamp_max(spec.levels - 1).expand_as(weights))
+    return weights
+
+
+def mixer_definition(mixer, x, q, k, v):
+    """The output for one fresh sequence."""
+    spec, layer = mixer.spec, mixer.spec.layers[0]
+    x, q, k, v = (tensor.double() for tensor in (x, q, k, v))
+    t = torch.arange(len(x), device=x.device)
+    gates = 0.1 * torch.einsum("ti,hni->thn", x, mixer.gates.weight.double()) + mixer.gates.bias
+    query_gates = gates[..., 2:].reshape(len(x), spec.query_heads, -1)
+    weights = _state_weights(mixer, q, k, gates, query_gates[..., 1:])
+    k, v = (tensor.repeat_interleave(spec.group, 1) for tensor in (k, v))
+    mass = weights.sum(-1).T + 1e-9
+    recalled = torch.einsum("hts,shd->thd", weights, v) / mass[..., None]
+    if not spec.window:
+        return recalled
+
+    priority = t[:, None].double().expand(-1, spec.kv_heads) / 4096
+    if spec.hold:
+        hidden = silu(x @ mixer.priority.hidden_weight.double().T + mixer.priority.hidden_bias)
+        priority = priority + hidden @ mixer.priority.weight.double().T
+    mask = visible(priority, spec.window, spec.sinks, spec.hold, layer.reach).repeat_interleave(spec.group, 0)
+    furthest = (t // spec.window + 1) * spec.window - spec.max_distance
+    scores = layer.scale * _scores(spec, q, k, t[:, None] - torch.maximum(t, furthest[:, None]))
+    if layer.softcap:
+        scores = layer.softcap * torch.tanh(scores / layer.softcap)
+    scores = scores.masked_fill(~mask, -torch.inf)
+    exact = torch.einsum("hts,shd->thd", scores.softmax(-1), v)
+
+    c0, c1, c2 = mixer.merge.coefficients.double().flatten(0, 1).T
+    asked = (q * mixer.merge.query_weight.flatten(0, 1)).sum(-1)
+    share = (c0 * mass.log() + c1 * scores.logsumexp(-1).T + c2 + query_gates[..., 0] + 0.1 * asked).sigmoid()
+    return exact + (share * (t >= spec.sinks + spec.window)[:, None])[..., None] * (recalled - exact)
