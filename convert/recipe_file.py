@@ -21,7 +21,7 @@ class Entry(NamedTuple):
 
 
 def read_entries(path: Path) -> list[Entry]:
-    """YAML's scalars stay text, for the field's type to parse: YAML alone reads revision 0123 as 83 and "no" as False."""
+    """YAML's scalars stay text, for the field to parse: YAML alone reads revision 0123 as 83 and "no" as False."""
     text = read_text(path, MAX_BYTES)
     if path.suffix.lower() == ".toml":
         return _toml_entries(path, text)

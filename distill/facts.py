@@ -1,0 +1,160 @@
+"""Rows that make a model look far back: facts that are asked for later, and passages that are quoted again."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import cache
+from random import Random
+from typing import NamedTuple
+
+from linconvert.distill.data_tokens import ChatForm, Encoder
+from linconvert.distill.facts_values import Draw
+from linconvert.distill.facts_wordings import Fact, Query, ask, look_alike, new_fact, restate, terse_fact
+
+CHAT_SHARE = 0.4
+"""Of the rows with facts, if the tokenizer has a template."""
+PLANTED_SHARE = 0.45
+"""The most of a row that facts and questions take."""
+QUOTED_SHARE = 0.25
+
+_TOKENS_PER_FACT = 160
+_MOST_FACTS = 12
+_LOOK_ALIKES = 0.4
+_UNASKED = 0.2
+_BOUNDARY_SEARCH = 48
+_QUOTE_CUES = ("\n\n", "\n\nTo quote from above: ", "\n\nAs it said earlier:\n", "\n\n> ", "\n\nOnce more: ")
+
+
+class _Planted(NamedTuple):
+    statement: list[int]
+    question: list[int]
+    """With its answer, and empty for a fact that only distracts."""
+    answer: range
+    """Where in `question` the value stands."""
+
+
+class Planter:
+    """Every method returns exactly as many tokens as it is given."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder = encoder
+        self._special = set(encoder.special)
+        self._gap, *self._cues = encoder.encode(["\n", *_QUOTE_CUES])
+        self._ends_sentence = cache(lambda token: encoder.decode([token]).endswith(("\n", ".", "?", "!", "。")))
+
+    def with_facts(self, text: list[int], chance: Random) -> tuple[list[int], list[range]]:
+        """`text` with facts at any depth and questions at its end, and where their answers stand."""
+        # An end token between fact and question tells the teacher to forget, and would break a chat's turn.
+        text = [self._gap[-1] if token in self._special else token for token in text]
+        draw = Draw(chance, self.encoder, text)
+        facts = _draw_facts(draw, len(text))
+        chat = self.encoder.chat_form if chance.random() < CHAT_SHARE else None
+        for form in (chat, None) if chat else (None,):
+            opening, closing = self._frame(form)
+            queries = [ask(fact, draw, chat=form is not None) for fact in facts]
+            room = PLANTED_SHARE * len(text) - len(opening) - len(closing)
+            if planted := _select(self._encode(facts, queries, form, chance), room, chance):
+                return self._assemble(text, planted, form, chance)
+        fact = terse_fact(draw)
+        planted = _select(self._encode([fact], [restate(fact)], None, chance), 0.9 * len(text), chance)
+        return self._assemble(text, planted, None, chance)
+
+    def with_quotes(self, text: list[int], chance: Random) -> list[int]:
+        """`text`, ending in passages from all over it. Their first words are the only cue to the rest.
+
+        Nothing marks these passages when they are first read, so a priority must hold whatever is hard to guess.
+        """
+        body = text[: len(text) - int(QUOTED_SHARE * len(text))]
+        cue, quotes = chance.choice(self._cues), list[int]()
+        while len(body) + len(quotes) < len(text):
+            size = min(chance.randint(16, 64), len(body) // 2)
+            start = self._boundary(body, chance.randrange(len(body) - size), len(body) - size)
+            quotes += cue + [token for token in body[start : start + size] if token not in self._special]
+        return (body + quotes)[: len(text)]
+
+    def _frame(self, form: ChatForm | None) -> tuple[list[int], list[int]]:
+        if form is None:
+            return [], []
+        opening, closing = self.encoder.encode([form.opening, form.closing])
+        return self.encoder.opened(opening)[len(self.encoder.opening) :], closing
+
+    def _encode(
+        self, facts: Sequence[Fact], queries: Sequence[Query], form: ChatForm | None, chance: Random
+    ) -> list[_Planted]:
+        """Sentences are tokenised whole, and the value is found by tokenising their beginnings too."""
+        texts = []
+        for number, (fact, query) in enumerate(zip(facts, queries, strict=True)):
+            before, after = chance.choice([(" ", ""), ("\n", "\n"), ("\n\n", "\n\n")])
+            lead = "\n\n" + query.lead
+            if form is not None:
+                lead = (form.to_user if number else "\n\n") + query.question + form.to_assistant + query.lead
+            answered = lead + query.value
+            texts += [before + fact.statement + after, lead, answered, answered + query.tail]
+        encoded = self.encoder.encode(texts)
+        return [
+            _Planted(statement, whole, range(_shared_prefix(lead, whole), min(len(answered), len(whole))))
+            for statement, lead, answered, whole in zip(*(encoded[start::4] for start in range(4)), strict=True)
+        ]
+
+    def _assemble(
+        self, text: list[int], planted: list[_Planted], form: ChatForm | None, chance: Random
+    ) -> tuple[list[int], list[range]]:
+        opening, closing = self._frame(form)
+        inserts = [fact.statement for fact in planted]
+        chance.shuffle(inserts)
+        spare = len(text) - len(opening + closing) - sum(len(fact.statement + fact.question) for fact in planted)
+        turns = self._turns(form, spare, chance)
+        filler = text[: spare - sum(map(len, turns))]
+        # A fact at the very start is what users test first, and chance alone would rarely put one there.
+        depths = [0.0 if chance.random() < 0.05 else chance.random() for _ in inserts]
+        depths += sorted(chance.random() for _ in turns)
+        places = [self._boundary(filler, int(depth * len(filler)), len(filler)) for depth in depths]
+        places[len(inserts) :] = sorted(places[len(inserts) :])
+        row, done = opening, 0
+        for place, insert in sorted(zip(places, inserts + turns, strict=True), key=lambda pair: pair[0]):
+            row, done = row + filler[done:place] + insert, place
+        row += filler[done:]
+        answers = []
+        for fact in planted:
+            if fact.question:
+                answers.append(range(len(row) + fact.answer.start, len(row) + fact.answer.stop))
+                row += fact.question
+        return row + closing, answers
+
+    def _turns(self, form: ChatForm | None, spare: int, chance: Random) -> list[list[int]]:
+        """Changes of speaker that make half of the chats a long conversation instead of one long message."""
+        if form is None or chance.random() < 0.5:
+            return []
+        pair = self.encoder.encode([form.to_assistant, form.to_user])
+        return pair * min(chance.randint(1, 6), spare // (8 * sum(map(len, pair)) + 1))
+
+    def _boundary(self, text: list[int], start: int, stop: int) -> int:
+        """The first start of a sentence soon after `start`, or else `start`."""
+        places = range(start, min(start + min(_BOUNDARY_SEARCH, len(text) // 8), stop))
+        return next((place for place in places if place == 0 or self._ends_sentence(text[place - 1])), start)
+
+
+def _draw_facts(draw: Draw, length: int) -> list[Fact]:
+    """No two have the same subject and attribute, so every question has one answer."""
+    facts = [new_fact(draw)]
+    for _ in range(draw.between(0, min(_MOST_FACTS - 1, math.ceil(length / _TOKENS_PER_FACT)))):
+        alike = draw.chance.random() < _LOOK_ALIKES
+        facts.append(look_alike(draw.chance.choice(facts), draw) if alike else new_fact(draw))
+    return list({(fact.subject.lower(), fact.attribute): fact for fact in facts}.values())
+
+
+def _select(candidates: list[_Planted], room: float, chance: Random) -> list[_Planted]:
+    """As many as fit. The first must, and is always asked for: in a chat its question ends the open turn."""
+    chosen: list[_Planted] = []
+    for fact in candidates:
+        fact = fact._replace(question=[]) if chosen and chance.random() < _UNASKED else fact
+        if (size := len(fact.statement) + len(fact.question)) <= room:
+            chosen.append(fact)
+            room -= size
+        elif not chosen:
+            break
+    return chosen
+
+
+def _shared_prefix(first: list[int], second: list[int]) -> int:
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
