@@ -3,19 +3,21 @@
 import torch
 from torch import Tensor
 
-from .backend import INTERPRETED, on_card
+from .backend import on_card
 from .ops_card import padded
 from .ops_chunks import cdiv
 from .ops_device import device_function, kernel
 from .rotary import RADIANS
 
 try:
+    import triton
     import triton.language as tl
 except ImportError as error:
     raise ImportError("the Triton kernels need the triton package") from error
 
+_INTERPRETED = triton.knobs.runtime.interpret
 _RADIANS = tl.constexpr(RADIANS)
-_HARDWARE_SINE = tl.constexpr(not INTERPRETED and torch.version.hip is None)
+_HARDWARE_SINE = tl.constexpr(not _INTERPRETED and torch.version.hip is None)
 
 
 @device_function
@@ -67,7 +69,7 @@ def launch_rotate(x: Tensor, positions: Tensor, steps: Tensor, gain: float, dire
     """x [T, H, D] turned forwards (direction 1) or backwards (-1)."""
     x = x.contiguous()
     (tokens, heads, size), out = x.shape, torch.empty_like(x)
-    tile = 64 if INTERPRETED else max(1, 256 // padded(size // 2)) * (4 if heads == 1 else 1)
+    tile = 64 if _INTERPRETED else max(1, 256 // padded(size // 2)) * (4 if heads == 1 else 1)
     with on_card(x):
         rotate_kernel[(cdiv(tokens, tile),)](
             x, out, positions.contiguous(), steps, float(gain), direction, tokens,
