@@ -93,7 +93,9 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, leading: tuple[str, ...] = ("batc
         if x.ndim != len(leading) + 2 or x.shape[-1] == 0 or x.shape[-2] == 0:
             raise ValueError(f"{name} must have shape [{', '.join(leading)}, heads, dim], not {list(x.shape)}")
         if x.shape[:-2] != q.shape[:-2]:
-            raise ValueError(f"{name} has [{', '.join(leading)}] = {list(x.shape[:-2])}, but q has {list(q.shape[:-2])}")
+            raise ValueError(
+                f"{name} has [{', '.join(leading)}] = {list(x.shape[:-2])}, but q has {list(q.shape[:-2])}"
+            )
         if x.dtype not in _DTYPES:
             raise ValueError(f"{name} must have a floating-point dtype, not {x.dtype}")
         if x.dtype != q.dtype:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 try:
@@ -10,6 +11,22 @@ try:
     import triton.language as tl
 except ImportError:
     triton = tl = None
+
+
+def _mend_interpreter() -> None:
+    """Triton 3.6's interpreter turns a loop's bound into an integer in a way that NumPy 2.4 refuses."""
+    interpreter = import_module("triton.runtime.interpreter")
+    patch = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_index_too
+
+
+if triton and triton.__version__.startswith("3.6") and triton.knobs.runtime.interpret:
+    _mend_interpreter()
 
 
 def device_function(function: Callable[..., Any]) -> Any:

@@ -1,0 +1,161 @@
+"""One token of gated attention per row, on states that are addressed by slot and updated in place."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .backend import operator
+from .gated_inputs import Inputs
+from .ops_arguments import repeat_heads
+from .ops_card import padded
+from .ops_chunks import cdiv
+from .ops_device import kernel, load_tile, store_tile
+
+try:
+    import triton.language as tl
+except ImportError:
+    tl = None
+
+
+@torch.no_grad()
+def step_torch(x: Inputs, slots: Tensor, positions: Tensor | None, scale: float) -> tuple[Tensor, Tensor | None]:
+    assert x.state is not None
+    heads, dtype, slots = x.heads, x.state.dtype, slots.long()
+    live = slots >= 0
+    q = repeat_heads(x.q, heads.out).to(dtype).unflatten(1, (heads.state, -1)) * scale
+    k, v = (repeat_heads(tensor, heads.state).to(dtype) for tensor in (x.k, x.v))
+    a = x.key_decay(k.new_zeros(k.shape[:2])).exp()[..., None]
+    # Shapes cannot depend on the slots, so a skipped row repeats a live row's write, or with none rewrites slot 0.
+    rows = torch.where(live, torch.arange(len(slots), device=slots.device), live.int().argmax() if len(slots) else 0)
+    places = slots.clamp_min(0)[rows]
+
+    def advance(states: Tensor, kept: Tensor, values: Tensor) -> Tensor:
+        old = states.index_select(0, places)
+        past = old if positions is None else old.masked_fill((positions == 0).view(-1, 1, 1, 1), 0)
+        new = torch.addcmul(past * kept, k[..., None], values)
+        states.index_put_((places,), torch.where(live.any(), new.index_select(0, rows), old))
+        return (q @ new).flatten(1, 2).masked_fill(~live.view(-1, 1, 1), 0)
+
+    with torch.autocast(q.device.type, enabled=False):
+        o = advance(x.state, a if x.gv is None else a * x.gv.to(dtype).exp()[:, :, None], v[:, :, None])
+        mass = None if x.mass is None else advance(x.mass[..., None], a, v.new_ones(1)).squeeze(-1)
+    return o.to(x.q.dtype), mass
+
+
+def step_triton(x: Inputs, slots: Tensor, positions: Tensor | None, scale: float) -> tuple[Tensor, Tensor | None]:
+    assert x.state is not None
+    o = x.v.new_empty(x.q.shape[0], x.heads.out, x.v.shape[-1])
+    mass = None if x.mass is None else o.new_empty(o.shape[:2], dtype=torch.float32)
+    launch = _step_operator if torch.compiler.is_compiling() else _gated_step
+    with torch.no_grad():
+        launch(x.q, x.k, x.v, x.g, x.gk, x.gv, x.g_gamma, x.state, x.mass, o, mass, slots, positions, scale)
+    return o, mass
+
+
+def _gated_step(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    gk: Tensor | None,
+    gv: Tensor | None,
+    g_gamma: Tensor | None,
+    state: Tensor,
+    mass_state: Tensor | None,
+    o: Tensor,
+    mass: Tensor | None,
+    slots: Tensor,
+    positions: Tensor | None,
+    scale: float,
+) -> None:
+    for name, states in (("state", state), ("mass", mass_state)):
+        if states is not None and not states[:1].is_contiguous():
+            raise ValueError(f"{name} must be contiguous within each slot, but its strides are {states.stride()}")
+    slot_count, heads, key_size, value_size = state.shape
+    tile = min(padded(value_size), 4096 // padded(key_size))
+    read = [None if x is None else x.contiguous() for x in (q, k, v, g, gk, gv, g_gamma, slots, positions)]
+    strides = state.stride(0), 0 if mass_state is None else mass_state.stride(0)
+    sizes = q.shape[1], k.shape[1], v.shape[1], heads, o.shape[1], key_size, value_size, padded(key_size), tile
+    with torch.cuda.device_of(q):
+        _step_kernel[(len(q) * heads * cdiv(value_size, tile),)](
+            *read, state, mass_state, o, mass, scale, slot_count, *strides, *sizes
+        )
+
+
+_step_operator = operator(mutates=("state", "mass_state", "o", "mass"))(_gated_step)
+
+
+@kernel("slot_count")
+def _step_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    g: tl.tensor,
+    gk: tl.tensor,
+    gv: tl.tensor,
+    g_gamma: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    state: tl.tensor,
+    mass_state: tl.tensor,
+    o: tl.tensor,
+    mass: tl.tensor,
+    scale: tl.tensor,
+    slot_count: tl.tensor,
+    state_stride: tl.tensor,
+    mass_stride: tl.tensor,
+    HQ: tl.constexpr,
+    HK: tl.constexpr,
+    HV: tl.constexpr,
+    H: tl.constexpr,
+    HO: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+) -> None:
+    """A program updates BV columns of one row's state for one head. The first of them also updates the mass."""
+    TILES: tl.constexpr = (V + BV - 1) // BV
+    i_tile, i_head = tl.program_id(0) % TILES, tl.program_id(0) // TILES % H
+    i_row = (tl.program_id(0) // (TILES * H)).to(tl.int64)
+    o_k, o_v = tl.arange(0, BK), i_tile * BV + tl.arange(0, BV)
+    m_k, m_v = o_k < K, o_v < V
+    i_slot = tl.load(slots + i_row).to(tl.int64)
+    live = (i_slot >= 0) & (i_slot < slot_count)
+    m_past = m_k & live
+    if positions is not None:
+        m_past &= tl.load(positions + i_row) != 0
+
+    b_k = tl.load(k + (i_row * HK + i_head // (H // HK)) * K + o_k, mask=m_k, other=0.0).to(tl.float32)
+    b_v = tl.load(v + (i_row * HV + i_head // (H // HV)) * V + o_v, mask=m_v, other=0.0).to(tl.float32)
+    b_a = tl.zeros([BK], tl.float32)
+    if g is not None:
+        b_a += tl.load(g + i_row * H + i_head).to(tl.float32)
+    if g_gamma is not None:
+        b_a += tl.load(g_gamma + i_head).to(tl.float32)
+    if gk is not None:
+        b_a += tl.load(gk + (i_row * H + i_head) * K + o_k, mask=m_k, other=0.0).to(tl.float32)
+    b_a = tl.exp(b_a)
+
+    state += i_slot * state_stride + i_head * K * V
+    b_state = load_tile(state, o_k, m_past, V, o_v, V) * b_a[:, None]
+    if gv is not None:
+        b_state *= tl.exp(tl.load(gv + (i_row * H + i_head) * V + o_v, mask=m_v, other=0.0).to(tl.float32))[None, :]
+    b_state += b_k[:, None] * b_v[None, :]
+    if mass is not None:
+        mass_state += i_slot * mass_stride + i_head * K + o_k
+        b_mass = tl.load(mass_state, mask=m_past & (i_tile == 0), other=0.0) * b_a + b_k
+    # Several threads may read one element, and all of them must have it before it is overwritten.
+    tl.debug_barrier()
+    store_tile(state, o_k, m_k & live, V, o_v, V, b_state)
+    if mass is not None:
+        tl.store(mass_state, b_mass, mask=m_k & live & (i_tile == 0))
+
+    for i_member in range(HO // H):
+        i_out = i_head * (HO // H) + i_member
+        b_q = tl.load(q + (i_row * HQ + i_out // (HO // HQ)) * K + o_k, mask=m_k, other=0.0).to(tl.float32) * scale
+        b_o = tl.where(live, tl.sum(b_q[:, None] * b_state, 0), 0.0)
+        tl.store(o + (i_row * HO + i_out) * V + o_v, b_o.to(o.dtype.element_ty), mask=m_v)
+        if mass is not None:
+            tl.store(mass + i_row * HO + i_out, tl.where(live, tl.sum(b_q * b_mass), 0.0), mask=i_tile == 0)

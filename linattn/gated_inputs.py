@@ -1,0 +1,48 @@
+"""The tensors of one call of gated attention."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .ops_arguments import Heads, check_tensor
+
+
+class Inputs(NamedTuple):
+    """Everything that takes a gradient. `state` [N, H, K, V] and `mass` [N, H, K] are the initial ones."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor | None
+    gk: Tensor | None
+    gv: Tensor | None
+    g_gamma: Tensor | None
+    state: Tensor | None
+    mass: Tensor | None
+
+    @property
+    def heads(self) -> Heads:
+        return Heads.of(self.q, self.k, self.v)
+
+    def check_decays(self, heads: int, layout: str) -> None:
+        """`layout` names the dimensions in front of the heads."""
+        q, shape = self.q, (*self.q.shape[:-2], heads)
+        check_tensor("g", self.g, shape, f"{layout}, heads", q)
+        check_tensor("gk", self.gk, (*shape, q.shape[-1]), f"{layout}, heads, K", q)
+        check_tensor("gv", self.gv, (*shape, self.v.shape[-1]), f"{layout}, heads, V", q)
+        check_tensor("g_gamma", self.g_gamma, (heads,), "heads", q)
+
+    def key_decay(self, zero: Tensor) -> Tensor:
+        """zero + g + g_gamma + gk, as [..., H, K] with gk and as [..., H, 1] without. `zero` is [..., H]."""
+        total = zero
+        for decay in (self.g, self.g_gamma):
+            if decay is not None:
+                total = total + decay.to(zero.dtype)
+        return total[..., None] if self.gk is None else total[..., None] + self.gk.to(zero.dtype)
+
+
+class Outputs(NamedTuple):
+    o: Tensor
+    mass: Tensor | None
+    state: Tensor | None
+    mass_state: Tensor | None

@@ -1,0 +1,162 @@
+"""The rules that choose a schedule and tile sizes for gated attention. Nothing that is compiled depends on a length."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from .ops_arguments import Heads
+from .ops_card import Card, padded
+from .ops_chunks import cdiv
+
+T = TypeVar("T")
+
+SCHEDULES = ("auto", "fused", "split", "parallel")
+
+# The nats that a channel may lose within a chunk while exp(nats / 2) costs the dtype neither range nor precision.
+_GENTLE = {torch.bfloat16: 100.0, torch.float32: 16.0, torch.float16: 4.0}
+
+
+class Problem(NamedTuple):
+    """What the kernels are compiled for."""
+
+    heads: Heads
+    key_size: int
+    value_size: int
+    dtype: torch.dtype
+    precision: str
+    scalar_decay: bool
+    key_decay: bool
+    value_decay: bool
+    mass: bool
+    card: Card
+
+
+class Tiling(NamedTuple):
+    chunk: int
+    tile: int
+    """The most columns of the state that one program holds."""
+    warps: int
+    stages: int
+
+
+# Plans are cached, so comparing by identity is enough, and makes Triton's look-up at each launch quick.
+@dataclass(frozen=True, eq=False)
+class Walk:
+    """The constants of one walk (see gated_walk)."""
+
+    reverse: bool
+    transposed: bool
+    sums_only: bool
+    """There are no queries: the result is what each split adds to the state."""
+    shares: bool
+    """The walk takes part in a decay's gradient."""
+    pairwise: bool
+    """A chunk's own values are read through `add_values`."""
+    mass: bool
+    scalar_decay: bool
+    inner_decay: bool
+    outer_decay: bool
+    gentle: float
+    exact: bool
+    """The inputs are float32."""
+    precision: str
+
+    inner: int
+    outer: int
+    width: int
+    """The inner size, padded."""
+    tile: int
+    tiles: int
+    chunk: int
+    levels: int
+    warps: int
+    stages: int
+
+    heads: int
+    """Heads that get programs of their own."""
+    members: int
+    """Heads of keys and values that each program loops over."""
+    out_heads: int
+    state_heads: int
+    query_heads: int
+    key_heads: int
+    value_heads: int
+    partner_heads: int
+
+
+def tiling(problem: Problem, job: str) -> Tiling:
+    """Tile sizes for the "forward" or "backward" walks, or for the "sums" of the splits."""
+    width = padded(max(problem.key_size, problem.value_size))
+    vector = problem.key_decay or problem.value_decay
+    if problem.dtype == torch.float32:
+        return Tiling(32 if width <= 64 and not vector else 16, 32, 4 if width <= 64 else 8, 1)
+    if width > 128:
+        return Tiling(32, 32, 8, 1)
+    roomy = problem.card.shared_memory > 160 * 1024
+    return Tiling(64, 64, 4, 2 if roomy and not vector else 1)
+
+
+def assign_roles(q: T, k: T, v: T, do: T, *, reverse: bool, transposed: bool) -> tuple[T, T, T, T]:
+    """A walk's query, key and value, and the partner that its output is the gradient of (for o: the gradient)."""
+    query, key, value, partner = (do, v, k, q) if transposed else (q, k, v, do)
+    return (key, query, partner, value) if reverse else (query, key, value, partner)
+
+
+@functools.cache
+def plan_walk(problem: Problem, job: str, *, reverse: bool, transposed: bool, shares: bool = False) -> Walk:
+    chunk, tile, warps, stages = tiling(problem, job)
+    heads, exact = problem.heads, problem.dtype == torch.float32
+    inner, outer = (problem.key_size, problem.key_decay), (problem.value_size, problem.value_decay)
+    if transposed:
+        inner, outer = outer, inner
+    query, key, value, partner = assign_roles(*heads, heads.out, reverse=reverse, transposed=transposed)
+    tile = min(tile, padded(outer[0]))
+    return Walk(
+        reverse=reverse,
+        transposed=transposed,
+        sums_only=job == "sums",
+        shares=shares,
+        pairwise=outer[1] or (shares and exact),
+        mass=problem.mass and (transposed or (job != "backward" and not reverse)),
+        scalar_decay=problem.scalar_decay,
+        inner_decay=inner[1],
+        outer_decay=outer[1],
+        gentle=_GENTLE[problem.dtype],
+        exact=exact,
+        precision=problem.precision,
+        inner=inner[0],
+        outer=outer[0],
+        width=padded(inner[0]),
+        tile=tile,
+        tiles=cdiv(outer[0], tile),
+        chunk=chunk,
+        levels=chunk.bit_length() - 1,
+        warps=warps,
+        stages=stages,
+        heads=heads.state if reverse or job == "sums" else heads.out,
+        members=heads.group if reverse else 1,
+        out_heads=heads.out,
+        state_heads=heads.state,
+        query_heads=query,
+        key_heads=key,
+        value_heads=value,
+        partner_heads=partner,
+    )
+
+
+def split_span(problem: Problem, schedule: str, sequences: int, tokens: int, packed: bool) -> int | None:
+    """The tokens in a split, a whole number of chunks; None for the fused schedule. `tokens` counts all sequences."""
+    walk = plan_walk(problem, "backward", reverse=True, transposed=False)
+    chunk, per_split = walk.chunk, walk.heads * walk.tiles
+    # Packed sequences can differ widely in length, and the longest decides how long a fused launch takes.
+    enough = problem.card.processors * (8 if packed else 1)
+    if schedule == "auto" and sequences * per_split >= enough and not (problem.key_decay or problem.value_decay):
+        schedule = "fused"
+    if schedule == "fused":
+        return None
+    if schedule == "parallel":
+        return chunk
+    span = 1 << (tokens * per_split // (4 * problem.card.processors)).bit_length() >> 1
+    return max(span, chunk if schedule == "auto" else 256)
