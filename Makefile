@@ -1,9 +1,39 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+TO ?= gated
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: test lint
+.PHONY: test test-all test-newest lint demo
 
-lint:
+test: lint
+	$(PYTEST)
+
+test-all: lint
+	$(PYTEST) -m ""
+
+# The same tests on the newest transformers and Triton, which are laid over the pinned ones.
+test-newest: $(VENV)/installed
+	rm -rf $(VENV)/newest
+	$(BIN)/pip install -q --target $(VENV)/newest transformers triton
+	PYTHONPATH=$(abspath $(VENV))/newest $(PYTEST) tests/linattn tests/contracts tests/convert
+
+# mypy needs the checkout under the package's name.
+lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	mkdir -p $(VENV)/typed && ln -sfn "$(CURDIR)" $(VENV)/typed/linconvert
+	cd $(VENV)/typed && ../bin/mypy --config-file linconvert/pyproject.toml --explicit-package-bases -m linconvert.cli \
+		$(addprefix -p linconvert.,linattn convert distill serve benchmarks)
+
+demo: $(VENV)/installed
+	$(BIN)/linconvert convert $(MODEL) --to $(TO) --out demo/$(TO)
+	$(BIN)/linconvert chat demo/$(TO) --prompt "Who are you?"
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev,tasks,tensorboard]"
+	touch $@
+
+-include serve/vllm.mk
