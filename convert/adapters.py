@@ -1,0 +1,66 @@
+"""The LoRA adapters of a conversion: merged into its weights, and shipped so that distilling can go on."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from linconvert.convert.errors import UserError
+from linconvert.convert.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
+from linconvert.convert.shards import Shard
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
+_PREFIX = "base_model.model."
+
+
+@dataclass(frozen=True)
+class Adapters:
+    config: "LoraConfig"
+    weights: dict[str, Tensor]
+    """As `peft.get_peft_model_state_dict` gives them."""
+
+    def factors(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """LoRA's A [rank, inputs] and B [outputs, rank], by the name of the weight that they adapt."""
+        config = self.config
+        if config.use_dora or config.use_rslora or config.alpha_pattern:
+            raise ValueError("only plain LoRA can be merged")
+        weights = {name.removeprefix(_PREFIX): tensor for name, tensor in self.weights.items()}
+        modules = [name.removesuffix(".lora_A.weight") for name in weights if name.endswith(".lora_A.weight")]
+        if 2 * len(modules) != len(weights):
+            raise ValueError(f"expected only pairs of lora_A.weight and lora_B.weight, not {sorted(weights)[:4]}")
+        return {f"{m}.weight": (weights[f"{m}.lora_A.weight"], weights[f"{m}.lora_B.weight"]) for m in modules}
+
+    def merge(self, weight: Tensor, factors: tuple[Tensor, Tensor], transposed: bool) -> Tensor:
+        """weight + alpha / rank * B A, summed in float32 and rounded once."""
+        a, b = (factor.detach().cpu().float() for factor in factors)
+        left, right = (a.T, b.T) if transposed else (b, a)
+        return weight.float().addmm(left, right, alpha=self.config.lora_alpha / len(a)).to(weight.dtype)
+
+    def save(self, folder: Path) -> None:
+        (folder / ADAPTER_CONFIG).parent.mkdir(exist_ok=True)
+        # peft records the path that the model was loaded from, and keeps module names in a set.
+        fields = replace(self.config, base_model_name_or_path=None, revision=None).to_dict()
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(fields, indent=2, sort_keys=True, default=sorted) + "\n")
+        weights = {_PREFIX + n.removeprefix(_PREFIX): t.detach().cpu().contiguous() for n, t in self.weights.items()}
+        save_file(weights, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+
+
+def read_adapters(folder: Path) -> Adapters | None:
+    """The adapters that are merged into `folder`'s weights, if it has been distilled."""
+    from peft import LoraConfig
+
+    present = [(folder / name).is_file() for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+    if not any(present):
+        return None
+    if not all(present):
+        raise UserError(f"{folder} needs both {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS} to be distilled further.")
+    stored = read_json(folder / ADAPTER_CONFIG)
+    # A newer peft adds fields, which plain LoRA leaves at their defaults.
+    config = LoraConfig(**{key: value for key, value in stored.items() if key in LoraConfig.__dataclass_fields__})
+    shard = Shard(folder / ADAPTER_WEIGHTS)
+    return Adapters(config, {name: shard.read(name).clone() for name in shard.layouts})

@@ -1,0 +1,93 @@
+"""A model that holds only the weights in use: the others stay in the checkpoint."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from linconvert.convert.checkpoint import Checkpoint
+
+
+class Blocks:
+    """Fills parts of a model from `empty_model` with a checkpoint's weights, frozen, and frees them again.
+
+    Parameters that the checkpoint lacks (new mixers, adapters) are left alone. Make this before adding adapters:
+    it remembers each module's weights under the names that they have now.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, model: PreTrainedModel, device: torch.device | str) -> None:
+        self.checkpoint, self.model, self.device = checkpoint, model, torch.device(device)
+        self._names: dict[nn.Module, dict[str, str]] = {}
+        for path, module in model.named_modules():
+            names = {field: f"{path}.{field}" for field, _ in module.named_parameters(recurse=False)}
+            if stored := {field: name for field, name in names.items() if name in checkpoint}:
+                self._names[module] = stored
+            for field, buffer in module.named_buffers(recurse=False):
+                setattr(module, field, buffer.to(self.device))
+
+    def fill(self, module: nn.Module) -> None:
+        """Read the weights of `module` and all below it. Tied weights share their memory."""
+        tied, done = self.model.all_tied_weights_keys, dict[str, nn.Parameter]()
+        for owner, field, name in self._weights(module):
+            name = name if name in self.checkpoint.layouts else tied[name]
+            if getattr(owner, field).is_meta:
+                if name not in done:
+                    done[name] = self._read(name, getattr(owner, field).dtype)
+                setattr(owner, field, done[name])
+
+    def free(self, module: nn.Module) -> None:
+        for owner, field, _ in self._weights(module):
+            setattr(owner, field, _frozen(torch.empty_like(getattr(owner, field), device="meta")))
+
+    @contextmanager
+    def filled(self, *modules: nn.Module) -> Iterator[None]:
+        try:
+            for module in modules:
+                self.fill(module)
+            yield
+        finally:
+            for module in modules:
+                self.free(module)
+
+    @contextmanager
+    def streaming(self) -> Iterator[None]:
+        """Let the model run forward with one layer's weights in memory at a time, such as one linear map."""
+        with ExitStack() as hooks:
+            for module in self._names:
+                if isinstance(module, nn.Embedding):
+                    hooks.enter_context(self._looking_up(module))
+                else:
+                    hooks.enter_context(module.register_forward_pre_hook(lambda module, _: self.fill(module)))
+                    hooks.enter_context(module.register_forward_hook(lambda module, *_: self.free(module)))
+            yield
+
+    @contextmanager
+    def _looking_up(self, table: nn.Embedding) -> Iterator[None]:
+        """Give an embedding only the rows that its input names: the whole table can be gigabytes."""
+        empty, padding = table.weight, table.padding_idx
+
+        def gather(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            rows, ids = inputs[0].unique(return_inverse=True)
+            stored = self.checkpoint.read(self._names[table]["weight"])
+            table.weight, table.padding_idx = _frozen(stored[rows.cpu()].to(self.device, empty.dtype)), None
+            return ids.to(self.device)
+
+        try:
+            with table.register_forward_pre_hook(gather):
+                yield
+        finally:
+            table.weight, table.padding_idx = empty, padding
+
+    def _weights(self, module: nn.Module) -> Iterator[tuple[nn.Module, str, str]]:
+        for owner in module.modules():
+            for field, name in self._names.get(owner, {}).items():
+                yield owner, field, name
+
+    def _read(self, name: str, dtype: torch.dtype) -> nn.Parameter:
+        return _frozen(self.checkpoint.read(name).to(self.device).to(dtype))
+
+
+def _frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor, requires_grad=False)

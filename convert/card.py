@@ -1,0 +1,164 @@
+"""The model card. Our part stands between two marks, and what the user writes around it is kept."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from linconvert.convert.config import read_spec
+from linconvert.convert.families import STUDENT_PREFIX
+from linconvert.convert.folder import (
+    ADAPTER_WEIGHTS,
+    ADAPTERS,
+    CARD,
+    CONFIG,
+    RECIPE,
+    read_json,
+    teacher_record,
+    write_text,
+)
+from linconvert.convert.licence import licence_name, terms_of
+from linconvert.convert.tables import PLOTS, REPORT_NAME, Report, Table, tables
+from linconvert.convert.terminal import plain
+from linconvert.linattn.serving import vllm_refusal
+from linconvert.linattn.spec import Spec
+
+_BEGIN = "<!-- linconvert rewrites this card from here to the next mark. -->"
+_END = "<!-- End of linconvert's part. -->"
+_KINDS = {"gated": "gated linear attention", "loglinear": "log-linear attention"}
+VLLM_RUNS = "It was run on vLLM 0.32.0, on an x86-64 CPU only, and not in vLLM on a GPU."
+
+
+def write_card(folder: Path, report: Report | None = None) -> None:
+    write_text(folder / CARD, card_text(folder, report))
+
+
+def published_card(folder: Path, repo_id: str) -> str:
+    """The card with its examples naming `repo_id`."""
+    report = read_json(folder / REPORT_NAME) if (folder / REPORT_NAME).is_file() else None
+    return card_text(folder, report, name=repo_id)
+
+
+def card_text(
+    folder: Path, report: Report | None = None, *, name: str | None = None, weights: Path | None = None
+) -> str:
+    """`folder`'s card. `weights` holds the config and adapters to describe, while they have not yet moved in."""
+    weights = weights or folder
+    record, spec = teacher_record(weights), read_spec(weights)
+    # The name goes into Python and a shell command, so it keeps only what a Hub id may hold.
+    name = re.sub(r"[^\w./-]", "_", name or f"{record['name'].rpartition('/')[2]}-{spec.kind}", flags=re.ASCII)
+    distilled = (weights / ADAPTER_WEIGHTS).is_file()
+    sections = [
+        _introduction(name, record, spec, distilled),
+        _usage(name, (folder / "chat_template.jinja").is_file()),
+        _attention(spec),
+        _quality(folder, report),
+        _serving(name, read_json(weights / CONFIG)["model_type"].removeprefix(STUDENT_PREFIX), spec),
+        _provenance(record, distilled),
+    ]
+    ours = "\n\n".join([_BEGIN, *sections, _END])
+    if not (folder / CARD).is_file():
+        return f"---\n{yaml.safe_dump(_metadata(record, spec), sort_keys=False)}---\n\n{ours}\n"
+    old = (folder / CARD).read_text(encoding="utf-8", errors="replace")
+    before, _, rest = old.partition(_BEGIN)
+    _, marked, after = rest.partition(_END)
+    return before + ours + after if marked else old
+
+
+def escape(text: object) -> str:
+    """`text` as Markdown that shows exactly it, on one line."""
+    signs = re.sub(r"[\\`*_\[\]|~$#!]|:(?=//)|(?<=www)\.", lambda match: "\\" + match[0], plain(text))
+    return signs.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def _metadata(record: dict[str, Any], spec: Spec) -> dict[str, Any]:
+    inherited = {key: _one_line(value) for key, value in record.get("card", {}).items()}
+    base = {"base_model": record["id"]} if record["id"] else {}
+    tags = ["linconvert", "linear-attention", spec.kind]
+    return {"library_name": "transformers", "pipeline_tag": "text-generation", **inherited, **base, "tags": tags}
+
+
+def _one_line(value: str | list[str]) -> str | list[str]:
+    """Without line ends or tags, a value can neither close the front matter nor pass for one of our marks."""
+    return plain(value).replace("<", "") if isinstance(value, str) else [str(_one_line(item)) for item in value]
+
+
+def _teacher(record: dict[str, Any]) -> str:
+    if re.fullmatch(r"[\w./-]+", record["id"] or ""):
+        return f"[{escape(record['id'])}](https://huggingface.co/{record['id']})"
+    return escape(record["name"])
+
+
+def _introduction(name: str, record: dict[str, Any], spec: Spec, distilled: bool) -> str:
+    parts = [f"# {escape(name.rpartition('/')[2])}"]
+    if (terms := terms_of(record)) and terms.credit:
+        parts.append(f"**{terms.credit}**")
+    parts.append(f"{_teacher(record)}, converted to {_KINDS[spec.kind]} by linconvert.")
+    if not distilled:
+        exact = f"It equals its teacher on up to {spec.sinks + spec.window:,} tokens, and is worse beyond."
+        parts.append(f"**This model has not been distilled yet.** {exact if spec.window else 'Expect nonsense.'}")
+    return "\n\n".join(parts)
+
+
+def _usage(name: str, chat: bool) -> str:
+    prompt = json.dumps([{"role": "user", "content": "Who are you?"}] if chat else "Once upon a time")
+    return f"""## Use
+
+```python
+from transformers import pipeline
+
+generate = pipeline("text-generation", model="{name}", trust_remote_code=True)
+print(generate({prompt})[0]["generated_text"])
+```
+
+It needs only torch and transformers 5.17 or later. On a GPU with Triton, it runs the kernels in this repository."""
+
+
+def _attention(spec: Spec) -> str:
+    kept = sum(len(layer.kept) for layer in spec.layers)
+    rows = [
+        ["State", f"{_KINDS[spec.kind]}, decay: {spec.decay}"],
+        ["Window", f"{spec.window:,} tokens"],
+        ["Sinks", f"{spec.sinks:,} tokens"],
+        ["Held tokens", f"{spec.hold:,} per KV head"],
+        ["KV heads that keep softmax", f"{kept:,} of {spec.kv_heads * len(spec.layers):,}"],
+    ]
+    growing = any(layer.kept and layer.reach is None for layer in spec.layers)
+    cache = "Only the kept heads' cache grows with the text." if growing else "The cache does not grow with the text."
+    summary = f"Softmax covers the sinks, the window and the held tokens, and a state sums up the rest. {cache}"
+    return "## Attention\n\n" + _table(Table(summary, ["Part", "Size"], rows))
+
+
+def _quality(folder: Path, report: Report | None) -> str:
+    if report is None:
+        return "## Quality\n\nNot measured. `linconvert eval` compares this model with its teacher."
+    plots = [f"![{caption}]({path})" for path, caption in PLOTS.items() if (folder / path).is_file()]
+    return "\n\n".join(["## Quality", *map(_table, tables(report)), *plots])
+
+
+def _table(table: Table) -> str:
+    rows = [table.header, ["---"] * len(table.header), *table.rows]
+    return "\n".join([escape(table.title), "", *(f"| {' | '.join(map(escape, row))} |" for row in rows)])
+
+
+def _serving(name: str, family: str, spec: Spec) -> str:
+    if reason := vllm_refusal(family, spec):
+        vllm = f"vLLM cannot serve this model: {escape(reason)}."
+    else:
+        vllm = f"With linconvert installed beside vLLM:\n\n```sh\nvllm serve {name} --trust-remote-code\n```\n\n{VLLM_RUNS}"
+    return f"## Serving\n\n{vllm}\n\nSGLang, llama.cpp and Docker Model Runner cannot load this model yet."
+
+
+def _provenance(record: dict[str, Any], distilled: bool) -> str:
+    revision = f" at revision {escape(record['revision'])}" if record["revision"] else ""
+    lines = [f"Made from {_teacher(record)}{revision}. `linconvert convert --recipe {RECIPE}` repeats the conversion."]
+    if distilled:
+        lines.append(f"The LoRA adapters in `{ADAPTERS}/` are already merged: only `linconvert distill` needs them.")
+    name = licence_name(record)
+    lines.append(f"The teacher's licence{f', {escape(name)},' if name else ''} applies to the weights: see `NOTICE`.")
+    lines.append("The Python files are linconvert's, under the MIT licence.")
+    if terms := terms_of(record):
+        lines.append(f"\n{terms.notice}")
+    return "## Origin and licence\n\n" + "\n".join(lines)

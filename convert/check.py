@@ -1,0 +1,141 @@
+"""The self-check: on a text that fits in its sinks and window, a swapped model must equal its teacher.
+
+The teacher is transformers' own model with eager attention, which knows nothing of how we read its family.
+Both run in float32 on the CPU, with one linear map's weights in memory at a time.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from linconvert.convert.blocks import Blocks
+from linconvert.convert.checkpoint import Checkpoint, empty_model
+from linconvert.convert.errors import UserError
+from linconvert.convert.families import family_of
+from linconvert.convert.folder import CONFIG
+from linconvert.convert.mixers import new_mixers
+from linconvert.convert.stub import student_config
+from linconvert.linattn.spec import Spec
+
+TOLERANCE = 2e-3
+LENGTH = 64
+TEXT = (
+    "The ferry left at 6:40, ten minutes late, with 212 passengers and a crate of lemons. Halfway across, the pilot "
+    "asked how many lemons there were. Nobody knew, so they counted: 212 as well, one for each of the passengers. "
+)
+# The size of the probe's queries and keys. Their logits reach the tens, where a softcap starts to matter.
+_PROBE = 4.0
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass
+class _Trace:
+    """What each layer's attention took and gave, [2, length, hidden], and the model's last hidden states."""
+
+    inputs: list[Tensor] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    final: Tensor = field(default_factory=Tensor)
+
+
+def check_swap(teacher: Checkpoint, spec: Spec, tokenizer: PreTrainedTokenizerBase, own_code: bool = False) -> float:
+    """The largest relative error of any layer's attention; a UserError if rounding does not explain it.
+
+    One row is a text. In the other, each attention gets random input that is large enough for any wrong rotation,
+    scale or softcap to show, whatever the weights. With `own_code`, the teacher runs the code in its repository.
+    """
+    length = min(LENGTH, spec.context)
+    config, spec = _shortened(teacher.config, spec, length)
+    ids = torch.tensor([tokenizer.encode(TEXT * 2)[:length]] * 2) % config.vocab_size
+    paths = [family_of(config).attention_path(layer) for layer in range(len(spec.layers))]
+
+    reference = _own_model(teacher, config) if own_code else empty_model(config, torch.float32, **_EAGER)
+    expected = _trace(teacher, reference, ids, paths, lambda layer, x: _with_probe(teacher, paths[layer], x))
+    if not expected.final.isfinite().all():
+        raise UserError(f"{teacher.name} gives NaN or infinity on a short text: its weights are damaged.")
+
+    student = empty_model(student_config(config, spec), torch.float32)
+    student.load_state_dict(new_mixers(config, spec, seed=0), strict=False, assign=True)
+    found = _trace(teacher, student, ids, paths, lambda layer, _: expected.inputs[layer])
+
+    errors = {
+        f"layer {layer}'s attention": max(_error(got[row], want[row]) for row in range(2))
+        for layer, (got, want) in enumerate(zip(found.outputs, expected.outputs, strict=True))
+    }
+    # The median, because rounding can send a single token to another expert.
+    errors["the last hidden state"] = float(torch.tensor([*map(_error, found.final[0], expected.final[0])]).median())
+    for part, error in errors.items():
+        if not error <= TOLERANCE:
+            raise UserError(
+                f"{teacher.name} cannot be converted: after the swap, {part} differs from the teacher's by {error:.1%}. "
+                "Its attention does something that linconvert does not reproduce."
+            )
+    return max(errors.values())
+
+
+_EAGER: dict[str, Any] = {"attn_implementation": "eager"}
+
+
+def _shortened(config: PreTrainedConfig, spec: Spec, length: int) -> tuple[PreTrainedConfig, Spec]:
+    """Sinks and a window that just cover `length` tokens, and the teacher's sliding window cut to end inside them."""
+    config, reach = deepcopy(config), 3 * length // 4
+    if reach < (getattr(config, "sliding_window", None) or 0) < spec.context:
+        config.sliding_window = reach
+        spec = replace(spec, layers=tuple(replace(layer, reach=layer.reach and reach) for layer in spec.layers))
+    window = min(length // 2, *(layer.reach or length for layer in spec.layers))
+    return config, replace(spec, window=window, sinks=length - window, max_distance=max(spec.max_distance, 2 * length))
+
+
+def _own_model(teacher: Checkpoint, config: PreTrainedConfig) -> PreTrainedModel:
+    folder, entry = teacher.source.folder, teacher.source.json(CONFIG)["auto_map"]["AutoModelForCausalLM"]
+    try:
+        own = AutoConfig.from_pretrained(folder, trust_remote_code=True)
+        own.sliding_window = getattr(config, "sliding_window", None)
+        return empty_model(own, torch.float32, get_class_from_dynamic_module(entry, folder), **_EAGER)
+    except Exception as error:
+        raise UserError(
+            f"The code of {teacher.name} fails with this transformers ({error!r}). "
+            f"Leave out --trust-remote-code to convert it as transformers' own {config.model_type}."
+        ) from error
+
+
+@torch.no_grad()
+def _trace(
+    teacher: Checkpoint, model: PreTrainedModel, ids: Tensor, paths: list[str], feed: Callable[[int, Tensor], Tensor]
+) -> _Trace:
+    """Run `model`, with `feed(layer, x)` in place of each attention's input x, so that errors do not add up."""
+    trace = _Trace()
+
+    def before(layer: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        x = feed(layer, args[0] if args else kwargs["hidden_states"])
+        trace.inputs.append(x)
+        return ((x, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": x})
+
+    with ExitStack() as hooks:
+        hooks.enter_context(Blocks(teacher, model, "cpu").streaming())
+        for layer, attention in enumerate(map(model.get_submodule, paths)):
+            hook = partial(before, layer)
+            hooks.enter_context(attention.register_forward_pre_hook(hook, with_kwargs=True, prepend=True))
+            hooks.enter_context(attention.register_forward_hook(lambda _, __, out: trace.outputs.append(out[0])))
+        trace.final = model.base_model(input_ids=ids, use_cache=False)[0]
+    return trace
+
+
+def _with_probe(teacher: Checkpoint, path: str, x: Tensor) -> Tensor:
+    """x [2, length, hidden] with its second row replaced by noise that the query projection makes `_PROBE` large."""
+    weight = teacher.read(f"{path}.{family_of(teacher.config).projections[0]}.weight")
+    gain = weight[:256].float().square().mean().mul(x.shape[-1]).sqrt().clamp_min(1e-6)
+    noise = torch.randn(x.shape[1:], generator=torch.Generator().manual_seed(0))
+    return torch.stack([x[0], noise * _PROBE / gain])
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    return float(((found - expected).norm() / expected.norm().clamp_min(1e-30)).nan_to_num(nan=torch.inf))

@@ -1,0 +1,159 @@
+"""A model's config and weights, read lazily under the names of its `state_dict()`."""
+
+import hashlib
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from linconvert.convert.config import parse_config
+from linconvert.convert.errors import UserError
+from linconvert.convert.folder import CONFIG, SPEC_KEY
+from linconvert.convert.shards import Layout, Shard, shard_names
+from linconvert.convert.source import Source
+from linconvert.convert.stub import student_class
+
+_SAMPLE = 1024
+
+
+def empty_model(
+    config: PreTrainedConfig, dtype: torch.dtype, model_class: type[PreTrainedModel] | None = None, **options: Any
+) -> PreTrainedModel:
+    """A teacher or a student, by its config, with parameters on the meta device and real buffers on the CPU."""
+    if model_class is None:
+        model_class = student_class(config) if hasattr(config, SPEC_KEY) else MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    with init_empty_weights(include_buffers=False):
+        model: PreTrainedModel = model_class._from_config(deepcopy(config), dtype=dtype, **options)
+    return model.eval()
+
+
+@dataclass
+class _Stored:
+    """Where one weight is: a single tensor, or pieces that transformers fuses at load, such as experts."""
+
+    converter: WeightConverter | None
+    pieces: list[tuple[Shard, str, str | None]] = field(default_factory=list)
+    """Each piece's file, its key there, and the converter's pattern that it matched."""
+
+
+class Checkpoint:
+    """A Hub id or a folder. Making one reads only the config; weights are downloaded when first needed."""
+
+    def __init__(self, model: str | Path, revision: str | None = None) -> None:
+        self.source = Source.resolve(model, revision)
+        self.config = parse_config(self.source.json(CONFIG), str(model))
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @cached_property
+    def skeleton(self) -> PreTrainedModel:
+        """The model without its weights."""
+        return empty_model(self.config, torch.float32)
+
+    @cached_property
+    def parameters(self) -> int:
+        """How many there are, from the config alone."""
+        tied = self.skeleton.all_tied_weights_keys
+        return sum(tensor.numel() for name, tensor in self.skeleton.state_dict().items() if name not in tied)
+
+    @cached_property
+    def layouts(self) -> dict[str, Layout]:
+        """The shape and stored dtype of every weight, in the model's order. Of two tied weights, one is listed."""
+        layouts = {}
+        for name, expected in self.skeleton.state_dict().items():
+            if name in self._stored:
+                shard, key, _ = self._stored[name].pieces[0]
+                layouts[name] = Layout(tuple(expected.shape), shard.layouts[key].dtype)
+        return layouts
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the largest stored weight."""
+        return max(self.layouts.values(), key=lambda layout: layout.nbytes).dtype
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of every weight's name, shape and first and last values, however the files are cut or encoded."""
+        digest = hashlib.sha256()
+        for name in sorted(self.layouts):
+            digest.update(f"{name}{self.layouts[name].shape}".encode())
+            digest.update(_ends(self._stored[name]).numpy().tobytes())
+        return digest.hexdigest()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored or name in self.skeleton.all_tied_weights_keys
+
+    def read(self, name: str) -> Tensor:
+        """One weight on the CPU, in its stored dtype. Its pages come from the file as they are touched."""
+        if name not in self._stored:
+            name = self.skeleton.all_tied_weights_keys[name]
+        return self._assemble(name, self._stored[name])
+
+    def _assemble(self, name: str, stored: _Stored, *, meta: bool = False) -> Tensor:
+        def read(shard: Shard, key: str) -> Tensor:
+            return torch.empty(shard.layouts[key].shape, device="meta") if meta else shard.read(key)
+
+        if stored.converter is None:
+            return read(*stored.pieces[0][:2])
+        converter: Any = deepcopy(stored.converter)
+        for shard, key, pattern in stored.pieces:
+            converter.add_tensor(name, key, pattern, partial(read, shard, key))
+        fused: Tensor | list[Tensor] = converter.convert(name, model=self.skeleton, config=self.config)[name]
+        return fused[0] if isinstance(fused, list) else fused
+
+    @cached_property
+    def _stored(self) -> dict[str, _Stored]:
+        stored = self._locate([Shard(self.source.fetch(name)) for name in shard_names(self.source)])
+        tied = self.skeleton.all_tied_weights_keys
+        for copy, original in tied.items():
+            # transformers leaves two stored tensors untied if they differ, whatever the config says.
+            if copy in stored and (original not in stored or torch.equal(_ends(stored[copy]), _ends(stored[original]))):
+                stored.setdefault(original, stored.pop(copy))
+        for name, expected in self.skeleton.state_dict().items():
+            if name in stored:
+                self._check_shape(name, stored[name], tuple(expected.shape))
+            elif name not in tied:
+                raise UserError(f"{self.name} has no floating-point {name}: it is incomplete, or no language model.")
+        return stored
+
+    def _locate(self, shards: list[Shard]) -> dict[str, _Stored]:
+        """Match stored keys to the model's names by transformers' own rules. It ignores other keys, as we do."""
+        rules = get_model_conversion_mapping(self.skeleton)
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        expected, prefix = self.skeleton.state_dict(), self.skeleton.base_model_prefix
+        homes = {key: shard for shard in shards for key in shard.layouts}
+        stored: dict[str, _Stored] = {}
+        for key in sorted(homes, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, prefix, expected)
+            if name not in expected:
+                name, pattern = key, None
+            if name in expected:
+                entry = stored.setdefault(name, _Stored(by_pattern[pattern] if pattern else None))
+                entry.pieces.append((homes[key], key, pattern))
+        return stored
+
+    def _check_shape(self, name: str, stored: _Stored, expected: tuple[int, ...]) -> None:
+        try:
+            shape = tuple(self._assemble(name, stored, meta=True).shape)
+        except (RuntimeError, ValueError) as error:
+            raise UserError(f"{self.name}: the pieces of {name} do not fit together; some are missing.") from error
+        if shape != expected:
+            raise UserError(f"{self.name}: {name} has shape {shape}, but its config.json implies {expected}.")
+
+
+def _ends(stored: _Stored) -> Tensor:
+    (first, first_key, _), (last, last_key, _) = stored.pieces[0], stored.pieces[-1]
+    count = min(_SAMPLE, first.layouts[first_key].shape[-1])
+    return torch.cat([first.read(first_key).flatten()[:count], last.read(last_key).flatten()[-count:]]).float()

@@ -1,0 +1,87 @@
+"""`config.json`, read with the installed classes alone: no code of the model's own ever runs here."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.errors import StrictDataclassError
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+from linconvert.convert.errors import UserError
+from linconvert.convert.families import STUDENT_PREFIX, family_of
+from linconvert.convert.folder import CONFIG, SPEC_KEY, TEACHER_KEY, read_json, require_converted
+from linconvert.convert.stub import student_config
+from linconvert.linattn.spec import Spec
+
+# These name code to run or files to read, neither of which carries over to a student.
+_DROPPED = {
+    "auto_map",
+    "custom_pipelines",
+    "transformers_weights",
+    "attn_implementation",
+    "experts_implementation",
+    "name_or_path",
+    "token",
+    "use_auth_token",
+}
+_LOCAL_PATH = re.compile(r"(/|~/|\.\.?/|[A-Za-z]:\\)[^\s<>]*\w[/\\]\w")
+
+
+def without_local(fields: dict[str, Any]) -> dict[str, Any]:
+    """`fields` without what the machine that saved them left there: paths, tokens and pointers to code."""
+    return {
+        key: without_local(value) if isinstance(value, dict) else value
+        for key, value in fields.items()
+        if key.lstrip("_") not in _DROPPED and not (isinstance(value, str) and _LOCAL_PATH.match(value))
+    }
+
+
+def parse_config(stored: dict[str, Any], name: str) -> PreTrainedConfig:
+    """A teacher's or a student's config. `name` is for messages."""
+    if SPEC_KEY not in stored:
+        return _teacher_config(stored, name)
+    config = export_config(_teacher_config(_teacher_fields(stored), name), _spec(stored, name), stored.get(TEACHER_KEY))
+    if "transformers_weights" in stored:
+        config.transformers_weights = stored["transformers_weights"]
+    return config
+
+
+def export_config(teacher: PreTrainedConfig, spec: Spec, record: dict[str, Any] | None) -> PreTrainedConfig:
+    """The student's config, with the `record` of its teacher."""
+    config = student_config(teacher, spec)
+    setattr(config, TEACHER_KEY, record)
+    return config
+
+
+def read_spec(folder: Path) -> Spec:
+    require_converted(folder)
+    return _spec(read_json(folder / CONFIG), str(folder))
+
+
+def teacher_config(folder: Path) -> PreTrainedConfig:
+    """The config of a conversion's teacher, without the teacher."""
+    require_converted(folder)
+    return _teacher_config(_teacher_fields(read_json(folder / CONFIG)), str(folder))
+
+
+def _teacher_fields(stored: dict[str, Any]) -> dict[str, Any]:
+    fields = {key: value for key, value in stored.items() if key not in (SPEC_KEY, TEACHER_KEY, "architectures")}
+    return fields | {"model_type": str(stored.get("model_type")).removeprefix(STUDENT_PREFIX)}
+
+
+def _teacher_config(stored: dict[str, Any], name: str) -> PreTrainedConfig:
+    try:
+        family_of(stored)
+        config: PreTrainedConfig = CONFIG_MAPPING[stored["model_type"]].from_dict(without_local(stored))
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from None
+    except (StrictDataclassError, ValueError, TypeError, KeyError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(f"{name}: transformers rejects its {CONFIG}: {' '.join(str(error).split())}") from error
+    return config
+
+
+def _spec(stored: dict[str, Any], name: str) -> Spec:
+    try:
+        return Spec.from_dict(stored[SPEC_KEY])
+    except (ValueError, TypeError, KeyError) as error:
+        raise UserError(f'{name}: cannot read "{SPEC_KEY}" in {CONFIG}: {error}.') from error

@@ -1,0 +1,103 @@
+"""A student's repository: the teacher's weights with the adapters merged in, the mixers, the config and the code."""
+
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from linconvert.convert.adapters import Adapters
+from linconvert.convert.card import card_text
+from linconvert.convert.checkpoint import Checkpoint, empty_model
+from linconvert.convert.commit import staging
+from linconvert.convert.config import export_config, teacher_config
+from linconvert.convert.contents import goes_with_weights, model_files
+from linconvert.convert.errors import UserError
+from linconvert.convert.families import family_of
+from linconvert.convert.folder import CARD, CONFIG, require_disk, teacher_record
+from linconvert.convert.provenance import saved_recipe
+from linconvert.convert.shards import Layout, write_weights
+from linconvert.convert.stub import write_remote_code
+from linconvert.linattn.spec import Spec
+
+# Room for the tokenizer, the code and the adapters.
+SMALL_FILES = 64 * 2**20
+
+
+def export(
+    folder: Path,
+    teacher: Checkpoint,
+    spec: Spec,
+    mixers: dict[str, Tensor],
+    adapters: Adapters | None,
+    max_shard_size: str | None = None,
+) -> None:
+    """Replace the model in `folder`, atomically. `mixers` are named as in the student's `state_dict()`."""
+    limit = parse_size(max_shard_size or saved_recipe(folder).max_shard_size)
+    config = export_config(teacher_config(folder), spec, teacher_record(folder))
+    with staging(folder) as stage:
+        require_disk(folder, export_bytes(folder), "the new weights beside the old")
+        write_model(stage, config, teacher, mixers, adapters, limit)
+        if adapters is not None:
+            adapters.save(stage)
+        (stage / CARD).write_text(card_text(folder, weights=stage), encoding="utf-8")
+
+
+def export_bytes(folder: Path) -> int:
+    """The free disk that an export needs: the old weights stay until the new ones are whole."""
+    return sum((folder / name).stat().st_size for name in model_files(folder) if goes_with_weights(name)) + SMALL_FILES
+
+
+def write_model(
+    folder: Path,
+    config: PreTrainedConfig,
+    teacher: Checkpoint,
+    mixers: dict[str, Tensor],
+    adapters: Adapters | None,
+    limit: int,
+) -> None:
+    """Write weights, config and code, with one of the teacher's tensors in memory at a time."""
+    factors = adapters.factors() if adapters else {}
+    layouts = _layouts(config, teacher, mixers)
+    if strays := sorted(factors.keys() - layouts.keys()):
+        raise ValueError(f"an adapter is for {strays[0]}, which the teacher does not have")
+    transposed = family_of(teacher.config).transposed
+
+    def read(name: str) -> Tensor:
+        if name in mixers:
+            return _finite(name, mixers[name].float())
+        if adapters and name in factors:
+            return _finite(name, adapters.merge(teacher.read(name), factors[name], transposed))
+        return teacher.read(name)
+
+    write_weights(folder, layouts, read, limit)
+    write_remote_code(folder, config)
+    config.to_json_file(folder / CONFIG)
+
+
+def _layouts(config: PreTrainedConfig, teacher: Checkpoint, mixers: dict[str, Tensor]) -> dict[str, Layout]:
+    """Every tensor of the export, in the student's order, having checked that the mixers are the ones it expects."""
+    student = empty_model(config, torch.float32).state_dict()
+    expected = {name: tuple(tensor.shape) for name, tensor in student.items() if name not in teacher}
+    given = {name: tuple(tensor.shape) for name, tensor in mixers.items()}
+    if given != expected:
+        name = min(name for name, _ in given.items() ^ expected.items())
+        raise ValueError(f"the spec needs {name} with shape {expected.get(name)}, not {given.get(name)}")
+    layouts = teacher.layouts | {name: Layout(shape, torch.float32) for name, shape in expected.items()}
+    return {name: layouts[name] for name in student if name in layouts}
+
+
+def _finite(name: str, tensor: Tensor) -> Tensor:
+    if not tensor.isfinite().all():
+        raise FloatingPointError(f"{name} is not finite, so nothing was exported")
+    return tensor
+
+
+def parse_size(text: str) -> int:
+    """5GB, 500MiB or a number of bytes."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
+    if match is None or not float(match[1]):
+        raise UserError(f"--max-shard-size {text}: expected a size such as 5GB or 500MB.")
+    power = " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)

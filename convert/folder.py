@@ -1,0 +1,182 @@
+"""A conversion's folder: the names in it, its working files, its lock, and writes that a crash cannot tear."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from linconvert.convert.errors import UserError
+from linconvert.convert.recipe import RECIPE_NAME, Recipe
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+CARD = "README.md"
+RECIPE = RECIPE_NAME
+ADAPTERS = "adapters"
+ADAPTER_CONFIG = f"{ADAPTERS}/adapter_config.json"
+ADAPTER_WEIGHTS = f"{ADAPTERS}/adapter_model.safetensors"
+PLOTS = "plots"
+TEMPLATES = "additional_chat_templates"
+WORK = ".linconvert"
+LOCK = "lock"
+STATE = "folder.json"
+
+SPEC_KEY = "linconvert"
+TEACHER_KEY = "linconvert_teacher"
+FORMAT = 1
+
+
+def work_dir(folder: Path) -> Path:
+    """Where working files go. They are never pushed."""
+    work = folder / WORK
+    work.mkdir(parents=True, exist_ok=True)
+    # Keeps the training text out of a `git add` too.
+    if not (work / ".gitignore").exists():
+        (work / ".gitignore").write_text("*\n")
+    return work
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(stored, dict):
+        raise UserError(f"{path} should hold a JSON object.")
+    return stored
+
+
+def is_converted(folder: Path) -> bool:
+    try:
+        return SPEC_KEY in read_json(folder / CONFIG)
+    except (OSError, UserError):
+        return False
+
+
+def require_converted(folder: Path) -> None:
+    if not folder.is_dir():
+        raise UserError(f"{folder}: no such folder. Make one with `linconvert swap MODEL`.")
+    if not is_converted(folder):
+        raise UserError(f"{folder} holds no converted model. Make one with `linconvert swap MODEL`.")
+
+
+def teacher_record(folder: Path) -> dict[str, Any]:
+    """What `config.json` says of the teacher: its id or name, revision, fingerprint and licence."""
+    require_converted(folder)
+    record = read_json(folder / CONFIG).get(TEACHER_KEY)
+    if not isinstance(record, dict) or not {"id", "name", "revision", "fingerprint"} <= record.keys():
+        raise UserError(f'{folder / CONFIG} has lost its "{TEACHER_KEY}" entry, which says what the teacher is.')
+    return record
+
+
+def output_folder(recipe: Recipe) -> Path:
+    """--out, or else ./<model name>-<kind>."""
+    if not recipe.model:
+        raise UserError("Name a model: its id on the Hub, or its folder.")
+    if recipe.out:
+        return Path(recipe.out).expanduser()
+    return Path(f"{Path(recipe.model).expanduser().resolve().name}-{recipe.to}")
+
+
+def default_folder() -> Path:
+    """The current folder if it is a conversion, or else the only unfinished conversion in it."""
+    if is_converted(Path()):
+        return Path()
+    found = sorted(path for path in Path().iterdir() if is_converted(path))
+    unfinished = [path for path in found if not is_finished(path)]
+    if len(unfinished) == 1:
+        return unfinished[0]
+    if not found:
+        raise UserError("There is no conversion here. Name its folder, or make one with `linconvert swap MODEL`.")
+    problem = "Several conversions here are unfinished" if unfinished else "Every conversion here is finished"
+    raise UserError(f"{problem}. Name the one to distil: {', '.join(map(str, unfinished or found))}.")
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    """What only this machine should know: "finished", and "teacher", the path of a teacher that is a folder."""
+    path = folder / WORK / STATE
+    if not path.is_file():
+        return {"format": FORMAT}
+    state = read_json(path)
+    if state.get("format") != FORMAT:
+        raise UserError(
+            f"{path} has format {state.get('format')}, and this version reads {FORMAT}. Upgrade linconvert."
+        )
+    return state
+
+
+def update_state(folder: Path, **changes: Any) -> None:
+    write_json(work_dir(folder) / STATE, read_state(folder) | changes)
+
+
+def is_finished(folder: Path) -> bool:
+    """Whether the last distillation ran to its end. A download has no working files, and its adapters tell."""
+    return bool(read_state(folder).get("finished", (folder / ADAPTERS).is_dir()))
+
+
+def mark_finished(folder: Path, finished: bool = True) -> None:
+    update_state(folder, finished=finished)
+
+
+@contextmanager
+def lock(folder: Path) -> Iterator[None]:
+    """Refuse a second run in `folder`. One process may nest this, and the lock ends with the process."""
+    held = FileLock((work_dir(folder) / LOCK).resolve(), is_singleton=True)
+    try:
+        held.acquire(blocking=False)
+    except Timeout as error:
+        raise UserError(f"{folder} is in use by another linconvert run. Wait for it, or stop it.") from error
+    try:
+        yield
+    finally:
+        held.release()
+
+
+def require_disk(folder: Path, needed: int, purpose: str = "the model") -> None:
+    """Refuse to start unless the disk that holds `folder`, which need not exist yet, has `needed` bytes free."""
+    existing = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
+    if (free := shutil.disk_usage(existing).free) < needed:
+        raise UserError(
+            f"{folder} needs {needed / 1e9:.2f} GB for {purpose}, and its disk has {free / 1e9:.2f} GB free. "
+            "Free some space, or use another disk."
+        )
+
+
+def sync(path: Path) -> None:
+    """Force a file, or a folder's list of names, to the disk. Some systems cannot do the latter."""
+    with suppress(OSError) if path.is_dir() else suppress():
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary path to write to. It takes the place of `path` in one step, unless the block fails."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.partial")
+    temporary.unlink(missing_ok=True)
+    try:
+        yield temporary
+        sync(temporary)
+        temporary.replace(path)
+        sync(path.parent)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, stored: dict[str, Any]) -> None:
+    write_text(path, json.dumps(stored, indent=2) + "\n")

@@ -1,0 +1,145 @@
+"""Teachers and students in memory. A student runs the installed linattn, never the copy in its folder."""
+
+import atexit
+import shutil
+import tempfile
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from linconvert.convert.adapters import read_adapters
+from linconvert.convert.checkpoint import Checkpoint
+from linconvert.convert.config import read_spec, teacher_config
+from linconvert.convert.errors import UserError
+from linconvert.convert.folder import SPEC_KEY, read_state, require_converted, teacher_record
+from linconvert.convert.tokenizer import load_tokenizer
+
+__all__ = [
+    "find_teacher",
+    "free_memory",
+    "load_student",
+    "load_teacher",
+    "load_tokenizer",
+    "pick_device",
+    "pick_dtype",
+    "read_adapters",
+    "read_mixers",
+    "read_spec",
+    "teacher_config",
+]
+
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
+}
+# The shares of free memory that weights may take: to stay whole, and once some are offloaded anyway.
+_WHOLE, _OFFLOADED = 0.8, 0.5
+
+
+def pick_device(name: str | None = None) -> torch.device:
+    """The device that --device names; for "auto", the best one here."""
+    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    kind, _, index = (name or "auto").lower().partition(":")
+    if kind == "auto":
+        kind = next(kind for kind, count in counts.items() if count)
+    elif kind.isdecimal():
+        kind, index = "cuda", kind
+    if kind not in counts or (index and not index.isdecimal()):
+        raise UserError(f"--device {name}: expected auto, cpu, mps, cuda or cuda:N.")
+    if int(index or 0) >= counts[kind]:
+        raise UserError(f"--device {name}: PyTorch finds {counts[kind]} {kind} devices here.")
+    if kind == "cuda":
+        return torch.device(kind, int(index) if index else torch.cuda.current_device())
+    return torch.device(kind)
+
+
+def pick_dtype(name: str | None, device: torch.device) -> torch.dtype:
+    """The dtype that --dtype names; for "auto", bf16 on a card that has it, fp16 on others, and else float32."""
+    spelled = (name or "auto").lower().removeprefix("torch.")
+    if spelled != "auto" and spelled not in _DTYPES:
+        raise UserError(f"--dtype {name}: expected auto, float32, bfloat16 or float16.")
+    if spelled != "auto":
+        return _DTYPES[spelled]
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that this process can still allocate, within any cap from `set_per_process_memory_fraction`."""
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available)
+    index = torch.cuda.current_device() if device.index is None else device.index
+    free, total = torch.cuda.mem_get_info(index)
+    cap = int(total * torch.cuda.get_per_process_memory_fraction(index))
+    return min(free + torch.cuda.memory_reserved(index), cap) - torch.cuda.memory_allocated(index)
+
+
+def load_student(folder: Path, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+    require_converted(folder)
+    return _load(Checkpoint(folder), device, dtype)
+
+
+def load_teacher(teacher: Checkpoint, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+    # PyTorch's fused attention has no softcap, and transformers then leaves it out without a word.
+    capped = getattr(teacher.config, "attn_logit_softcapping", None) is not None
+    return _load(teacher, device, dtype, **({"attn_implementation": "eager"} if capped else {}))
+
+
+def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
+    """Weights that do not fit on `device` wait in host memory, or else on disk."""
+    # Listing the weights also downloads them and checks their names and shapes.
+    size = sum(layout.nbytes // layout.dtype.itemsize for layout in checkpoint.layouts.values()) * dtype.itemsize
+    model: PreTrainedModel = type(checkpoint.skeleton).from_pretrained(
+        checkpoint.source.folder,
+        config=deepcopy(checkpoint.config),
+        dtype=dtype,
+        trust_remote_code=False,
+        **_placement(size, device),
+        **options,
+    )
+    return model.eval().requires_grad_(False)
+
+
+def _placement(size: int, device: torch.device) -> dict[str, Any]:
+    if size <= _WHOLE * free_memory(device):
+        return {"device_map": {"": device}}
+    limits: dict[int | str, int] = {"cpu": int(_OFFLOADED * free_memory(torch.device("cpu")))}
+    if device.type == "cuda":
+        limits[device.index or 0] = int(_OFFLOADED * free_memory(device))
+    spill = tempfile.mkdtemp(prefix="linconvert-")
+    atexit.register(shutil.rmtree, spill, ignore_errors=True)
+    return {"device_map": "sequential", "max_memory": limits, "offload_folder": spill}
+
+
+def read_mixers(folder: Path) -> dict[str, Tensor]:
+    """The mixers' weights, by their names in the student."""
+    student = Checkpoint(folder)
+    return {name: student.read(name).to(torch.float32, copy=True) for name in student.layouts if ".mixer." in name}
+
+
+def find_teacher(folder: Path, override: str | None = None) -> Checkpoint:
+    """The model that `folder` was converted from: `override`, or else where `swap` found it."""
+    record = teacher_record(folder)
+    path = read_state(folder).get("teacher")
+    model = override or record["id"] or (path if path and Path(path).is_dir() else None)
+    if model is None:
+        raise UserError(f"The teacher of {folder}, the folder {path or record['name']}, is not here. Pass --teacher.")
+    teacher = Checkpoint(model, record["revision"] if model == record["id"] else None)
+    if hasattr(teacher.config, SPEC_KEY) or teacher.fingerprint != record["fingerprint"]:
+        raise UserError(f"{model} has other weights than {record['name']}, the teacher of {folder}. Pass --teacher.")
+    if changed := _changed_fields(teacher.config.to_dict(), teacher_config(folder).to_dict()):
+        raise UserError(f"{model} differs from the teacher of {folder} in its config's {', '.join(changed)}.")
+    return teacher
+
+
+def _changed_fields(found: dict[str, Any], recorded: dict[str, Any]) -> list[str]:
+    """Fields that change what the same weights compute."""
+    telling = ("rope_parameters", "sliding_window", "num_attention_heads", "attn_logit_softcapping", "hidden_act")
+    return [key for key in telling if found.get(key) != recorded.get(key)]

@@ -1,0 +1,62 @@
+"""The recipe of a conversion, twice: whole among the working files, and without local details for the public."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from linconvert.convert.errors import UserError
+from linconvert.convert.folder import RECIPE, WORK, teacher_record, work_dir, write_text
+from linconvert.convert.recipe import Recipe, flag, read_saved_recipe, recipe_text
+
+# What `swap` fixes for good.
+SHAPE = (
+    "to",
+    "window",
+    "sinks",
+    "hold",
+    "keep_layers",
+    "decay",
+    "features",
+    "levels",
+    "max_distance",
+    "priority_slope",
+)
+# What describes the machine and not the model.
+_LOCAL = ("device", "report_to", "max_memory", "activation_memory", "placement")
+
+
+def save_recipe(folder: Path, recipe: Recipe, public_data: Sequence[str] = ()) -> None:
+    """`public_data` are the sources that anyone can read. The public recipe only counts the others."""
+    write_text(work_dir(folder) / RECIPE, recipe_text(recipe))
+    write_text(folder / RECIPE, _public_text(folder, recipe, public_data))
+
+
+def _public_text(folder: Path, recipe: Recipe, public_data: Sequence[str]) -> str:
+    record = teacher_record(folder)
+    neutral = {name: getattr(Recipe(), name) for name in _LOCAL}
+    public = replace(recipe, model=record["name"], revision=record["revision"], data=tuple(public_data), **neutral)
+    hidden = len(recipe.data) - len(public_data)
+    return recipe_text(public) + (f"# Local data sources, which are not listed: {hidden}\n" if hidden > 0 else "")
+
+
+def saved_recipe(folder: Path) -> Recipe:
+    """The recipe of the folder's last run. A download has only the public one."""
+    if (folder / WORK / RECIPE).is_file():
+        return read_saved_recipe(folder / WORK / RECIPE)
+    if (folder / RECIPE).is_file():
+        # A stranger's recipe must not start uploads of metrics.
+        return replace(read_saved_recipe(folder / RECIPE), report_to=())
+    return Recipe()
+
+
+def require_same_shape(folder: Path, recipe: Recipe) -> None:
+    saved = saved_recipe(folder)
+    changes = [
+        f"{flag(name)} {getattr(saved, name)}, not {getattr(recipe, name)}"
+        for name in SHAPE
+        if getattr(saved, name) != getattr(recipe, name)
+    ]
+    if changes:
+        raise UserError(
+            f"{folder} was swapped with {'; '.join(changes)}. Swap again with --overwrite or another --out."
+        )

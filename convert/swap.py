@@ -1,0 +1,157 @@
+"""`swap`: a teacher's checkpoint in, a loadable student with untrained mixers out."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+
+from transformers import GenerationConfig
+
+from linconvert.convert.card import write_card
+from linconvert.convert.check import check_swap
+from linconvert.convert.checkpoint import Checkpoint
+from linconvert.convert.commit import is_interrupted, staging, writing
+from linconvert.convert.config import export_config, without_local
+from linconvert.convert.contents import GENERATION_CONFIG
+from linconvert.convert.errors import UserError
+from linconvert.convert.export import SMALL_FILES, parse_size, write_model
+from linconvert.convert.families import make_spec
+from linconvert.convert.folder import (
+    CONFIG,
+    SPEC_KEY,
+    WORK,
+    is_converted,
+    output_folder,
+    require_disk,
+    update_state,
+    write_json,
+)
+from linconvert.convert.licence import licence_warnings, read_licence, write_notices
+from linconvert.convert.mixers import new_mixers
+from linconvert.convert.provenance import SHAPE, save_recipe
+from linconvert.convert.recipe import Recipe
+from linconvert.convert.shards import shard_names
+from linconvert.convert.terminal import say, short_count, warn
+from linconvert.convert.tokenizer import teacher_tokenizer, write_tokenizer
+from linconvert.linattn.serving import vllm_refusal
+from linconvert.linattn.spec import Spec
+
+
+def swap(recipe: Recipe, out: Path | None = None, overwrite: bool = False) -> Path:
+    """Write the student of `recipe.model` to `out`, by default the recipe's or ./<model name>-<kind>."""
+    out = out or output_folder(recipe)
+    teacher, spec = plan_swap(recipe)
+    check_output(out, teacher, overwrite or recipe.overwrite)
+    _check_disk(out, teacher)
+    with _claimed(out):
+        _write(out, teacher, spec, recipe)
+    return out
+
+
+def plan_swap(recipe: Recipe) -> tuple[Checkpoint, Spec]:
+    """The teacher and its student's spec, or a refusal, from the config alone."""
+    parse_size(recipe.max_shard_size)
+    teacher = Checkpoint(str(recipe.model), recipe.revision)
+    if hasattr(teacher.config, SPEC_KEY):
+        raise UserError(f"{recipe.model} is already converted. `linconvert distill` trains it further.")
+    if teacher.source.has("adapter_config.json"):
+        raise UserError(
+            f"{recipe.model} holds a peft adapter. Merge it with `merge_and_unload`, and convert the result."
+        )
+    shape = {name: getattr(recipe, name) for name in SHAPE if name != "to"}
+    return teacher, make_spec(teacher.config, recipe.to, **shape)
+
+
+def check_output(out: Path, teacher: Checkpoint, overwrite: bool) -> None:
+    """Refuse a folder whose contents would be lost, unless they are a conversion and `overwrite` is set."""
+    if teacher.source.folder.resolve().is_relative_to(out.resolve()):
+        raise UserError(f"{out} holds the teacher, which is never replaced. Pass another --out.")
+    if file := next((path for path in (out, *out.parents) if path.exists() and not path.is_dir()), None):
+        raise UserError(f"{file} is a file, not a folder. Pass another --out.")
+    if not out.exists() or all(path.name == WORK for path in out.iterdir()):
+        return
+    if is_converted(out):
+        if not overwrite:
+            raise UserError(f"{out} already holds a conversion. Pass --overwrite to replace it, or another --out.")
+    elif not is_interrupted(out):
+        raise UserError(f"{out} is in use: it holds files that linconvert did not write. Pass another --out.")
+
+
+def _check_disk(out: Path, teacher: Checkpoint) -> None:
+    """Before any weights are downloaded."""
+    source = teacher.source
+    sizes = {name: source.files.get(name, 0) for name in shard_names(source)}
+    download = sum(size for name, size in sizes.items() if not (source.folder / name).exists())
+    require_disk(source.folder, download, "the teacher's weights")
+    place = next(path for path in (out.resolve(), *out.resolve().parents) if path.exists())
+    shared = download if place.stat().st_dev == source.folder.stat().st_dev else 0
+    require_disk(out, sum(sizes.values()) + shared + SMALL_FILES)
+
+
+@contextmanager
+def _claimed(out: Path) -> Iterator[None]:
+    """Lock `out`. If the swap fails, a folder that was new or empty is left as it was found."""
+    made, unused = not out.exists(), not (out / WORK).exists()
+    with writing(out):
+        try:
+            yield
+        except BaseException:
+            if unused and not is_interrupted(out):
+                shutil.rmtree(out / WORK)
+                if made:
+                    with suppress(OSError):
+                        out.rmdir()
+            raise
+
+
+def _write(out: Path, teacher: Checkpoint, spec: Spec, recipe: Recipe) -> None:
+    source = teacher.source
+    say(f"Swapping the attention of {teacher.name}: {short_count(teacher.parameters)} parameters, to {spec.kind}.")
+    tokenizer = teacher_tokenizer(source, teacher.config, recipe.trust_remote_code)
+    record = {"id": source.id, "name": source.name, "revision": source.revision, **read_licence(source)}
+    record["fingerprint"] = teacher.fingerprint
+
+    error = check_swap(teacher, spec, tokenizer, _runs_own_code(teacher, recipe.trust_remote_code))
+    say(f"Self-check passed: on a short text, every layer's attention is within {error:.0e} of the teacher's.")
+
+    config = export_config(deepcopy(teacher.config), spec, record)
+    config.dtype = teacher.config.dtype or teacher.dtype
+    mixers = new_mixers(teacher.config, spec, recipe.seed)
+    with staging(out, fresh=True) as stage:
+        write_tokenizer(stage, tokenizer, config)
+        _write_generation_config(stage, teacher)
+        write_notices(stage, source, record)
+        write_model(stage, config, teacher, mixers, None, parse_size(recipe.max_shard_size))
+        save_recipe(stage, replace(recipe, model=source.id or str(source.folder), revision=source.revision))
+        update_state(stage, finished=False, teacher=None if source.id else str(source.folder))
+        write_card(stage)
+
+    for warning in licence_warnings(record, out.resolve().name):
+        warn(warning)
+    if reason := vllm_refusal(teacher.config.model_type, spec, recipe.keep):
+        warn(f"vLLM cannot serve this model: {reason}.")
+
+
+def _runs_own_code(teacher: Checkpoint, trusted: bool) -> bool:
+    """Whether the self-check compares with modeling code that the teacher ships."""
+    if "AutoModelForCausalLM" not in (teacher.source.json(CONFIG).get("auto_map") or {}):
+        return False
+    if not trusted:
+        warn(
+            f"{teacher.name} has modeling code of its own, which was not run: it is converted as transformers' "
+            f"{teacher.config.model_type}. With --trust-remote-code, the self-check compares with that code."
+        )
+    return trusted
+
+
+def _write_generation_config(folder: Path, teacher: Checkpoint) -> None:
+    if teacher.source.has(GENERATION_CONFIG):
+        # Not through GenerationConfig, which refuses to save settings that many published models have.
+        fields = without_local(teacher.source.json(GENERATION_CONFIG))
+    else:
+        fields = GenerationConfig.from_model_config(teacher.config).to_diff_dict()
+    # These describe the teacher's cache.
+    dropped = ("cache_implementation", "cache_config", "compile_config", "use_cache")
+    write_json(folder / GENERATION_CONFIG, {key: value for key, value in fields.items() if key not in dropped})
