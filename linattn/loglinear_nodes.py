@@ -1,0 +1,176 @@
+"""The kernels that build the Fenwick array of chunk states, and its gradient.
+
+Node j sums the `lowbit(j)` chunks before chunk j, decayed to that point, and the `lowbit(j)` chunks from j on read
+it. Nodes inside an aligned group of 8 chunks are made directly. The others are merged from one partial sum for each
+group, which is kept in the same buffer, after the chunks' rows. Beside each row, `totals` has the log decay across
+the chunks that went into it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .loglinear_device import chunk_tokens, head_at, level_scale, locate, lowest_bit, node_level
+from .ops_device import device_function, kernel, load_tile, store_tile
+
+try:
+    import triton.language as tl
+except ImportError:
+    tl = None
+
+GROUP = 8
+"""The kernels below are written for this number."""
+
+
+@device_function
+def _tile_offsets(program: tl.tensor, BK: tl.constexpr, BV: tl.constexpr, S: Any) -> Any:
+    """The rest of a program's number, and its rows and columns of a node."""
+    NK: tl.constexpr = (S.K + BK - 1) // BK
+    NV: tl.constexpr = (S.V + BV - 1) // BV
+    return program // (NK * NV), program // NV % NK * BK + tl.arange(0, BK), program % NV * BV + tl.arange(0, BV)
+
+
+@device_function
+def _store_node(
+    nodes: tl.tensor, totals: tl.tensor, index: tl.tensor, o_k: tl.tensor, o_v: tl.tensor,
+    b_state: tl.tensor, b_mass: tl.tensor, total: tl.tensor, S: Any,
+) -> None:  # fmt: skip
+    # Programs that share a node's mass or total all write the same value.
+    store_tile(nodes + index * S.NODE, o_k, o_k < S.K, S.V, o_v, S.V, b_state)
+    if S.MASS:
+        tl.store(nodes + index * S.NODE + S.K * S.V + o_k, b_mass.to(nodes.dtype.element_ty), mask=o_k < S.K)
+    tl.store(totals + index, total)
+
+
+@kernel("sequences", "length", "rows")
+def nodes_kernel(
+    k: tl.tensor, v: tl.tensor, g: tl.tensor, gone: tl.tensor, nodes: tl.tensor, totals: tl.tensor,
+    cu_seqlens: tl.tensor, starts: tl.tensor, sequences: tl.tensor, length: tl.tensor, rows: tl.tensor,
+    BK: tl.constexpr, BV: tl.constexpr, S: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program writes one tile of a group's 7 nodes and of its sum. `gone` gets the running sum of g in each chunk."""
+    program, o_k, o_v = _tile_offsets(tl.program_id(0), BK, BV, S)
+    i_head, i_group = program % S.H, program // S.H
+    place, begin = locate(cu_seqlens, starts, sequences, length, i_group, 8, S)
+    if begin > place.last:
+        return
+    o_t, o_chunk = tl.arange(0, S.C), begin + tl.arange(0, 8)[:, None]
+    o_token, m_g = chunk_tokens(place, o_chunk, o_t[None, :], S)
+    b_g = tl.load(g + (o_token + o_t[None, :]) * S.H + i_head, mask=m_g, other=0.0).to(gone.dtype.element_ty)
+    # Nothing survives this decay in float32, and a larger one would swamp the others in the running sum.
+    b_g = tl.where(b_g < -110.0, -110.0, b_g)
+    p_gone = gone + ((place.row + o_chunk) * S.H + i_head) * S.C + o_t[None, :]
+    tl.store(p_gone, tl.cumsum(b_g, 1), mask=(o_chunk >= place.first) & (o_chunk <= place.last))
+    tl.debug_barrier()
+
+    # Two sums give all 8: the current pair of chunks (nodes 1, 3, 5, 7; 2, 6) and the whole group so far (4; 8).
+    b_pair, b_whole = tl.zeros([BK, BV], tl.float32), tl.zeros([BK, BV], tl.float32)
+    b_pair_mass, b_whole_mass = tl.zeros([BK], tl.float32), tl.zeros([BK], tl.float32)
+    pair_total, whole_total = 0.0, 0.0
+    for chunk in range(tl.maximum(begin, place.first), tl.minimum(begin + 8, place.last)):
+        token, m_t = chunk_tokens(place, tl.cast(chunk, tl.int32), o_t, S)
+        index = (place.row + chunk) * S.H + i_head
+        total = tl.load(gone + index * S.C + (S.C - 1))
+        b_left = tl.exp((total - tl.load(gone + index * S.C + o_t)).to(tl.float32))
+        b_k = load_tile(head_at(k, token, i_head, S.H, S.HK, S.K), o_t, m_t, S.HK * S.K, o_k, S.K)
+        b_v = load_tile(head_at(v, token, i_head, S.H, S.HV, S.V), o_t, m_t, S.HV * S.V, o_v, S.V)
+        b_k = tl.trans(b_k) * b_left[None, :]
+
+        second = chunk % 2 == 1
+        kept = tl.where(second, tl.exp(total.to(tl.float32)), 0.0)
+        b_pair = tl.dot(b_k.to(b_v.dtype), b_v, b_pair * kept, input_precision=S.PRECISION)
+        if S.MASS:
+            b_pair_mass = b_pair_mass * kept + tl.sum(b_k, 1)
+        pair_total = tl.where(second, pair_total, 0.0) + total.to(tl.float32)
+        if second:
+            b_whole = b_whole * tl.exp(pair_total) + b_pair
+            b_whole_mass = b_whole_mass * tl.exp(pair_total) + b_pair_mass
+            whole_total += pair_total
+
+        whole = chunk % 4 == 3
+        index = tl.where(chunk % 8 == 7, (rows + i_group).to(tl.int64) * S.H + i_head, index)
+        b_state, b_mass = tl.where(whole, b_whole, b_pair), tl.where(whole, b_whole_mass, b_pair_mass)
+        _store_node(nodes, totals, index, o_k, o_v, b_state, b_mass, tl.where(whole, whole_total, pair_total), S)
+
+
+@kernel("sequences", "length", "rows", "partials")
+def node_gradients_kernel(
+    q: tl.tensor, scales: tl.tensor, do: tl.tensor, dmass: tl.tensor, gone: tl.tensor,
+    dnodes: tl.tensor, totals: tl.tensor, scale: tl.tensor,
+    cu_seqlens: tl.tensor, starts: tl.tensor, sequences: tl.tensor, length: tl.tensor, rows: tl.tensor,
+    partials: tl.tensor, BK: tl.constexpr, BV: tl.constexpr, S: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program sums one tile of what a group's queries send back to one node: one of its own 7, or an earlier one.
+
+    Partial sum p of a group belongs to the node that it reads for bit p + 3. A continued sequence can cross one
+    boundary of a higher bit than its length suggests, and the last partial sum takes that node too.
+    """
+    MEMBERS: tl.constexpr = S.HO // S.H
+    program, o_k, o_v = _tile_offsets(tl.program_id(0), BK, BV, S)
+    i_partial, program = program % (7 + partials) - 7, program // (7 + partials)
+    i_head, i_group = program % S.H, program // S.H
+    place, begin = locate(cu_seqlens, starts, sequences, length, i_group, 8, S)
+    if i_partial < 0:
+        node = begin + 8 + i_partial
+        begin, count, row = node, node & -node, place.row + node - 1
+    else:
+        node = begin >> (i_partial + 3) << (i_partial + 3)
+        count = tl.where((lowest_bit(node) == i_partial + 3) | (i_partial == partials - 1), 8, 0)
+        row = rows + i_group.to(tl.int64) * partials + i_partial
+    count = tl.minimum(count, place.last + 1 - begin)
+    if (count <= 0) | (node <= place.first):
+        return
+
+    o_t, level = tl.arange(0, S.C), node_level(node, S)
+    b_state, b_mass, total = tl.zeros([BK, BV], tl.float32), tl.zeros([BK], tl.float32), 0.0
+    for step in range(count * MEMBERS):
+        chunk, i_out = begin + step // MEMBERS, i_head * MEMBERS + step % MEMBERS
+        token, m_t = chunk_tokens(place, chunk, o_t, S)
+        p_gone = gone + ((place.row + chunk) * S.H + i_head) * S.C
+        b_weight = level_scale(head_at(scales, token, i_out, S.HO, S.HO, S.L), level, m_t, S)
+        b_weight *= tl.exp(total + tl.load(p_gone + o_t).to(tl.float32)) * scale
+        b_q = load_tile(head_at(q, token, i_out, S.HO, S.HQ, S.K), o_t, m_t, S.HQ * S.K, o_k, S.K)
+        b_do = load_tile(head_at(do, token, i_out, S.HO, S.HO, S.V), o_t, m_t, S.HO * S.V, o_v, S.V)
+        b_q = tl.trans(b_q) * b_weight[None, :]
+        b_state = tl.dot(b_q.to(b_do.dtype), b_do, b_state, input_precision=S.PRECISION)
+        if S.MASS:
+            b_mass += tl.sum(b_q * tl.load(dmass + token * S.HO + i_out + o_t * S.HO, mask=m_t, other=0.0)[None, :], 1)
+        total += tl.where(step % MEMBERS == MEMBERS - 1, tl.load(p_gone + (S.C - 1)).to(tl.float32), 0.0)
+    _store_node(dnodes, totals, row * S.H + i_head, o_k, o_v, b_state, b_mass, total, S)
+
+
+@kernel("sequences", "length", "rows", "partials")
+def merge_kernel(
+    nodes: tl.tensor, totals: tl.tensor,
+    cu_seqlens: tl.tensor, starts: tl.tensor, sequences: tl.tensor, length: tl.tensor, rows: tl.tensor,
+    partials: tl.tensor, GRADIENT: tl.constexpr, WIDTH: tl.constexpr, S: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program writes WIDTH elements of the node at a group's start, from the groups that it holds or that read it."""
+    STEP: tl.constexpr = 8
+    USED: tl.constexpr = S.K * S.V + (S.K if S.MASS else 0)
+    SLICES: tl.constexpr = (USED + WIDTH - 1) // WIDTH
+    # The largest nodes come last in a sequence, and are started first.
+    program = tl.program_id(0) if GRADIENT else tl.num_programs(0) - 1 - tl.program_id(0)
+    o_element = program % SLICES * WIDTH + tl.arange(0, WIDTH)
+    i_head, i_group = program // SLICES % S.H, (program // (SLICES * S.H)).to(tl.int64)
+    place, node = locate(cu_seqlens, starts, sequences, length, i_group.to(tl.int32), 8, S)
+    if (node <= place.first) | (node > place.last):
+        return
+    if GRADIENT:
+        count = tl.minimum((node & -node) // 8, (place.last - node) // 8 + 1)
+        nearest, stride = rows + i_group * partials + tl.minimum(lowest_bit(node) - 3, partials - 1), partials
+    else:
+        count = tl.minimum((node & -node) // 8, node // 8 - place.first // 8)
+        nearest, stride = rows + i_group - 1, -1
+
+    b_sum, total = tl.zeros([WIDTH], tl.float32), 0.0
+    for done in range(0, count, STEP):
+        for step in tl.static_range(STEP):
+            present = done + step < count
+            index = (nearest + (done + step) * stride) * S.H + i_head
+            b_part = tl.load(nodes + index * S.NODE + o_element, mask=(o_element < USED) & present, other=0.0)
+            b_sum += b_part.to(tl.float32) * tl.exp(total)
+            total += tl.load(totals + index, mask=present, other=0.0)
+    target = (place.row + node - 1) * S.H + i_head
+    tl.store(nodes + target * S.NODE + o_element, b_sum.to(nodes.dtype.element_ty), mask=o_element < USED)
+    tl.store(totals + target, total)

@@ -1,0 +1,101 @@
+"""Log-linear attention's state: how new tokens read it, and what it becomes after them.
+
+Everything follows from one fact. For positions s <= p <= t, level(t, s) = max(level(t, p), level(p, s)): the matrix
+that the last token p saw at level l is seen by a later token t at level max(l, level(t, p)).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .loglinear_layout import Sequences, level_between
+
+
+@dataclass(frozen=True)
+class LogLinearState:
+    """What N sequences remember. Its size does not depend on their lengths.
+
+    Matrix l sums `outer(k, v)`, decayed, over the tokens that the last token saw at level l. A level that holds no
+    token at `position` is written as zero and never read, so at position 0 the content does not matter.
+    """
+
+    levels: Tensor
+    """[N, H, L, K, V], float32."""
+    position: Tensor
+    """[N], int64: how many tokens each sequence has seen."""
+    mass: Tensor | None = None
+    """[N, H, L, K], float32: the same sums with v replaced by 1."""
+
+
+torch.export.register_dataclass(LogLinearState, serialized_type_name=f"{__name__}.LogLinearState")
+
+
+class Sums(NamedTuple):
+    """A backend's sums over packed tokens, as `loglinear_torch` defines them."""
+
+    attend: Callable[
+        [Tensor, Tensor, Tensor, Tensor, Tensor, Sequences, float, int, bool], tuple[Tensor, Tensor | None]
+    ]
+    running_sum: Callable[[Tensor, Sequences, bool], Tensor]
+    read: Callable[[Tensor, Tensor, Tensor, Sequences], Tensor]
+    write: Callable[[Tensor, Tensor, Tensor, Sequences], Tensor]
+
+
+def occupied(position: Tensor, block: int, levels: int) -> Tensor:
+    """[N, L]: which levels hold a token once `position` [N] tokens have been seen."""
+    level = torch.arange(levels, device=position.device)
+    # Level l > 0 is in use when bit l - 1 of the last block's number is set, and the last level for higher bits too.
+    bits = ((position - 1) // block * 2 + 1).unsqueeze(1) >> level.clamp(max=63)
+    return torch.where(level == levels - 1, bits, bits & 1).bool() & (position > 0).unsqueeze(1)
+
+
+def raised(matrices: Tensor, floor: Tensor) -> Tensor:
+    """`matrices` [N, H, L, K, V] with the levels below `floor` [N] added to that level."""
+    level, floor = torch.arange(matrices.shape[2], device=floor.device).view(-1, 1, 1), floor.view(-1, 1, 1, 1, 1)
+    merged = torch.where(level <= floor, matrices, 0).sum(2, keepdim=True)
+    return torch.where(level > floor, matrices, torch.where(level == floor, merged, 0))
+
+
+class Continuation:
+    """Packed tokens that follow an optional state. The mass is carried as one more matrix, whose V is 1."""
+
+    def __init__(
+        self, sums: Sums, g: Tensor, sequences: Sequences, state: LogLinearState | None, block: int, levels: int
+    ) -> None:
+        self.sums, self.g, self.sequences, self.block, self.levels = sums, g, sequences, block, levels
+        self.bounds = sequences.bounds(g.device)
+        self.sequence, self.position = sequences.locate(self.bounds)
+        self.level = torch.arange(levels, device=g.device)
+        self.matrices: list[Tensor] = []
+        if state is not None:
+            live = occupied(state.position, block, levels).view(-1, 1, levels, 1, 1)
+            parts = [state.levels] if state.mass is None else [state.levels, state.mass.unsqueeze(-1)]
+            self.matrices = [torch.where(live, part.to(g.dtype), 0) for part in parts]
+            self.previous = (state.position - 1).clamp(min=0)
+            self.kept = sums.running_sum(g, sequences, False).exp()
+
+    def recalled(self, q: Tensor, scales: Tensor, scale: float) -> list[Tensor]:
+        """What the state adds to the output [T, Hout, V], and to the mass [T, Hout, 1] if it has one."""
+        floor = level_between(self.position, self.previous[self.sequence], self.block, self.levels)
+        weights = scales.gather(-1, torch.maximum(floor.view(-1, 1, 1), self.level).expand_as(scales))
+        weights = (weights.unflatten(1, (self.g.shape[1], -1)) * (self.kept * scale)[..., None, None]).flatten(1, 2)
+        return [self.sums.read(q, matrices, weights, self.sequences) for matrices in self.matrices]
+
+    def final_state(self, k: Tensor, v: Tensor, mass: bool) -> LogLinearState:
+        lengths = self.bounds.diff()
+        seen = lengths if self.sequences.starts is None else self.sequences.starts + lengths
+        last = (seen - 1).clamp(min=0)
+        level = level_between(last[self.sequence], self.position, self.block, self.levels)
+        decay = self.sums.running_sum(self.g, self.sequences, True).exp()
+        weights = decay.unsqueeze(-1) * (level.view(-1, 1, 1) == self.level)
+        values = [v, v.new_ones(len(v), 1, 1)] if mass else [v]
+        parts = [self.sums.write(k, value, weights, self.sequences) for value in values]
+        if self.matrices:
+            floor = level_between(last, self.previous, self.block, self.levels)
+            kept = pad(self.kept, (0, 0, 1, 0), value=1)[self.bounds[1:] * (lengths > 0)][..., None, None, None]
+            parts = [new.addcmul(kept, raised(old, floor)) for new, old in zip(parts, self.matrices, strict=True)]
+        return LogLinearState(parts[0], seen, parts[1].squeeze(-1) if mass else None)
