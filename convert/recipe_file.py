@@ -22,7 +22,7 @@ class Entry(NamedTuple):
 
 def read_entries(path: Path) -> list[Entry]:
     """YAML's scalars stay text, for the field to parse: YAML alone reads revision 0123 as 83 and "no" as False."""
-    text = read_text(path, MAX_BYTES)
+    text = _as_typed(read_text(path, MAX_BYTES))
     if path.suffix.lower() == ".toml":
         return _toml_entries(path, text)
     root = _compose(path, text)
@@ -46,9 +46,14 @@ def dump_entries(entries: dict[str, Any]) -> str:
     return yaml.safe_dump(entries, sort_keys=False, default_flow_style=None, width=120)
 
 
+def _as_typed(text: str) -> str:
+    """Drop what copying and editors add and YAML forbids: fences, // comments, tabs and no-break spaces as spacing."""
+    text = re.sub(r"(?m)^[ \t]*(```|//).*", "", text)
+    spacing = r"(?m)^[ \t\xa0]+|(?<=[:,=-])[\t\xa0]+|(?<![\t\xa0])[\t\xa0]++(?=[#:=]|$)"
+    return re.sub(spacing, lambda match: match[0].replace("\t", "  ").replace("\xa0", " "), text)
+
+
 def _compose(path: Path, text: str) -> yaml.Node | None:
-    # YAML forbids tabs where people and JSON writers put them.
-    text = re.sub(r"(?m)^[ \t]+|(?<=[:,-])\t+|\t+(?=#|$)", lambda match: match[0].replace("\t", "  "), text)
     try:
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):

@@ -15,7 +15,7 @@ from linconvert.convert.errors import UserError
 from linconvert.convert.text import NotText
 from linconvert.distill.read_files import SUFFIXES, Piece, pieces, read_file
 from linconvert.distill.read_hub import HubData, read_hub
-from linconvert.distill.read_rows import Malformed, Messages, NoTextField, Row, to_document
+from linconvert.distill.read_rows import Malformed, Messages, NoTextField, Row, composed, to_document
 
 MALFORMED_SHARE = 0.1
 """With more malformed rows than this, we are probably misreading the file."""
@@ -91,17 +91,19 @@ def parse_source(given: str) -> Source:
 def read_source(
     source: Source, tally: Tally, text_field: str | None, *, limit: float = math.inf, seed: int = 0
 ) -> Iterator[Passage]:
-    """About `limit` characters, shared among the source's files so that the first ones do not use it all up."""
+    """About `limit` characters, shared among the files by size, so that the first ones do not use it all up."""
     if source.hub is not None:
         yield from _read_rows(read_hub(source.hub, seed), tally, text_field, limit)
-    files = list(source.files)
-    if sum(file.stat().st_size for file in files) > limit:
+    files = [(file, file.stat().st_size + 1) for file in source.files]
+    unread = sum(size for _, size in files)
+    if unread > limit:
         random.Random(seed).shuffle(files)
-    for done, file in enumerate(files):
+    for file, size in files:
         if tally.characters >= limit:
             tally.complete = False
             break
-        share, rows = max((limit - tally.characters) / (len(files) - done), min(limit, _LEAST_PER_FILE)), tally.rows
+        share = max((limit - tally.characters) * size / unread, min(limit, _LEAST_PER_FILE))
+        rows, unread = tally.rows, unread - size
         try:
             yield from _read_rows(read_file(file, text_field), tally, text_field, tally.characters + share)
         except (NotText, NoTextField) as error:
@@ -134,7 +136,7 @@ def _read_rows(rows: Iterator[Row], tally: Tally, text_field: str | None, limit:
             tally.complete = False
             break
         try:
-            passages = [Passage(str(value), first, value.last)] if isinstance(value, Piece) else None
+            passages = [Passage(composed(str(value)), first, value.last)] if isinstance(value, Piece) else None
             passages = passages or _passages(value, text_field, tally)
         except Malformed as problem:
             if not bad.skipped:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from linconvert.convert.errors import UserError
 from linconvert.distill.read_rows import Row
 
-_SHARDS_AT_ONCE = 8
+_SHARDS_AT_ONCE = 4
 
 
 class HubData(NamedTuple):
@@ -25,8 +25,9 @@ def read_hub(data: HubData, seed: int) -> Iterator[Row]:
         raise UserError(f"--data {data.id}: no such file, and the Hub's data needs `pip install datasets`.") from None
     try:
         splits = datasets.load_dataset(data.id, data.config, revision=data.revision, streaming=True)
+        stream = _pick_split(splits, data)
         # Images and sounds beside the text would need libraries of their own to decode.
-        stream = _pick_split(splits, data).decode(False)
+        stream = stream.decode(False) if stream.features else stream
         for number, value in enumerate(_spread(stream, seed), 1):
             yield Row(value, f"{data.id}, row {number}")
     except (UserError, MemoryError):

@@ -13,6 +13,8 @@ from linconvert.distill.read_rows import Malformed, Row, field_name, is_message,
 # Not strict: raw tabs inside strings are common and mean what they say.
 _DECODER = json.JSONDecoder(strict=False)
 _CONTENT = re.compile(r"\S")
+# Comments, and the fence around what was copied from a chat or a README. No JSON value starts like these.
+_REMARKS = ("#", "//", "```")
 
 
 def split_lines(chunks: Iterator[str], name: str) -> Iterator[str]:
@@ -42,7 +44,8 @@ def read_json(chunks: Iterator[str], name: str, text_field: str | None) -> Itera
 
 def _spans_lines(head: str) -> bool:
     """An array, or an object that its first line leaves open and its second does not follow with another."""
-    first, second, *_ = [*filter(str.strip, head.split("\n", 200)), "", ""]
+    lines = (line for line in head.split("\n", 200) if line.strip() and not line.lstrip().startswith(_REMARKS))
+    first, second, *_ = [*lines, "", ""]
     return first.lstrip().startswith("[") or (
         first.lstrip().startswith("{") and not first.rstrip(" ,").endswith("}") and second[:1] not in ("{", "")
     )
@@ -51,7 +54,7 @@ def _spans_lines(head: str) -> bool:
 def _read_lines(chunks: Iterator[str], name: str) -> Iterator[Row]:
     for number, line in enumerate(split_lines(chunks, name), 1):
         where = f"{name}, line {number}"
-        if not (line := line.strip().strip("\x1a\x1e").removesuffix(",")):
+        if not (line := line.strip().strip("\x1a\x1e").removesuffix(",")) or line.startswith(_REMARKS):
             continue
         try:
             value = _DECODER.decode(line)
@@ -134,13 +137,16 @@ class _Buffer:
         return f"{self.name}, line {self.line}"
 
     def peek(self) -> str:
-        """The next character that is not white space, or "" at the end."""
-        while not (match := _CONTENT.search(self.text, self.at)):
-            self._advance(len(self.text))
-            if not self._grow():
+        """The next character outside white space and remarks, or "" at the end."""
+        while True:
+            match = _CONTENT.search(self.text, self.at)
+            self._advance(match.start() if match else len(self.text))
+            if match and match[0] not in "#/`":
+                return match[0]
+            if match and (end := self.text.find("\n", self.at)) > 0:
+                self._advance(end)
+            elif not self._grow():
                 return ""
-        self._advance(match.start())
-        return match[0]
 
     def take(self, character: str) -> bool:
         found = self.peek() == character

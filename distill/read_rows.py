@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -64,6 +65,11 @@ def too_deep(where: str) -> UserError:
 def field_name(name: object) -> str:
     """Field names match whatever their case and spacing."""
     return re.sub(r"[\s_-]+", "_", str(name).strip(" \t\u00a0\u200b\"'").lower())
+
+
+def composed(text: str) -> str:
+    """Accents as one character with their letter, which is how a teacher knows them. macOS writes them apart."""
+    return unicodedata.normalize("NFC", text)
 
 
 def text_fields(names: Iterable[object], text_field: str | None) -> tuple[str, ...]:
@@ -149,7 +155,7 @@ def _text(value: object) -> str:
         raise Malformed("not text", f" (found {type(value).__name__})")
     text = value.replace("\r\n", "\n").replace("\r", "\n").removeprefix("\ufeff")
     # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    return text if text.isascii() else text.encode("utf-8", "replace").decode("utf-8")
+    return text if text.isascii() else composed(text.encode("utf-8", "replace").decode("utf-8"))
 
 
 def _exchange(row: dict[str, Any], question: str, extra: str, answer: str) -> Messages:

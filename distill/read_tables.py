@@ -3,6 +3,7 @@
 import csv
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,7 +46,8 @@ def read_delimited(lines: Iterator[str], name: str, text_field: str | None) -> I
             if "field limit" in str(error):
                 raise too_long(where) from None
             raise UserError(f'{where}: a quote is not closed or not doubled ({error}). Write " as "".') from None
-        if any(cell.strip() for cell in cells) and list(map(str.strip, cells)) != layout.names:
+        # Blank rows, the header again where files were joined, and a Markdown fence are not data.
+        if (bare := list(map(str.strip, cells))) not in (layout.names, ["```"]) and any(bare):
             yield Row(_record(cells, layout.names), where)
 
 
@@ -88,7 +90,9 @@ def _find_layout(head: list[str], name: str, text_field: str | None) -> _Layout:
 def _has_columns(layout: _Layout, head: list[str]) -> bool:
     """Whether the header names several columns and most rows below it have as many."""
     rows = csv.reader(head[layout.line + 1 :], delimiter=layout.delimiter)
-    widths = [len(cells) for cells in rows if cells]
+    widths: list[int] = []
+    with suppress(csv.Error):  # Reading the rows reports it, with its line.
+        widths += (len(cells) for cells in rows if cells)
     return sum(map(bool, layout.names)) > 1 and widths.count(len(layout.names)) >= len(widths) / 2
 
 
