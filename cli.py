@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -118,7 +119,9 @@ def _show_version(asked: bool) -> None:
 def _main(
     version: Annotated[bool, Option("--version", help="Print the version.", callback=_show_version)] = False,
 ) -> None:
-    pass
+    # The libraries' bars would fill a log file with carriage returns.
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 @_command("convert")
@@ -249,7 +252,7 @@ def evaluate(
     recipe: RecipeFile = None,
     trust_remote_code: Trust = None,
 ) -> None:
-    """Compare a model with its teacher: perplexity, recall and cache size."""
+    """Compare a model's quality and cache size with its teacher's."""
     from linconvert.distill.commands import folder_recipe, make_recipe
 
     settings, length = folder_recipe(folder, context.params), make_recipe(context.params).seq_len
@@ -298,7 +301,7 @@ def push(
         bool, _switch("--overwrite", "Push even if the repository holds another kind of model.")
     ] = False,
 ) -> None:
-    """Upload a model's files, and none of its working files, to the Hub."""
+    """Upload a model to the Hub. Its working files stay here."""
     from linconvert.convert.hub import push
 
     print(push(folder, repo_id, bool(private), overwrite))
@@ -314,7 +317,7 @@ def bench(
     device: Device = None,
     dtype: Dtype = None,
 ) -> None:
-    """Time a model against its teacher: prefill, decoding and peak memory, by length."""
+    """Time a model against its teacher. Shows prefill, decoding and peak memory, by length."""
     with redirect_stdout(sys.stderr):
         from linconvert.distill.bench import bench, parse_lengths, print_results
 

@@ -147,7 +147,8 @@ def _serving(name: str, family: str, spec: Spec) -> str:
     if reason := vllm_refusal(family, spec):
         vllm = f"vLLM cannot serve this model: {escape(reason)}."
     else:
-        vllm = f"With linconvert installed beside vLLM:\n\n```sh\nvllm serve {name} --trust-remote-code\n```\n\n{VLLM_RUNS}"
+        command = f"```sh\nvllm serve {name} --trust-remote-code\n```"
+        vllm = f"With linconvert installed beside vLLM:\n\n{command}\n\n{VLLM_RUNS}"
     return f"## Serving\n\n{vllm}\n\nSGLang, llama.cpp and Docker Model Runner cannot load this model yet."
 
 

@@ -33,6 +33,7 @@ TEXT = (
 )
 # The size of the probe's queries and keys. Their logits reach the tens, where a softcap starts to matter.
 _PROBE = 4.0
+_EAGER: dict[str, Any] = {"attn_implementation": "eager"}
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -75,13 +76,10 @@ def check_swap(teacher: Checkpoint, spec: Spec, tokenizer: PreTrainedTokenizerBa
     for part, error in errors.items():
         if not error <= TOLERANCE:
             raise UserError(
-                f"{teacher.name} cannot be converted: after the swap, {part} differs from the teacher's by {error:.1%}. "
+                f"{teacher.name} cannot be converted: after the swap, {part} is {error:.1%} off the teacher's. "
                 "Its attention does something that linconvert does not reproduce."
             )
     return max(errors.values())
-
-
-_EAGER: dict[str, Any] = {"attn_implementation": "eager"}
 
 
 def _shortened(config: PreTrainedConfig, spec: Spec, length: int) -> tuple[PreTrainedConfig, Spec]:

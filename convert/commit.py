@@ -44,6 +44,11 @@ def is_interrupted(folder: Path) -> bool:
     return (folder / _STAGED).is_dir()
 
 
+def is_interrupted_swap(folder: Path) -> bool:
+    """Whether a new conversion was moving in. Then the folder holds no training that could be lost."""
+    return is_interrupted(folder) and bool(read_json(folder / _STAGED / _JOURNAL)["fresh"])
+
+
 @contextmanager
 def staging(folder: Path, *, fresh: bool = False) -> Iterator[Path]:
     """An empty folder for new weights, their config and any other files. They move in if the block succeeds.

@@ -150,8 +150,12 @@ def require_disk(folder: Path, needed: int, purpose: str = "the model") -> None:
 
 def sync(path: Path) -> None:
     """Force a file, or a folder's list of names, to the disk. Some systems cannot do the latter."""
-    with suppress(OSError) if path.is_dir() else suppress():
-        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    if not path.is_dir():
+        with path.open("r+b") as file:
+            os.fsync(file)
+        return
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from linconvert.convert.card import write_card
 from linconvert.convert.check import check_swap
 from linconvert.convert.checkpoint import Checkpoint
-from linconvert.convert.commit import is_interrupted, staging, writing
+from linconvert.convert.commit import is_interrupted, is_interrupted_swap, staging
 from linconvert.convert.config import export_config, without_local
 from linconvert.convert.contents import GENERATION_CONFIG
 from linconvert.convert.errors import UserError
@@ -23,6 +23,7 @@ from linconvert.convert.folder import (
     SPEC_KEY,
     WORK,
     is_converted,
+    lock,
     output_folder,
     require_disk,
     update_state,
@@ -46,6 +47,8 @@ def swap(recipe: Recipe, out: Path | None = None, overwrite: bool = False) -> Pa
     check_output(out, teacher, overwrite or recipe.overwrite)
     _check_disk(out, teacher)
     with _claimed(out):
+        # Another run may have finished here since the first look.
+        check_output(out, teacher, overwrite or recipe.overwrite)
         _write(out, teacher, spec, recipe)
     return out
 
@@ -70,13 +73,12 @@ def check_output(out: Path, teacher: Checkpoint, overwrite: bool) -> None:
         raise UserError(f"{out} holds the teacher, which is never replaced. Pass another --out.")
     if file := next((path for path in (out, *out.parents) if path.exists() and not path.is_dir()), None):
         raise UserError(f"{file} is a file, not a folder. Pass another --out.")
-    if not out.exists() or all(path.name == WORK for path in out.iterdir()):
+    if not out.exists() or all(path.name == WORK for path in out.iterdir()) or is_interrupted_swap(out):
         return
-    if is_converted(out):
-        if not overwrite:
-            raise UserError(f"{out} already holds a conversion. Pass --overwrite to replace it, or another --out.")
-    elif not is_interrupted(out):
+    if not is_converted(out):
         raise UserError(f"{out} is in use: it holds files that linconvert did not write. Pass another --out.")
+    if not overwrite:
+        raise UserError(f"{out} already holds a conversion. Pass --overwrite to replace it, or another --out.")
 
 
 def _check_disk(out: Path, teacher: Checkpoint) -> None:
@@ -94,7 +96,7 @@ def _check_disk(out: Path, teacher: Checkpoint) -> None:
 def _claimed(out: Path) -> Iterator[None]:
     """Lock `out`. If the swap fails, a folder that was new or empty is left as it was found."""
     made, unused = not out.exists(), not (out / WORK).exists()
-    with writing(out):
+    with lock(out):
         try:
             yield
         except BaseException:
