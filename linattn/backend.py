@@ -1,6 +1,5 @@
 """Chooses between the Triton kernels and the torch path, and registers launchers as torch operators."""
 
-import importlib
 import os
 import warnings
 import zlib
@@ -30,22 +29,6 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # Operators are global to the process, and each export brings its own copy of this module.
 _NAMESPACE = f"linattn_{zlib.crc32(__name__.encode()):08x}"
 _cards: dict[int | None, bool] = {}
-
-
-def _mend_interpreter() -> None:
-    """Triton 3.6's interpreter reads a loop's bounds in a way that NumPy 2.4 refuses."""
-    interpreter: Any = importlib.import_module("triton.runtime.interpreter")
-    prepare = interpreter._patch_lang_tensor
-
-    def prepare_and_mend(tensor: type, scope: Any) -> None:
-        prepare(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
-
-    interpreter._patch_lang_tensor = prepare_and_mend
-
-
-if HAS_TRITON and INTERPRETED and triton.__version__.startswith("3.6."):
-    _mend_interpreter()
 
 
 def operator(mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
