@@ -94,7 +94,7 @@ STUDENT_PREFIX = "linconvert_"
 
 
 def family_of(config: PreTrainedConfig | dict[str, Any]) -> Family:
-    """The family of a teacher, from its config or the contents of its config.json; a UserError if we cannot convert it."""
+    """The family of a teacher, from its config or its config.json. Raises UserError if we cannot convert it."""
     fields = config if isinstance(config, dict) else config.to_dict()
     if reason := _refusal(fields):
         raise UserError(f"cannot convert this model: {reason}")

@@ -96,6 +96,15 @@ def _source(model_type: str) -> str:
 @cache
 def _installed_class(model_type: str) -> Any:
     """Runs the stub as if it stood in linattn, so that commands and exports have one definition of the classes."""
-    namespace: dict[str, Any] = {"__name__": modeling.__name__, "__package__": modeling.__package__}
+    namespace: dict[str, Any] = {"__name__": __name__, "__package__": modeling.__package__}
     exec(_source(model_type), namespace)
     return namespace[class_names(model_type)[1]]
+
+
+def __getattr__(name: str) -> Any:
+    """Lets pickle find the installed classes."""
+    for model_type in FAMILIES:
+        if name in (names := class_names(model_type)):
+            model = _installed_class(model_type)
+            return model.config_class if name == names[0] else model
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,8 +1,7 @@
 """Runs mixers and kept heads inside a family's own attention module, whose projections and norms stay as they are."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any, Literal
 
@@ -55,12 +54,6 @@ class Controller:
         current = kwargs[PASS].on(x.device) if PASS in kwargs else Pass.dense(x.shape[0], x.shape[1], x.device)
         # Under autocast, norms and RoPE widen q and k.
         q, k, v = q.transpose(1, 2).to(v.dtype), k.transpose(1, 2).to(v.dtype), v.transpose(1, 2)
-        with _offloaded_weights(mixer) if hasattr(mixer, "_hf_hook") else nullcontext():
-            return self._in_mode(mixer, x, q, k, v, current, cache)
-
-    def _in_mode(
-        self, mixer: Mixer | None, x: Tensor, q: Tensor, k: Tensor, v: Tensor, current: Pass, cache: CacheLayer | None
-    ) -> Tensor:
         if self.observer is not None:
             self.observer(x, q, k, v)
         if self.mode == "teacher":
@@ -147,19 +140,6 @@ def _attend(attention: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **kwargs: 
     """The registered function. Every export in the process shares it, so it leaves the work to the module's own."""
     output: Tensor = attention.controller.attend(attention, q, k, v, kwargs)
     return output, None
-
-
-@contextmanager
-def _offloaded_weights(mixer: nn.Module) -> Iterator[None]:
-    """Accelerate fetches a module's weights when it is called, but a mixer also uses those of its parts directly."""
-    hooked: list[Any] = [part for part in mixer.modules() if hasattr(part, "_hf_hook")]
-    for part in hooked:
-        part._hf_hook.pre_forward(part)
-    try:
-        yield
-    finally:
-        for part in hooked:
-            part._hf_hook.post_forward(part, None)
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

@@ -113,7 +113,7 @@ def adopt(cache: Cache, spec: Spec) -> CacheLayer:
 def _static(tensor: Tensor) -> Tensor:
     # Without the mark, torch.compile leaves a step that mutates this tensor out of its CUDA graph.
     if not torch.compiler.is_compiling():
-        torch._dynamo.mark_static_address(tensor)
+        torch._dynamo.mark_static_address(tensor, guard=False)
     return tensor
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,10 +10,11 @@ from torch import Tensor
 from transformers import GenerationMixin
 
 from .attention import IMPLEMENTATION, attention_modules, set_mixer
+from .backend import use_triton
 from .cache import StudentCache, adopt
 from .mixer import Mixer
 from .modeling_base import KEEP, BaseHooks, NoRotation
-from .modeling_graph import GraphedDecoder
+from .modeling_graph import GraphedDecoder, generating
 from .spec import Spec
 
 # A mixin's `super()` is a class of the family, which only the generated stub names.
@@ -29,7 +31,11 @@ def attach(model: Any, spec: Spec) -> None:
         raise ValueError(f"the model has {len(attentions)} attention layers, but its mixers have {len(spec.layers)}")
     for layer, attention in enumerate(attentions):
         mixer = Mixer(spec, layer) if spec.mixed_heads(layer) else None
-        if mixer is not None and (device := _device_of(attention)).type != "meta" and not mixer.gate_bias.is_meta:
+        if (
+            mixer is not None
+            and (device := _device_of(attention)).type != "meta"
+            and not next(mixer.parameters()).is_meta
+        ):
             mixer.to(device)
         set_mixer(attention, spec, mixer)
     model.config._attn_implementation = IMPLEMENTATION
@@ -110,6 +116,11 @@ class StudentModel(_Family):  # type: ignore[misc]
         if attn_implementation != IMPLEMENTATION:
             raise ValueError(f"a converted model has its own attention and cannot use {attn_implementation!r}")
 
+    @wraps(GenerationMixin.generate)
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        with generating():
+            return super().generate(*args, **kwargs)
+
     def prepare_inputs_for_generation(self, *args: Any, inputs_embeds: Tensor | None = None, **kwargs: Any) -> Any:
         # Phi-3's own drops the cache when its RoPE would change, and ours never does.
         return GenerationMixin.prepare_inputs_for_generation(self, *args, inputs_embeds=inputs_embeds, **kwargs)
@@ -152,7 +163,12 @@ class StudentModel(_Family):  # type: ignore[misc]
 
     def _can_capture(self) -> bool:
         quantizer = getattr(self, "hf_quantizer", None)
-        on_one_card = self.device.type == "cuda" and len(set(getattr(self, "hf_device_map", {}).values())) <= 1
+        # The mixer's torch path reads positions on the host.
+        on_one_card = len(set(getattr(self, "hf_device_map", {}).values())) <= 1 and all(
+            self.device.type == "cuda" and use_triton(attention.mixer.backend, self.device, self.dtype)
+            for attention in attention_modules(self)
+            if attention.mixer is not None
+        )
         # Eager experts ask the host which of them have tokens.
         looped_experts = self._can_set_experts_implementation() and self.config._experts_implementation == "eager"
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -57,8 +57,8 @@ class BaseHooks:
 
         current = self._read(inputs, real, kwargs.get("position_ids"), cache)
         if current.documents is not None:
-            if current.starts is not None:
-                raise ValueError("position_ids start again within a row, but packed documents cannot continue a cache")
+            if given is not None:
+                raise ValueError("position_ids start again within a row, but packed documents cannot use a cache")
             cache = None
         kwargs |= {"use_cache": cache is not None, self.cache_name: cache}
 

@@ -2,15 +2,28 @@
 
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# torch can capture only one graph at a time.
+# A capture breaks other threads' sampling. So a call of `generate` waits for one to end before it starts, and
+# nothing is captured while several are running.
 _capturing = threading.Lock()
+_generating: list[None] = []
+
+
+@contextmanager
+def generating() -> Iterator[None]:
+    with _capturing:
+        _generating.append(None)
+    try:
+        yield
+    finally:
+        _generating.pop()
 
 
 class GraphedStep:
@@ -44,7 +57,9 @@ class GraphedStep:
             if isinstance(x, Tensor):
                 self.inputs[name].copy_(x)
         if self.graph is None:
-            self._capture()
+            with _capturing:
+                if len(_generating) <= 1:
+                    self._capture()
         if self.graph is None:
             return self.forward(**inputs)
         self.graph.replay()
@@ -55,19 +70,32 @@ class GraphedStep:
 
     def _capture(self) -> None:
         graph = torch.cuda.CUDAGraph()
-        with _capturing, torch.cuda.device(self.device):
-            stream = torch.cuda.current_stream()
-            try:
-                with torch.cuda.graph(graph, stream=_side_stream(self.device), capture_error_mode="thread_local"):
-                    self.output = self.forward(**self.inputs)
-            except RuntimeError as error:
-                # Capturing runs no kernel, so the cache is as it was. A failed capture leaves its own stream current.
-                torch.cuda.set_stream(stream)
-                reason = str(error.__context__ or error).splitlines()[0]
-                warnings.warn(f"Decoding without a CUDA graph, which could not be captured: {reason}", stacklevel=2)
-                self.failed = True
-            else:
-                self.graph = graph
+        capture = torch.cuda.graph(graph, stream=_side_stream(self.device), capture_error_mode="thread_local")
+        try:
+            with torch.cuda.device(self.device), capture, _refusing_to_wait():
+                self.output = self.forward(**self.inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            # Capturing runs no kernel, so the cache is as it was.
+            reason = str(error).partition("\n")[0]
+            warnings.warn(f"Decoding without a CUDA graph, which could not be captured: {reason}", stacklevel=2)
+            self.failed = True
+        else:
+            self.graph = graph
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """torch raises before it waits for the device. If the driver refused instead, torch could not end the capture."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 @cache

@@ -50,6 +50,11 @@ class _Keys(NamedTuple):
         return _Keys(self.keys[:, :, first:last], self.values[:, :, first:last], self.positions[:, first:last])
 
 
+def grown(length: int) -> int:
+    """The room that kept heads take when they must grow to `length` tokens, so that they seldom do."""
+    return (length + length // 8) // _GROWTH * _GROWTH + _GROWTH
+
+
 class KeptTokens:
     """The kept heads' cache: the sinks, then a ring of recent tokens that grows until it holds the whole span."""
 
@@ -66,12 +71,12 @@ class KeptTokens:
         """Makes room for sequences of `length` tokens. Returns whether the store moved."""
         if self.store is None or min(length, self.span.size) <= self.capacity:
             return False
-        grown = (length + length // 8) // _GROWTH * _GROWTH + _GROWTH
-        capacity = min(self.max_length if self.max_length and self.max_length >= length else grown, self.span.size)
+        wanted = self.max_length if self.max_length and self.max_length >= length else grown(length)
+        capacity = min(wanted, self.span.size)
         store = self.store.new_zeros(*self.store.shape[:3], capacity + 1, self.store.shape[4])
         store[:, :, :, : self.capacity] = self.store[:, :, :, :-1]
         if not torch.compiler.is_compiling():
-            torch._dynamo.mark_static_address(store)
+            torch._dynamo.mark_static_address(store, guard=False)
         self.store = store
         return True
 

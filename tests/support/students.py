@@ -2,24 +2,34 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 
 from linconvert.convert.families import make_spec
 from linconvert.convert.stub import student_class, student_config, write_remote_code
-from support.tiny import SHAPE, VOCABULARY, make_teacher, make_tokenizer
+from support.tiny import FAMILIES, SHAPE, VOCABULARY, make_teacher, make_tokenizer
 
 # The variants that every contract covers: a kind, and whether a head is kept.
 VARIANTS = {"gated": ("gated", False), "loglinear": ("loglinear", False)}
 VARIANTS |= {f"{name}-kept": (name, True) for name in VARIANTS}
 
+# Every family in every variant. By default each family runs in one, and the variants take turns.
+CASES = [
+    pytest.param(family, variant, marks=() if (i - j) % len(VARIANTS) == 0 else pytest.mark.slow)
+    for i, family in enumerate(FAMILIES)
+    for j, variant in enumerate(VARIANTS)
+]
+
 
 def make_student(family="llama", variant="gated", *, teacher=None, seed=0, **fields):
-    """A student whose state matters and whose priorities are too far apart for rounding to reorder them."""
+    """A student with random mixers: the state matters, and priorities are too far apart for rounding to reorder."""
     teacher = teacher or make_teacher(family)
     kind, keeps = VARIANTS[variant]
     spec = make_spec(teacher.config, kind, **SHAPE | {"block": 8, "levels": 4} | fields)
     if keeps:
-        spec = spec.keeping({i: layer.kept or (i % spec.kv_heads,) for i, layer in enumerate(spec.layers)})
+        last = len(spec.layers) - 1
+        kept = {i: layer.kept or ((i + 1) % spec.kv_heads,) for i, layer in enumerate(spec.layers)}
+        spec = spec.keeping(kept if spec.kv_heads > 1 else {last: kept[last]})
     config = student_config(teacher.config, spec)
     student = student_class(config)(config)
     student.load_state_dict(teacher.state_dict(), strict=False)
@@ -40,6 +50,21 @@ def save_student(student, folder) -> Path:
 
 def random_ids(rows, length, seed=0):
     return torch.randint(3, VOCABULARY - 5, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def padded(rows, side):
+    """Ids and mask for `rows` of different lengths, padded on the "left", the "right" or in the "middle"."""
+    ids = torch.full((len(rows), max(map(len, rows))), 7)
+    mask = torch.ones_like(ids)
+    for i, row in enumerate(rows):
+        first = {"left": 0, "right": len(row), "middle": len(row) // 2}[side]
+        mask[i, first : first + ids.shape[1] - len(row)] = 0
+        ids[i, mask[i].bool()] = row
+    return ids, mask
+
+
+def assert_same(actual, expected, tolerance=2e-5):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
 def cache_of(output):
