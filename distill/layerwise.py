@@ -1,0 +1,148 @@
+"""The layerwise stage: given the teacher's input, each attention module learns to give the teacher's output.
+
+Layers learn independently, so the stage visits a group of blocks for a round of steps, and then the next group.
+A resident model is one group, and a round is one step. A streamed model has a group for each block, and a round is as
+many steps as the buffer of activations holds. Both give the same weights.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from linconvert.distill.batches import StepRows
+from linconvert.distill.budget import Relief
+from linconvert.distill.job import Job, Trainer
+from linconvert.distill.losses import relative_error
+from linconvert.distill.optimizer import Adam, Rates
+from linconvert.distill.priority import priority_loss, priority_target
+from linconvert.distill.schedule import Stage
+from linconvert.distill.stepper import Stepper
+
+RATES = Rates(mixer=1e-2, priority=1e-2, lora=3e-4)
+
+
+class _Group(NamedTuple):
+    layers: range
+    optimizer: Adam | None
+    """None if the group has no mixer."""
+
+
+class Layerwise(Trainer):
+    def __init__(self, job: Job, stage: Stage) -> None:
+        super().__init__(job, stage)
+        self._mixed = [layer for layer in range(len(self.student.blocks)) if self.student.spec.mixed_heads(layer)]
+        layers = range(self._mixed[-1] + 1)
+        groups = [layers[i : i + 1] for i in layers] if job.plan.streamed else [layers]
+        self._groups = [_Group(group, self._optimizer(group)) for group in groups]
+        self._group = self._groups[0]
+        self._outputs: list[Tensor] = []
+        self._stepper = Stepper(self._compute, job.plan.layerwise_fit, Relief.NONE, self.student.device)
+        size = job.plan.buffer_tokens(stage) * self.student.spec.hidden_size if len(groups) > 1 else 0
+        self._buffer = torch.empty(size, dtype=self.student.dtype, pin_memory=self.student.device.type == "cuda")
+        if not job.plan.streamed:
+            self._load(self._group)
+
+    def _optimizer(self, layers: range) -> Adam | None:
+        parameters = self.student.trainable([layer for layer in layers if layer in self._mixed])
+        return Adam(parameters, RATES, self.student.dtype) if parameters else None
+
+    def state(self) -> dict[str, Tensor]:
+        optimizers = (group.optimizer for group in self._groups if group.optimizer)
+        return {name: tensor for optimizer in optimizers for name, tensor in optimizer.state.items()}
+
+    def rounds(self, start: int) -> Iterator[range]:
+        if not self.job.plan.streamed:
+            yield from super().rounds(start)
+            return
+        tokens, room = self.job.plan.schedule.tokens, self.job.plan.buffer_tokens(self.stage) * self.job.processes.count
+        for step in range(start + 1, self.stage.steps + 1):
+            if step == self.stage.steps or tokens(step + 1) - tokens(start) > room:
+                yield range(start, step)
+                start = step
+
+    def advance(self, steps: range, tick: Callable[[float], None]) -> Tensor:
+        batches = [self.job.batches.of(self.stage, step) for step in steps]
+        results = torch.zeros(len(steps), 3, device=self.student.device)
+        for done, group in enumerate(self._groups):
+            if done:
+                tick(done / len(self._groups))
+            with self._visiting(group):
+                free = self._buffer
+                for i, step in enumerate(steps):
+                    results[i] += self._step(batches[i], step)
+                    if self._outputs:
+                        output = torch.cat(self._outputs)
+                        place, free = free[: output.numel()].view(output.shape), free[output.numel() :]
+                        place.copy_(output, non_blocking=place.is_pinned())
+                        batches[i] = batches[i]._replace(inputs=place)
+        return results
+
+    @contextmanager
+    def _visiting(self, group: _Group) -> Iterator[None]:
+        self._group = group
+        if not self.job.plan.streamed:
+            yield
+            return
+        self._load(group)
+        yield
+        for module in (self.student.inlet, *(self.student.blocks[layer] for layer in group.layers)):
+            self.student.weights.free(module)
+        self._move(group, torch.device("cpu"))
+
+    def _load(self, group: _Group) -> None:
+        if group.layers.start == 0:
+            self.student.weights.fill(self.student.inlet)
+        for layer in group.layers:
+            self.student.weights.fill(self.student.blocks[layer])
+        self._move(group, self.student.device)
+
+    def _move(self, group: _Group, device: torch.device) -> None:
+        if group.optimizer:
+            group.optimizer.to(device)
+
+    def _step(self, rows: StepRows, step: int) -> Tensor:
+        losses, optimizer = self._stepper(rows, self._begin), self._group.optimizer
+        if optimizer is None:
+            return losses.new_zeros(3)
+        self.job.processes.add_up([losses, *optimizer.gradients])
+        return torch.cat([losses / len(self._mixed), optimizer.step(self.stage.rate(step), losses).view(1)])
+
+    def _begin(self) -> None:
+        self._outputs.clear()
+        if self._group.optimizer:
+            self._group.optimizer.zero()
+
+    def _compute(self, rows: StepRows, _: Relief) -> Tensor:
+        hidden = self.student.embed(rows.inputs) if self._group.layers.start == 0 else rows.inputs
+        losses, keywords = torch.zeros(2, device=hidden.device), self.student.keywords(hidden)
+        for layer in self._group.layers:
+            hidden, target, seen = self._teach(layer, hidden, keywords)
+            if layer in self._mixed:
+                losses += self._learn(layer, target, seen, rows, keywords)
+        if self._group is not self._groups[-1]:
+            self._outputs.append(hidden)
+        return losses
+
+    def _teach(self, layer: int, hidden: Tensor, keywords: dict[str, Any]) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The teacher's block's output, its attention's output, and what that attention saw."""
+        outputs: list[Tensor] = []
+        hook = self.student.attentions[layer].register_forward_hook(lambda _, __, out: outputs.append(out[0]))
+        with hook, self.student.as_teacher(layer) as seen:
+            return self.student.blocks[layer](hidden, **keywords), outputs[0], seen
+
+    def _learn(
+        self, layer: int, target: Tensor, seen: list[Tensor], rows: StepRows, keywords: dict[str, Any]
+    ) -> Tensor:
+        """Add one layer's gradients, and return its two losses."""
+        assert self._group.optimizer is not None
+        (x, q, k, v), attention, spec = seen, self.student.attentions[layer], self.student.spec
+        error = relative_error(attention(x, **keywords)[0], target) @ rows.share
+        holding = torch.zeros_like(error)
+        if spec.hold:
+            worth = priority_target(q, k, v, rows.queries, spec, layer, self.job.recipe.priority_target)
+            holding = priority_loss(attention.mixer, x, rows.queries, worth) @ rows.share
+        (error + holding).backward(self._group.optimizer.scale)
+        return torch.stack([error.detach(), holding.detach()])

@@ -1,0 +1,92 @@
+"""Adam that never waits for the device, skips a step that is not finite, and moves along with its block."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+BETAS = (0.9, 0.95)
+_MOMENTS = ("mean", "square", "count")
+_FP16_SCALE = 2.0**12
+
+
+class Rates(NamedTuple):
+    """Peak learning rates."""
+
+    mixer: float
+    priority: float
+    lora: float
+
+
+def loss_scale(dtype: torch.dtype) -> Tensor:
+    """The factor on a loss that keeps its gradients from underflowing in `dtype`."""
+    return torch.tensor(_FP16_SCALE if dtype == torch.float16 else 1.0)
+
+
+class Adam:
+    """Trains named float32 parameters. With `clip`, each of the three groups' gradients has at most that norm.
+
+    Gradients stay at one address, as a CUDA graph needs.
+    """
+
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], rates: Rates, dtype: torch.dtype, clip: float | None = None
+    ) -> None:
+        self.parameters, self.rates, self.clip = dict(parameters), rates, clip
+        self.scale = loss_scale(dtype)
+        self.gradients: list[Tensor] = []
+        self._groups: dict[str, list[str]] = {}
+        self.state: dict[str, Tensor] = {}
+        for name, parameter in parameters.items():
+            group = "lora" if ".lora_" in name else "priority" if ".priority." in name else "mixer"
+            self._groups.setdefault(group, []).append(name)
+            for moment, shape in zip(_MOMENTS, (parameter.shape, parameter.shape, ()), strict=True):
+                self.state[f"{name}:{moment}"] = torch.zeros(shape)
+
+    def to(self, device: torch.device) -> None:
+        """Move the parameters and their moments, and drop the gradients."""
+        self.state = {name: tensor.to(device) for name, tensor in self.state.items()}
+        self.scale, self.gradients = self.scale.to(device), []
+        for parameter in self.parameters.values():
+            parameter.grad = None
+            parameter.data = parameter.data.to(device)
+
+    def zero(self) -> None:
+        if self.gradients:
+            torch._foreach_zero_(self.gradients)
+            return
+        for parameter in self.parameters.values():
+            parameter.grad = torch.zeros_like(parameter)
+            self.gradients.append(parameter.grad)
+
+    @torch.no_grad()
+    def step(self, factor: float, losses: Tensor) -> Tensor:
+        """Update at `factor` times the peak rates, and return 1 if the step was skipped, else 0."""
+        gradients = dict(zip(self.parameters, self.gradients, strict=True))
+        groups = {group: [gradients[name] for name in names] for group, names in self._groups.items()}
+        norms = {group: nn.utils.get_total_norm(tensors) for group, tensors in groups.items()}
+        skipped = (~(torch.stack(list(norms.values())).sum() + losses.sum()).isfinite()).float()
+        # Apple's fused Adam takes no flag, so there the host must look.
+        on_host = skipped.device.type == "mps"
+        for group, names in () if on_host and skipped.item() else self._groups.items():
+            divisor = self.scale if self.clip is None else self.scale.maximum(norms[group] / self.clip)
+            torch._foreach_div_(groups[group], divisor)
+            means, squares, counts = ([self.state[f"{name}:{moment}"] for name in names] for moment in _MOMENTS)
+            adam(
+                [self.parameters[name] for name in names],
+                *(groups[group], means, squares, [], counts),
+                fused=True,
+                found_inf=None if on_host else skipped,
+                lr=factor * getattr(self.rates, group),
+                beta1=BETAS[0],
+                beta2=BETAS[1],
+                eps=1e-8,
+                weight_decay=0.0,
+                amsgrad=False,
+                maximize=False,
+            )
+        # In fp16, a scale that is too large is the usual cause.
+        self.scale.div_(1 + 3 * skipped).clamp_(min=1)
+        return skipped

@@ -1,0 +1,239 @@
+"""What a run will do and where its weights will be, worked out from the teacher's config alone."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+from transformers import PreTrainedConfig
+
+from linconvert.convert.errors import UserError
+from linconvert.convert.load import pick_device, pick_dtype
+from linconvert.convert.recipe import Recipe
+from linconvert.convert.terminal import plain, short_count
+from linconvert.distill.budget import Fit, Footprint, Relief, capacity, host_memory, parse_bytes, show_bytes
+from linconvert.distill.parallel import launched_count, launched_with_fsdp
+from linconvert.distill.resume import History, read_history
+from linconvert.distill.schedule import Schedule, Stage, default_share, make_schedule, step_shapes
+from linconvert.linattn.backend import use_triton
+from linconvert.linattn.cache import cache_bytes, teacher_cache_bytes
+from linconvert.linattn.spec import Spec
+
+Placement = Literal["resident", "sharded", "streamed"]
+
+# Graphs keep a pool of their own beside the memory of the eager pass that precedes each capture.
+_GRAPH_COST = 3
+_ROOMY = 0.85
+
+
+@dataclass(frozen=True)
+class Plan:
+    schedule: Schedule
+    footprint: Footprint
+    device: torch.device
+    dtype: torch.dtype
+    processes: int
+    capacity: int
+    """The bytes that each process may use on its device."""
+    buffer: int
+    """And in host memory, for activations between streamed blocks."""
+    streamed: bool
+    """Whether the layerwise stage holds one block at a time."""
+    whole: Placement
+    """Where the blocks are in head selection and in the end-to-end stage."""
+    graphs: bool
+    notes: tuple[str, ...] = ()
+
+    def buffer_tokens(self, stage: Stage) -> int:
+        """For each process: as many as the bound allows, but at least one step and at most the stage."""
+        step = max(rows * length for rows, length in self.schedule.shapes) // self.processes
+        return min(max(self.buffer // self.footprint.hidden, step), self.schedule.tokens(stage.steps) // self.processes)
+
+    def layerwise_fit(self, rows: int, length: int) -> Fit:
+        while rows > 1 and self.footprint.layerwise(rows * length, self.streamed) > self.capacity:
+            rows = math.ceil(rows / 2)
+        roomy = self.footprint.layerwise(_GRAPH_COST * rows * length, self.streamed) <= self.capacity
+        return Fit(rows, graph=self.graphs and roomy and not self.streamed)
+
+    def whole_fit(self, rows: int, length: int) -> Fit:
+        """The least relief, and then the most rows, that should fit."""
+        reliefs = list(Relief) if self.whole == "resident" else [Relief.RECOMPUTE, Relief.OFFLOAD]
+        room = _ROOMY * self.capacity
+        relief = next((relief for relief in reliefs if self._whole_bytes(length, relief) <= room), Relief.OFFLOAD)
+        while rows > 1 and self._whole_bytes(rows * length, relief) > room:
+            rows = math.ceil(rows / 2)
+        roomy = relief == Relief.NONE and self._whole_bytes(_GRAPH_COST * rows * length, relief) <= self.capacity
+        return Fit(rows, relief, self.graphs and roomy)
+
+    def _whole_bytes(self, tokens: int, relief: Relief) -> int:
+        return self.footprint.end_to_end(tokens, relief, _blocks(self.whole, self.footprint, self.processes))
+
+    def peak(self, stage: Stage) -> int:
+        """The memory that a stage is expected to take on the device."""
+        peaks = []
+        for rows, length in self.schedule.shapes:
+            if stage.name == "layerwise":
+                fit = self.layerwise_fit(rows // self.processes, length)
+                peaks.append(self.footprint.layerwise(fit.rows * length, self.streamed))
+            else:
+                fit = self.whole_fit(rows // self.processes, length)
+                peaks.append(self._whole_bytes(fit.rows * length, fit.relief))
+        return max(peaks)
+
+    @property
+    def working_bytes(self) -> int:
+        """Disk for the tokenised text, the adapters, and a checkpoint beside the one that it replaces."""
+        return 2 * self.footprint.trained * self.footprint.layers + 16 * self.schedule.total_tokens
+
+    def describe(self) -> list[str]:
+        path = "Triton kernels" if use_triton("auto", self.device, self.dtype) else "the torch path"
+        crowd = f", {self.processes} processes" if self.processes > 1 else ""
+        lengths = ", ".join(str(length) for length in sorted({length for _, length in self.schedule.shapes}))
+        dtype = str(self.dtype).removeprefix("torch.")
+        lines = [f"Training on {self.device.type} in {dtype} with {path}{crowd}, on rows of {lengths} tokens:"]
+        for stage in self.schedule.stages:
+            place = self.whole if stage.name != "layerwise" else "streamed" if self.streamed else "resident"
+            lines.append(
+                f"  {stage.name}: {stage.steps:,} steps, {short_count(self.schedule.tokens(stage.steps))} tokens, "
+                f"blocks {place}, memory about {show_bytes(self.peak(stage))} of {show_bytes(self.capacity)}"
+            )
+            if stage.name == "layerwise" and self.streamed:
+                lines[-1] += f", and {show_bytes(self.buffer_tokens(stage) * self.footprint.hidden)} on the host"
+        return lines + list(self.notes)
+
+
+def heads_to_choose(recipe: Recipe, spec: Spec) -> int:
+    """How many more KV heads `--keep` asks for. Layers that were kept whole at the swap are outside the share."""
+    exact = spec.sinks + spec.window + spec.hold
+    layers = [
+        layer
+        for i, layer in enumerate(spec.layers)
+        if i not in recipe.keep_layers and (layer.reach or math.inf) > exact
+    ]
+    heads = len(layers) * spec.kv_heads
+    wanted = max(1, round(recipe.keep * heads)) if recipe.keep else 0
+    if wanted >= heads:
+        raise UserError(f"--keep {recipe.keep} would keep all {heads} KV heads, and leave nothing to convert.")
+    return max(0, wanted - sum(len(layer.kept) for layer in layers))
+
+
+def make_plan(
+    recipe: Recipe,
+    config: PreTrainedConfig,
+    spec: Spec,
+    device: torch.device,
+    room: int,
+    history: History,
+    schedule: Schedule | None = None,
+) -> Plan:
+    """`room` is the device's memory. A resumed run passes its `schedule`, and is only placed anew."""
+    dtype, processes = pick_dtype(recipe.dtype, device), launched_count()
+    if recipe.placement == "sharded" and processes == 1:
+        raise UserError("--placement sharded needs several processes. Start them with torchrun or accelerate launch.")
+    shapes = schedule.shapes if schedule else step_shapes(recipe, spec, device.type, processes)
+    if uneven := [rows for rows, _ in shapes if rows % processes]:
+        raise UserError(
+            f"The unfinished run has steps of {uneven[0]} rows, which {processes} processes cannot share. "
+            "Start as many as before, or pass --restart."
+        )
+    footprint, longest = Footprint.of(config, spec, recipe.lora_rank, device, dtype), max(n for _, n in shapes)
+    whole = _place_whole(recipe, footprint, longest, room, processes)
+    notes = []
+    if schedule is None:
+        share = _layerwise_share(recipe, device, history)
+        if share < 1 and whole == "streamed" and (recipe.placement == "auto" or recipe.layerwise_share is None):
+            share = 1.0
+            notes.append(_without_end_to_end(recipe, footprint.end_to_end(longest, Relief.OFFLOAD, footprint.layers)))
+        schedule = make_schedule(recipe, shapes, device.type, share, heads_to_choose(recipe, spec) > 0, history.steps)
+    crowded = footprint.layerwise(longest, streamed=False) > room
+    return Plan(
+        schedule=schedule,
+        footprint=footprint,
+        device=device,
+        dtype=dtype,
+        processes=processes,
+        capacity=room,
+        buffer=min(parse_bytes(recipe.activation_memory, "--activation-memory"), host_memory() // (4 * neighbours())),
+        streamed=crowded or whole == "sharded" if recipe.placement == "auto" else recipe.placement != "resident",
+        whole=whole,
+        graphs=recipe.cuda_graphs and processes == 1 and use_triton("auto", device, dtype),
+        notes=tuple(notes),
+    )
+
+
+def neighbours() -> int:
+    """The processes on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def _blocks(placement: Placement, footprint: Footprint, processes: int) -> float:
+    """The weights on one device, counted in blocks. FSDP gathers one block and prepares the next."""
+    return {"resident": footprint.layers, "sharded": footprint.layers / processes + 3, "streamed": 1}[placement]
+
+
+def _place_whole(recipe: Recipe, footprint: Footprint, longest: int, room: int, processes: int) -> Placement:
+    if recipe.placement != "auto":
+        return recipe.placement
+    if processes > 1 and launched_with_fsdp():
+        return "sharded"
+    options: list[Placement] = ["resident", "sharded"] if processes > 1 else ["resident"]
+    for option in options:
+        if footprint.end_to_end(longest, Relief.OFFLOAD, _blocks(option, footprint, processes)) <= room:
+            return option
+    return "streamed"
+
+
+def _layerwise_share(recipe: Recipe, device: torch.device, history: History) -> float:
+    if recipe.layerwise_share is not None:
+        return recipe.layerwise_share
+    # Training layer by layer again would undo what the layers have learned together.
+    return 0.0 if history.end_to_end else default_share(device.type)
+
+
+def _without_end_to_end(recipe: Recipe, needed: int) -> str:
+    if recipe.placement == "streamed":
+        return (
+            "Streamed blocks make the end-to-end stage slow, so it is left out. --layerwise-share 0.4 runs it anyway."
+        )
+    return (
+        f"The end-to-end stage would need about {show_bytes(needed)}, so this run does without it. "
+        "A lower --seq-len or more GPUs would make room."
+    )
+
+
+def check_plan(recipe: Recipe, config: PreTrainedConfig, spec: Spec, history: History | None = None) -> Plan:
+    """The plan of a run that would start now, or a UserError that says which setting prevents it."""
+    device = pick_device(recipe.device)
+    room = capacity(device, recipe.max_memory, neighbours())
+    return make_plan(recipe, config, spec, device, room, history or History())
+
+
+def print_plan(recipe: Recipe, config: PreTrainedConfig, spec: Spec, folder: Path) -> None:
+    """What `--dry-run` shows. Nothing is downloaded or written."""
+    plan = check_plan(recipe, config, spec, read_history(folder))
+    stored = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
+    added = plan.footprint.trained * plan.footprint.layers // 16
+    weights = plan.footprint.parameters * stored.itemsize + 4 * added
+    student = _with_any_heads_kept(spec, heads_to_choose(recipe, spec))
+    lines = [
+        f"Parameters: {short_count(plan.footprint.parameters)}, and {short_count(added)} in mixers and adapters",
+        f"Cache of one sequence in {str(stored).removeprefix('torch.')}, teacher -> student:",
+    ]
+    for length in sorted({min(2048, spec.context), spec.context, max(131072, spec.context)}):
+        before, after = teacher_cache_bytes(spec, length, stored), cache_bytes(student, length, stored)
+        lines.append(f"  at {length:,} tokens: {show_bytes(before)} -> {show_bytes(after)}")
+    lines.append(
+        f"Disk: {show_bytes(weights)} for {folder}, as much again while it is replaced, "
+        f"and {show_bytes(plan.working_bytes)} of working files"
+    )
+    print("\n".join(map(plain, lines + plan.describe())))
+
+
+def _with_any_heads_kept(spec: Spec, count: int) -> Spec:
+    """A spec with the cache that head selection will leave, whichever heads it chooses."""
+    layers = list(spec.layers)
+    for layer, head in [(i, head) for i in range(len(layers)) for head in spec.mixed_heads(i)][:count]:
+        layers[layer] = replace(layers[layer], kept=(*layers[layer].kept, head))
+    return replace(spec, layers=tuple(layers))

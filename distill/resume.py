@@ -1,0 +1,143 @@
+"""An unfinished run's checkpoint: one safetensors file, replaced atomically. And what finished runs have done."""
+
+import errno
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from linconvert.convert.errors import UserError
+from linconvert.convert.folder import WORK, read_state, replacing, update_state
+from linconvert.convert.recipe import Recipe
+from linconvert.distill.schedule import Schedule
+
+FORMAT = 1
+NAME = "checkpoint.safetensors"
+
+# The settings that decide what is learned. The others say where and how fast, and may change.
+_DECISIVE = (
+    *("keep", "text_field", "fact_share", "repeat_share", "tokens", "seq_len", "seed"),
+    *("step_tokens", "lengths", "layerwise_share", "lora_rank", "priority_target"),
+)
+
+
+@dataclass(frozen=True)
+class History:
+    """The sum of a model's finished runs."""
+
+    steps: int = 0
+    tokens: int = 0
+    end_to_end: bool = False
+
+    def after(self, schedule: Schedule) -> "History":
+        return History(
+            self.steps + sum(stage.steps for stage in schedule.stages),
+            self.tokens + schedule.total_tokens,
+            schedule.stages[-1].name == "end to end",
+        )
+
+
+def read_history(folder: Path) -> History:
+    return History(**read_state(folder).get("history", {}))
+
+
+def record_finish(folder: Path, history: History) -> None:
+    """The checkpoint goes last: until then the same command repeats the export, and does not train again."""
+    update_state(folder, history=asdict(history), finished=True)
+    discard(folder)
+
+
+@dataclass(frozen=True)
+class Position:
+    """Which run this is, and how far it has come."""
+
+    settings: dict[str, Any]
+    data: list[str]
+    fingerprint: str
+    """Of the training tokens."""
+    hardware: str
+    schedule: Schedule
+    history: History
+    """Before this run."""
+    kept: list[list[int]]
+    """Each layer's kept heads."""
+    stage: int = 0
+    step: int = 0
+
+
+def decisive_settings(recipe: Recipe) -> dict[str, Any]:
+    settings: dict[str, Any] = json.loads(json.dumps({name: getattr(recipe, name) for name in _DECISIVE}))
+    return settings
+
+
+def check_settings(position: Position, recipe: Recipe) -> None:
+    # A setting that is newer than the checkpoint had its default then.
+    before = decisive_settings(Recipe()) | position.settings
+    changes = [
+        f"{name} was {_spelled(before[name])} and is now {_spelled(value)}"
+        for name, value in decisive_settings(recipe).items()
+        if value != before[name]
+    ]
+    if changes:
+        raise _changed("; ".join(changes))
+
+
+def check_data(position: Position, recipe: Recipe, fingerprint: str) -> None:
+    """Files may move, as long as they give the same tokens."""
+    if fingerprint != position.fingerprint:
+        before, now = (", ".join(data) or "the teacher's own text" for data in (position.data, recipe.data))
+        raise _changed(f"the text of {now} has changed" if before == now else f"data was {before} and is now {now}")
+
+
+def _spelled(value: object) -> str:
+    return "the default" if value in (None, []) else str(value)
+
+
+def _changed(what: str) -> UserError:
+    return UserError(f"This folder holds an unfinished run, but {what}. Undo that to resume, or pass --restart.")
+
+
+def save(folder: Path, position: Position, weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
+    """`weights` are the student's and `state` is the stage's."""
+    parts = {"weights": weights, "state": state}
+    tensors = {f"{part}/{name}": tensor.cpu() for part, named in parts.items() for name, tensor in named.items()}
+    path = folder / WORK / NAME
+    with replacing(path) as temporary:
+        try:
+            save_file(tensors, temporary, {"linconvert": json.dumps({"format": FORMAT, **asdict(position)})})
+        except SafetensorError as error:
+            raise OSError(errno.ENOSPC if "os error 28" in str(error) else errno.EIO, str(error), str(path)) from error
+
+
+def read_position(folder: Path) -> Position | None:
+    """None if no run is unfinished."""
+    path = folder / WORK / NAME
+    if not path.exists():
+        return None
+    try:
+        with safe_open(path, "pt") as file:
+            stored = json.loads((file.metadata() or {})["linconvert"])
+        if (number := stored.pop("format")) != FORMAT:
+            raise UserError(f"{path} has format {number}, and this version reads {FORMAT}. Upgrade, or pass --restart.")
+        parsed = {"schedule": Schedule.from_dict(stored["schedule"]), "history": History(**stored["history"])}
+        return Position(**stored | parsed)
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{path} is damaged ({error}). Pass --restart to train from the model in the folder."
+        ) from error
+
+
+def read_tensors(folder: Path, part: str) -> dict[str, Tensor]:
+    """The checkpoint's "weights" or "state"."""
+    with safe_open(folder / WORK / NAME, "pt") as file:
+        names = [name for name in file.offset_keys() if name.startswith(f"{part}/")]
+        return {name.removeprefix(f"{part}/"): file.get_tensor(name) for name in names}
+
+
+def discard(folder: Path) -> None:
+    (folder / WORK / NAME).unlink(missing_ok=True)

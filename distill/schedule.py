@@ -1,0 +1,130 @@
+"""The stages of a run, and the shape and learning rate of each step."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from linconvert.convert.errors import UserError
+from linconvert.convert.families import LONGEST_TRAINING_TEXT
+from linconvert.convert.recipe import Recipe
+from linconvert.linattn.spec import Spec
+
+T = TypeVar("T")
+StageName = Literal["layerwise", "selection", "end to end"]
+
+# By device type. Any other accelerator is treated as a CPU.
+TOKENS = {"cuda": 4_000_000, "cpu": 48_000}
+STEP_TOKENS = {"cuda": 4096, "cpu": 1024}
+LAYERWISE_SHARE = {"cuda": 0.4, "cpu": 1.0}
+SELECTION_STEPS = {"cuda": 80, "cpu": 16}
+SHORTEST = 2048
+WARM_UP = 0.05
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: StageName
+    first: int
+    """The number of its first step in the model's whole training, which decides the step's rows."""
+    steps: int
+
+    def rate(self, step: int) -> float:
+        """The share of the peak learning rate at a step of the stage: warm up, hold until half way, then fall."""
+        return min(1.0, (step + 1) / math.ceil(WARM_UP * self.steps), 2 * (self.steps - step) / self.steps)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    shapes: tuple[tuple[int, int], ...]
+    """Rows and their length. The steps of each stage take these in turn."""
+    stages: tuple[Stage, ...]
+
+    def shape(self, step: int) -> tuple[int, int]:
+        return self.shapes[step % len(self.shapes)]
+
+    def tokens(self, steps: int) -> int:
+        """In the first `steps` steps of a stage."""
+        sizes = [rows * length for rows, length in self.shapes]
+        cycles, rest = divmod(steps, len(sizes))
+        return cycles * sum(sizes) + sum(sizes[:rest])
+
+    def steps(self, tokens: float) -> int:
+        """The fewest steps that hold `tokens`."""
+        steps = int(tokens // self.tokens(len(self.shapes))) * len(self.shapes)
+        while self.tokens(steps) < tokens:
+            steps += 1
+        return steps
+
+    @property
+    def total_tokens(self) -> int:
+        return sum(self.tokens(stage.steps) for stage in self.stages)
+
+    @property
+    def longest(self) -> int:
+        return max(length for _, length in self.shapes)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Schedule":
+        shapes = tuple((rows, length) for rows, length in stored["shapes"])
+        return cls(shapes, tuple(Stage(**stage) for stage in stored["stages"]))
+
+
+def step_shapes(recipe: Recipe, spec: Spec, device_type: str, processes: int) -> tuple[tuple[int, int], ...]:
+    """One cycle of (rows, length). Every process gets the same number of rows."""
+    lengths = recipe.lengths or _mixed_lengths(recipe.seq_len or _longest(spec, device_type), spec)
+    source, near = "lengths in the recipe" if recipe.lengths else "--seq-len", spec.sinks + spec.window
+    if max(lengths) > spec.context:
+        raise UserError(f"The teacher reads at most {spec.context} tokens, not {max(lengths)}. Lower {source}.")
+    if min(lengths) <= near:
+        raise UserError(
+            f"Rows of {min(lengths)} tokens fit in the window and sinks ({near}), so there is nothing to learn. "
+            f"Raise {source}, or swap with a smaller --window."
+        )
+    tokens = recipe.step_tokens or _by_device(STEP_TOKENS, device_type)
+    return tuple((math.ceil(max(1, tokens // length) / processes) * processes, length) for length in lengths)
+
+
+def make_schedule(
+    recipe: Recipe, shapes: tuple[tuple[int, int], ...], device_type: str, share: float, selects: bool, first: int
+) -> Schedule:
+    """`share` of the tokens go to the layerwise stage. Head selection comes on top of them."""
+    cycle, tokens = Schedule(shapes, ()), recipe.tokens or _by_device(TOKENS, device_type)
+    layerwise = cycle.steps(tokens * share)
+    selection = min(_by_device(SELECTION_STEPS, device_type), max(8, cycle.steps(tokens))) if selects else 0
+    counts: dict[StageName, int] = {
+        "layerwise": layerwise,
+        "selection": selection,
+        "end to end": cycle.steps(tokens * (1 - share)),
+    }
+    stages = []
+    for name, steps in counts.items():
+        if steps:
+            stages.append(Stage(name, first, steps))
+            first += steps
+    return Schedule(shapes, tuple(stages))
+
+
+def default_share(device_type: str) -> float:
+    return _by_device(LAYERWISE_SHARE, device_type)
+
+
+def _by_device(defaults: dict[str, T], device_type: str) -> T:
+    return defaults.get(device_type, defaults["cpu"])
+
+
+def _longest(spec: Spec, device_type: str) -> int:
+    usual = LONGEST_TRAINING_TEXT if device_type == "cuda" else STEP_TOKENS["cpu"]
+    return min(spec.context, max(usual, _useful(spec)))
+
+
+def _useful(spec: Spec) -> int:
+    """A length at which the mixer must choose among many more tokens than it holds."""
+    return 1 << (3 * (spec.sinks + spec.window + spec.hold) // 2).bit_length()
+
+
+def _mixed_lengths(longest: int, spec: Spec) -> tuple[int, ...]:
+    """Each halving of the length takes twice as many steps: 2048, 4096, 2048, 8192, 2048, 4096, 2048."""
+    if longest // 2 < max(SHORTEST, _useful(spec)):
+        return (longest,)
+    shorter = _mixed_lengths(longest // 2, spec)
+    return (*shorter, longest, *shorter)

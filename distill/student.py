@@ -1,0 +1,144 @@
+"""The model under training: the teacher's frozen weights, with mixers and adapters. Without those it is the teacher."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from linconvert.convert.adapters import Adapters
+from linconvert.convert.blocks import Blocks
+from linconvert.convert.checkpoint import Checkpoint, empty_model
+from linconvert.convert.errors import UserError
+from linconvert.convert.families import family_of, finish_logits
+from linconvert.linattn.attention import PASS, attention_modules, no_rotation, set_mixer
+from linconvert.linattn.mixer import Mixer
+from linconvert.linattn.modeling import attach
+from linconvert.linattn.modeling_pass import Pass
+from linconvert.linattn.spec import Spec
+
+_ADAPTER = "default"
+
+
+class Student:
+    """Frozen weights stay in the checkpoint until `weights` fills a part. What trains starts on the CPU."""
+
+    def __init__(
+        self, teacher: Checkpoint, spec: Spec, rank: int, seed: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.spec, self.device, self.dtype = spec, device, dtype
+        self.config, self.family = teacher.config, family_of(teacher.config)
+        self.model = empty_model(teacher.config, dtype)
+        self.weights = Blocks(teacher, self.model, device)
+        attach(self.model, spec)
+        self.attentions: list[Any] = attention_modules(self.model)
+        self.blocks = list(self.model.get_submodule(self.family.blocks).children())
+        self.inlet = self._parts(self.family.embeddings, self.family.positions)
+        self.outlet = self._parts(self.family.final_norm, self.family.head)
+        self.sharded = False
+        self._adapted = True
+        self._add_adapters(rank, torch.Generator().manual_seed(seed))
+        for layer, attention in enumerate(self.attentions):
+            set_mixer(attention, spec, Mixer(spec, layer) if spec.mixed_heads(layer) else None)
+
+    def _parts(self, *paths: str | None) -> nn.ModuleList:
+        return nn.ModuleList(self.model.get_submodule(path) for path in paths if path)
+
+    def _add_adapters(self, rank: int, generator: torch.Generator) -> None:
+        targets = [f"{self.family.attention}.{name}" for name in self.family.projections]
+        self._lora = LoraConfig(r=rank, lora_alpha=rank, target_modules=targets, fan_in_fan_out=self.family.transposed)
+        inject_adapter_in_model(self._lora, self.model, low_cpu_mem_usage=True)
+        layer: Any
+        for layer in [module for module in self.model.modules() if isinstance(module, LoraLayer)]:
+            down, up = layer.lora_A[_ADAPTER], layer.lora_B[_ADAPTER]
+            down.weight = nn.Parameter(torch.randn(down.weight.shape, generator=generator) * down.in_features**-0.5)
+            up.weight = nn.Parameter(torch.zeros(up.weight.shape))
+            layer.forward = partial(self._project, layer.base_layer, down, up)
+
+    def _project(self, base: nn.Module, down: nn.Linear, up: nn.Linear, x: Tensor) -> Tensor:
+        """LoRA with alpha equal to its rank. peft's own forward would cast every activation to float32 and back."""
+        out: Tensor = base(x)
+        if not self._adapted:
+            return out
+        low = linear(x, down.weight.to(x.dtype)).flatten(0, -2)
+        return torch.addmm(out.flatten(0, -2), low, up.weight.to(x.dtype).T).view(out.shape)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """The first block's input [rows, T, hidden]."""
+        hidden: Tensor = self.inlet[0](ids)
+        if (multiplier := getattr(self.config, "embedding_multiplier", 1)) != 1:
+            hidden = hidden * multiplier
+        if self.family.positions:
+            hidden = hidden + self.inlet[1](torch.arange(ids.shape[1], device=ids.device))
+        return hidden
+
+    @staticmethod
+    def keywords(hidden: Tensor) -> dict[str, Any]:
+        """For calling blocks and attention modules on `hidden`. They then share one set of index tables."""
+        rows, length, _ = hidden.shape
+        return {PASS: Pass.dense(rows, length, hidden.device), "position_embeddings": no_rotation(hidden)}
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """From the last block's output."""
+        return finish_logits(self.config, self.outlet[1](self.outlet[0](hidden)))
+
+    @contextmanager
+    def as_teacher(self, layer: int) -> Iterator[list[Tensor]]:
+        """Run a block as the teacher's. The list then holds its attention's input, and q, k and v before RoPE."""
+        controller = self.attentions[layer].controller
+        mode, controller.mode, self._adapted = controller.mode, "teacher", False
+        try:
+            with torch.no_grad(), self.observing(layer) as seen:
+                yield seen
+        finally:
+            controller.mode, self._adapted = mode, True
+
+    @contextmanager
+    def observing(self, layer: int) -> Iterator[list[Tensor]]:
+        controller, seen = self.attentions[layer].controller, list[Tensor]()
+        controller.observer = lambda *tensors: seen.extend(tensor.detach() for tensor in tensors)
+        try:
+            yield seen
+        finally:
+            controller.observer = None
+
+    def trainable(self, layers: Iterable[int] | None = None) -> dict[str, nn.Parameter]:
+        """The mixers' and adapters' parameters, under their names in the model."""
+        return {
+            name: parameter
+            for layer in (range(len(self.blocks)) if layers is None else layers)
+            for name, parameter in self.attentions[layer].named_parameters(self.family.attention_path(layer))
+            if ".mixer." in name or ".lora_" in name
+        }
+
+    def state(self) -> dict[str, Tensor]:
+        """All that training changes, under the names that an export uses."""
+        return {name.replace(f".{_ADAPTER}.", "."): weight.detach() for name, weight in self.trainable().items()}
+
+    def load(self, stored: Mapping[str, Tensor]) -> None:
+        """Take over mixers, adapters or both."""
+        state = self.state()
+        for name, tensor in stored.items():
+            own = state.get(name.removeprefix("base_model.model."))
+            if own is None or own.shape != tensor.shape:
+                raise UserError(f"The stored {name} of shape {tuple(tensor.shape)} does not belong to this model.")
+            own.copy_(tensor)
+
+    def mixers(self) -> dict[str, Tensor]:
+        return {name: tensor.cpu() for name, tensor in self.state().items() if ".mixer." in name}
+
+    def adapters(self) -> Adapters:
+        return Adapters(self._lora, {name: tensor.cpu() for name, tensor in self.state().items() if ".lora_" in name})
+
+    def keep(self, kept: dict[int, tuple[int, ...]]) -> None:
+        """Give these layers these kept heads, and take them out of the mixers."""
+        self.spec = self.spec.keeping(kept)
+        for layer, attention in enumerate(self.attentions):
+            set_mixer(
+                attention, self.spec, attention.mixer.narrowed(self.spec) if self.spec.mixed_heads(layer) else None
+            )

@@ -1,0 +1,122 @@
+"""Tiny conversions, and real processes to run them in."""
+
+import multiprocessing
+import os
+import random
+import resource
+import shutil
+import signal
+import sys
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from linconvert.convert.load import pick_device
+from linconvert.convert.recipe import Recipe
+from linconvert.convert.swap import swap
+from linconvert.distill import run
+from linconvert.distill.parallel import Processes
+from support.tiny import SHAPE, save_teacher
+
+
+def write_text(path, seed=0):
+    """Made-up words, in the same order on every machine."""
+    chance = random.Random(seed)
+
+    def pick(options):
+        return options[int(chance.random() * len(options))]
+
+    words = ["".join(pick("aeioubdgklmnrst") for _ in range(3 + i % 4)) for i in range(300)]
+    lines = ('{"text": "' + " ".join(pick(words) for _ in range(40)) + '"}\n' for _ in range(60))
+    Path(path).write_text("".join(lines))
+    return Path(path)
+
+
+def swapped(root, family="llama", config=None, **settings):
+    """A swapped tiny model in `root`, and a recipe for a few steps of both stages."""
+    teacher = save_teacher(family, root / "teacher", **(config or {}))
+    defaults = {"tokens": 1024, "step_tokens": 128, "seq_len": 64, "layerwise_share": 0.5, "device": "cpu"}
+    recipe = Recipe(str(teacher), data=(str(write_text(root / "text.jsonl")),), **SHAPE | defaults | settings)
+    return swap(recipe, root / "student", False), recipe
+
+
+def copy_of(folder, target):
+    return Path(shutil.copytree(folder, target))
+
+
+def prepared(folder, recipe):
+    return run.prepare(folder, recipe, None, Processes(pick_device(recipe.device)))
+
+
+def trained(folder, recipe, **settings):
+    """The mixers and adapters after a fresh run's training, without exporting them."""
+    started = prepared(folder, replace(recipe, restart=True, **settings))
+    run.train(folder, started)
+    return {name: tensor.cpu() for name, tensor in started.job.student.state().items()}
+
+
+def exported(folder):
+    return load_file(folder / "model.safetensors") | load_file(folder / "adapters/adapter_model.safetensors")
+
+
+def assert_same(actual, expected):
+    assert actual.keys() == expected.keys()
+    assert not [name for name in expected if not torch.equal(actual[name], expected[name])]
+
+
+def distance(actual, expected, start):
+    """How far two runs ended from each other, over how far `expected` moved from `start`."""
+    assert actual.keys() == expected.keys()
+    apart = sum((actual[name] - expected[name]).square().sum() for name in expected)
+    moved = sum((expected[name] - start[name]).square().sum() for name in expected)
+    return float(apart / moved) ** 0.5
+
+
+def start(target, *arguments):
+    """A real process, forked from one that has already imported everything."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["linconvert.distill.run", "transformers.models.llama.modeling_llama", "pytest"])
+    process = context.Process(target=target, args=arguments, daemon=True)
+    process.start()
+    return process
+
+
+def exit_code(process, seconds=180):
+    process.join(seconds)
+    if process.is_alive():
+        process.kill()
+        raise TimeoutError("the run did not end")
+    return process.exitcode
+
+
+def distill_alone(folder, recipe, environment=None):
+    os.environ.update(environment or {})
+    torch.set_num_threads(1)
+    run.distill(folder, recipe, report=False)
+
+
+def distill_until(folder, recipe, disaster, event, delay, count_file=None):
+    """Distil, with a real `disaster` `delay` seconds after the `event`-th change to the folder."""
+    seen = 0
+
+    def strike():
+        if disaster == "full disk":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        else:
+            os.kill(os.getpid(), getattr(signal, disaster))
+
+    def audit(name, arguments):
+        nonlocal seen
+        if name in ("os.rename", "os.link", "os.remove", "os.rmdir") and str(folder) in str(arguments[0]):
+            seen += 1
+            if seen == event:
+                threading.Timer(delay, strike).start() if delay else strike()
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.addaudithook(audit)
+    distill_alone(folder, recipe)
+    if count_file:
+        count_file.write_text(str(seen))
