@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -63,14 +64,11 @@ def test_one_compiled_block_serves_every_layer(kind, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=counter, **options))
     torch.compiler.reset()
 
-    def step():
-        torch.manual_seed(0)
-        return model(random_ids(2, 1).to(DEVICE), past_key_values=make_cache(model, spec, 2, 40)).logits
-
+    ids, cache = random_ids(2, 1).to(DEVICE), make_cache(model, spec, 2, 40)
     with bench_models.decoding_unmasked(teacher):
-        expected = step()
+        expected = model(ids, past_key_values=copy.deepcopy(cache)).logits
         with bench_models.compiled_blocks(model):
-            assert_same(step(), expected)
+            assert_same(model(ids, past_key_values=cache).logits, expected)
     assert counter.frame_count == 1
 
 
