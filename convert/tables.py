@@ -66,7 +66,9 @@ def _by_model(title: str, corner: str, report: Report, column: Callable[[dict[st
 def _recall(report: Report, length: str) -> Table:
     def column(figures: dict[str, Any]) -> dict[str, str]:
         by_kind = figures["recall"][length]["by_kind"].items()
-        return {kind + " (untrained)" * (kind in report["untrained_kinds"]): f"{share:.2f}" for kind, share in by_kind}
+        return {
+            kind + " (never planted)" * (kind in report["untrained_kinds"]): f"{share:.2f}" for kind, share in by_kind
+        }
 
     texts = report["teacher"]["recall"][length]["texts"]
     return _by_model(f"Exact recall of one fact in {int(length):,} tokens, {texts:,} texts", "Fact", report, column)

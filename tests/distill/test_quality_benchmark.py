@@ -1,0 +1,46 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+from random import Random
+
+import pytest
+
+from linconvert.convert.recipe import Recipe
+from linconvert.convert.swap import swap
+from support.tiny import SHAPE, save_teacher
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "quality.py"
+
+
+def write_rows(path, rows):
+    path.write_text("\n".join(map(json.dumps, rows)))
+
+
+@pytest.mark.slow
+def test_every_figure_is_measured_and_the_teachers_only_once(tmp_path):
+    pytest.importorskip("lm_eval")
+    random = Random(0)
+    texts = ["".join(random.choices("abcdef .", k=300)) for _ in range(20)]
+    write_rows(tmp_path / "text.jsonl", [{"text": text} for text in texts])
+    turns = [[{"role": "user", "content": text[:30]}, {"role": "assistant", "content": text[30:60]}] for text in texts]
+    write_rows(tmp_path / "chat.jsonl", [{"messages": messages} for messages in turns])
+    write_rows(tmp_path / "last.jsonl", [{"context": text[:20] + "a", "continuation": "b"} for text in texts])
+    write_rows(tmp_path / "pick.jsonl", [{"query": text[:20], "choices": ["a", "bcd"], "gold": 0} for text in texts])
+    teacher = str(save_teacher("llama", tmp_path / "teacher"))
+    swap(Recipe(teacher, **SHAPE), tmp_path / "small")
+    swap(Recipe(teacher, to="loglinear", window=32, hold=0), tmp_path / "large")
+
+    arguments = (
+        "small large --figures perplexity recall far-recall long conversation tasks --text text.jsonl --chat chat.jsonl "
+        "--task-files last.jsonl pick.jsonl --limit 4 --length 256 --windows 3 --texts 1 --far-texts 1 "
+        "--conversations 2 --conversation-length 400 --plot plot.png"
+    )
+    run = subprocess.run([sys.executable, SCRIPT, *arguments.split()], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert run.stderr.count("teacher, recall:") == 1 and run.stderr.count(", recall:") == 3
+    assert "| mean points lost on short tasks | 0.00 | 0.00 |" in run.stdout
+    small, large = json.loads((tmp_path / "quality.json").read_text())["students"].values()
+    assert small["perplexity"]["student"]["kl"] > large["perplexity"]["student"]["kl"] > 0
+    assert small["far-recall"]["student"]["length"] == 1024 and small["long"]["student"]["before"] == 4096
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
