@@ -1,5 +1,10 @@
-"""The exact part's decoding step in plain torch. Unlike the kernel, it reads positions on the host."""
+"""The exact part's decoding step in plain torch.
 
+It takes one row at a time, with its position on the host: slices of a slot then stand in for gathered copies, and a
+CPU spends most of a step on the number of calls.
+"""
+
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -7,14 +12,14 @@ from torch import Tensor
 
 from .held import rank
 from .mixer_parts import wide
-from .rotary import cos_sin, turn
+from .rotary import cos_sin
 from .tokens import Tokens
 
 Stepped = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 class Stored(NamedTuple):
-    """The exact part's tensors of a `Memory`."""
+    """The exact part's tensors of a `Memory`, or of one of its slots."""
 
     keys: Tensor
     values: Tensor
@@ -25,8 +30,8 @@ class Stored(NamedTuple):
     @property
     def sizes(self) -> tuple[int, int, int]:
         """Sinks, hold and window."""
-        hold, window = self.position.shape[2], self.gates.shape[2]
-        return self.keys.shape[2] - hold - window, hold, window
+        hold, window = self.position.shape[-1], self.gates.shape[-2]
+        return self.keys.shape[-2] - hold - window, hold, window
 
 
 class Constants(NamedTuple):
@@ -38,44 +43,70 @@ class Constants(NamedTuple):
     max_age: int
 
 
-def _slide(new: Tokens, slots: Tensor, stored: Stored) -> list[Tensor]:
-    """Puts the new tokens in the window, and returns the keys, values and gates that they displace."""
-    sinks, hold, window = stored.sizes
-    ring, absent = new.position % window, (new.position < window)[:, None, None]
-    entry = ring + (sinks + hold)
-    leaving = []
-    for table, token, at in zip(stored[:3], new[:3], (entry, entry, ring), strict=True):
-        leaving.append(table[slots, :, at].masked_fill_(absent, 0).to(token.dtype))
-        table[slots, :, at] = token.to(table.dtype)
+@lru_cache(maxsize=8)
+def _turns(steps: tuple[int, ...], gain: float, count: int, device: torch.device) -> Tensor:
+    """[count, 2n]: cos and then sin of each distance's angles, with the gain of both query and key."""
+    phases = torch.tensor(steps, dtype=torch.int32, device=device)
+    return torch.cat(cos_sin(torch.arange(count, device=device), phases, gain**2), -1)
+
+
+@lru_cache(maxsize=64)
+def _fixed_positions(t: int, heads: int, sinks: int, window: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The positions [H, n] in the entries for sinks and window once token t is written. All layers ask for the same."""
+    entry = torch.arange(max(sinks, window), dtype=torch.int32, device=device).expand(heads, -1)
+    return entry[:, :sinks], t - (t - entry[:, :window]) % window
+
+
+def _slide(slot: Stored, new: list[Tensor], t: int) -> list[Tensor]:
+    """Puts token t in the window, and returns the key, value and gates that it displaces."""
+    sinks, hold, window = slot.sizes
+    ring, leaving = t % window, []
+    for table, token, entry in zip(slot, new, (sinks + hold + ring, sinks + hold + ring, ring), strict=False):
+        place = table.select(1, entry)
+        leaving.append(place.to(token.dtype, copy=True) if t >= window else torch.zeros_like(token))
+        place.copy_(token)
     if hold:
-        stored.priority[slots, :, hold + ring] = new.priority
+        slot.priority.select(1, hold + ring).copy_(new[3])
+    if t < sinks:
+        slot.keys[:, t], slot.values[:, t] = new[:2]
     return leaving
 
 
-def _distances(t: Tensor, held: Tensor, sizes: tuple[int, int, int], c: Constants) -> tuple[Tensor, Tensor]:
-    """For queries at t [N, 1, 1]: how far back each entry is rotated, and whether it is hidden. Both are [N, H, C]."""
-    sinks, hold, window = sizes
-    entry, start = torch.arange(sinks + hold + window, device=t.device), t - t % window
-    far = torch.cat([entry[:sinks].expand(*held.shape[:2], -1), held], -1)
-    near = ((t - entry[:window]) % window).expand(*held.shape[:2], -1)
-    far_hidden = (far > t - window) | (entry[: sinks + hold] >= start.clamp_min(sinks)) | (far <= t - c.reach)
-    hidden = torch.cat([far_hidden, near > t.clamp_max(c.reach - 1)], -1)
-    return torch.cat([t - torch.maximum(far, start - c.max_age), near], -1), hidden
+def _scores(q: Tensor, keys: Tensor, distance: Tensor, window: int, c: Constants) -> Tensor:
+    """[H, G, C]: q [H, G, D] times keys [H, C, D] that are turned back by `distance` [H, C]."""
+    if not (n := len(c.steps)):
+        return torch.bmm(q, keys.mT)
+    table = _turns(tuple(c.steps.tolist()), c.gain, c.max_age + window, q.device)
+    cos, sin = torch.embedding(table, distance).to(q.dtype).chunk(2, -1)
+    a, b, rest = keys.split([n, n, keys.shape[-1] - 2 * n], -1)
+    qa, qb, q_rest = q.split([n, n, keys.shape[-1] - 2 * n], -1)
+    scores = torch.bmm(qa, (a * cos).addcmul_(b, sin).mT).baddbmm_(qb, cos.mul_(b).addcmul_(a, sin, value=-1).mT)
+    return scores.baddbmm_(q_rest, rest.mT) if rest.shape[-1] else scores
 
 
-def _attend(q: Tensor, keys: Tensor, values: Tensor, distance: Tensor, hidden: Tensor, c: Constants) -> list[Tensor]:
-    grouped = wide(q).unflatten(1, (keys.shape[1], -1)) * c.scale
-    keys = turn(wide(keys), *cos_sin(-distance, c.steps, c.gain**2)) if len(c.steps) else wide(keys)
-    scores = grouped @ keys.mT
+def _attend(q: Tensor, slot: Stored, t: int, c: Constants) -> list[Tensor]:
+    """The output [H, G, D] and log-sum-exp [H, G] of the scaled query q [H, G, D] at position t."""
+    (sinks, hold, window), values = slot.sizes, slot.values
+    far, start = sinks + hold, t - t % window
+    first, near = _fixed_positions(t, len(q), sinks, window, q.device)
+    position = torch.cat([first, slot.position, near], 1)
+    hidden = position > t - window
+    hidden[:, far:] = False
+    if t >= c.reach:
+        hidden |= position <= t - c.reach
+    if start < max(far, window):  # Entries that are not yet in use may hold anything.
+        hidden[:, start:far], hidden[:, far + t + 1 :] = True, True
+        values = values.masked_fill(hidden.unsqueeze(-1), 0)
+    scores = _scores(q, wide(slot.keys), t - position.clamp_(start - c.max_age, t), window, c)
     if c.softcap:
         scores = c.softcap * torch.tanh(scores / c.softcap)
-    scores.masked_fill_(hidden.unsqueeze(2), -torch.inf)
-    return [(scores.softmax(-1) @ wide(values)).flatten(1, 2).to(q.dtype), scores.logsumexp(-1).flatten(1)]
+    weights = scores.masked_fill_(hidden.unsqueeze(1), -torch.inf).softmax(-1)
+    return [torch.bmm(weights, wide(values)), scores.amax(-1).sub_(weights.amax(-1).log_())]
 
 
 def _renew(slot: Stored, length: int) -> None:
-    """Makes the held tokens of one slot the best of themselves and of the block that ends at `length`."""
-    sinks, hold, window = slot.keys.shape[1] - slot.priority.shape[1], slot.position.shape[1], slot.gates.shape[1]
+    """Makes the held tokens the best of themselves and of the block that ends at `length`."""
+    sinks, hold, window = slot.sizes
     entry = torch.arange(hold + window, device=slot.keys.device)
     block = length - window + entry[:window]
     position = torch.cat([slot.position, block.int().expand(len(slot.keys), -1)], -1)
@@ -90,27 +121,17 @@ def _renew(slot: Stored, length: int) -> None:
 
 def step_torch(q: Tensor, new: Tokens, slots: Tensor, stored: Stored, constants: Constants) -> Stepped:
     """See `step.exact_step`."""
-    rows = list(zip(slots.tolist(), new.position.tolist(), strict=True))
-    if any(slot < 0 for slot, _ in rows):
-        used = slots >= 0
-        parts = step_torch(q[used], Tokens(*(x[used] for x in new)), slots[used], stored, constants)
-        o, lse, k, v, gates = (x.new_zeros(len(slots), *x.shape[1:]).index_put_((used,), x) for x in parts)
-        return o, lse, k, v, gates
-
-    sinks, hold, window = stored.sizes
-    k, v, gates = _slide(new, slots, stored)
-    for row, (slot, t) in enumerate(rows):
-        if t < sinks:
-            stored.keys[slot, :, t], stored.values[slot, :, t] = new.keys[row], new.values[row]
-
-    whole = [slot for slot, _ in rows] == list(range(len(stored.keys)))
-    keys, values, held = (x if whole else x[slots] for x in (stored.keys, stored.values, stored.position))
-    distance, hidden = _distances(new.position[:, None, None], held, stored.sizes, constants)
-    if any(t < sinks + hold + window for _, t in rows):  # An entry that is not yet in use may hold NaN.
-        values = values.masked_fill(hidden.unsqueeze(-1), 0)
-    o, lse = _attend(q, keys, values, distance, hidden, constants)
-
-    for slot, t in rows:
+    (_, hold, window), rows = stored.sizes, []
+    grouped = (wide(q) * constants.scale).view(len(q), new.keys.shape[1], -1, q.shape[-1])
+    for row, (place, t) in enumerate(zip(slots.tolist(), new.position.tolist(), strict=True)):
+        query, token = grouped[row], [x[row] for x in new[:4]]
+        if place < 0:
+            rows.append([torch.zeros_like(x) for x in (query, query[..., 0], *token[:3])])
+            continue
+        slot = Stored(*(x[place] for x in stored))
+        leaving = _slide(slot, token, t)
+        rows.append(_attend(query, slot, t, constants) + leaving)
         if hold and (t + 1) % window == 0:
-            _renew(Stored(*(x[slot] for x in stored)), t + 1)
-    return o, lse, k.contiguous(), v.contiguous(), gates.contiguous()
+            _renew(slot, t + 1)
+    o, lse, k, v, gates = map(torch.stack, zip(*rows, strict=True))
+    return o.view(q.shape).to(q.dtype), lse.view(q.shape[:2]), k, v, gates
