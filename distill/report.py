@@ -19,11 +19,15 @@ def _drawn(table: Table) -> rich.table.Table:
     return drawn
 
 
-def print_report(report: Report) -> None:
-    """The report's tables, on stdout."""
+def print_tables(shown: list[Table]) -> None:
+    """On stdout, which is for results."""
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = PIPE_WIDTH
-    for table in tables(report):
-        console.print(table.title, style="bold")
+    for table in shown:
+        console.print(plain(table.title), style="bold")
         console.print(_drawn(table))
+
+
+def print_report(report: Report) -> None:
+    print_tables(tables(report))

@@ -32,9 +32,9 @@ def test_every_figure_is_measured_and_the_teachers_only_once(tmp_path):
     swap(Recipe(teacher, to="loglinear", window=32, hold=0), tmp_path / "large")
 
     arguments = (
-        "small large --figures perplexity recall far-recall long conversation tasks --text text.jsonl --chat chat.jsonl "
+        "small large --figures perplexity recall far-recall long conversation tasks --text text.jsonl "
         "--task-files last.jsonl pick.jsonl --limit 4 --length 256 --windows 3 --texts 1 --far-texts 1 "
-        "--conversations 2 --conversation-length 400 --plot plot.png"
+        "--chat chat.jsonl --conversations 2 --conversation-length 400 --plot plot.png"
     )
     run = subprocess.run([sys.executable, SCRIPT, *arguments.split()], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
