@@ -32,22 +32,30 @@ def causal(W: tl.constexpr) -> Any:
 
 @device_function
 def scalar_fades(b_g: tl.tensor, W: tl.constexpr) -> Any:
-    """For log decays [C]: the factors on reading the state [C], on writing to it [C] and between tokens [C, C].
+    """For log decays [C]: the factors [C] on reading the state and on writing to it, the running sum and the total.
 
-    Also returns the chunk's total, as a power of two.
+    Both sums are powers of two.
     """
     # Differences of running sums lose digits that float32 inputs cannot spare.
     b_g = b_g.to(tl.float64 if W.exact else tl.float32) * 1.4426950408889634
     b_sum, total = tl.cumsum(b_g, 0), tl.sum(b_g)
-    b_from_start, b_to_end = tl.exp2(b_sum.to(tl.float32)), tl.exp2((total - b_sum).to(tl.float32))
+    b_read, b_write = tl.exp2(b_sum.to(tl.float32)), tl.exp2((total - b_sum).to(tl.float32))
     if W.reverse:
-        b_read, b_write, b_between = b_to_end, b_from_start, b_sum[None, :] - b_sum[:, None]
-    else:
-        b_read, b_write, b_between = b_from_start, b_to_end, b_sum[:, None] - b_sum[None, :]
+        b_read, b_write = b_write, b_read
+    return b_read, b_write, b_sum, total.to(tl.float32)
+
+
+@device_function
+def fade_between(b_scores: tl.tensor, b_sum: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """The causal part of b_scores [C, C], times the scalar decay between each pair."""
     m_causal, _ = causal(W)
-    # Mask before exp: masked entries are positive and overflow.
-    b_between = tl.exp2(tl.where(m_causal, b_between.to(tl.float32), float("-inf")))
-    return b_read, b_write, b_between, total.to(tl.float32)
+    if W.scalar_decay:
+        b_between = b_sum[None, :] - b_sum[:, None] if W.reverse else b_sum[:, None] - b_sum[None, :]
+        # Mask before exp: masked entries are positive and overflow.
+        b_scores *= tl.exp2(tl.where(m_causal, b_between.to(tl.float32), float("-inf")))
+    else:
+        b_scores = tl.where(m_causal, b_scores, 0.0)
+    return b_scores
 
 
 @device_function

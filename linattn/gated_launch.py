@@ -151,9 +151,8 @@ class Launcher:
         (walk, operands), (other, other_operands) = job, beside or (None, None)
         grid = (self.splits * walk.heads * (walk.tiles + (other.tiles if other else 0)),)
         sizes = self.cu_seqlens, self.sequences, self.length, self.span
-        walk_kernel[grid](
-            operands, other_operands, *sizes, self.scale, walk, other, num_warps=walk.warps, num_stages=walk.stages
-        )
+        options = {"num_warps": walk.warps, "num_stages": walk.stages, "maxnreg": walk.registers}
+        walk_kernel[grid](operands, other_operands, *sizes, self.scale, walk, other, **options)
 
     def _per_token(self, heads: int, size: int, dtype: torch.dtype) -> Tensor:
         return self.x.q.new_empty(self.x.q.shape[0], self.length, heads, size, dtype=dtype)

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from .backend import INTERPRETED
 from .ops_arguments import Heads
 from .ops_card import Card, padded
 from .ops_chunks import cdiv
@@ -39,6 +40,9 @@ class Tiling(NamedTuple):
     """The most columns of the state that one program holds."""
     warps: int
     stages: int
+    prefetch: bool = False
+    registers: int | None = None
+    """A limit per thread, so that more programs fit on a processor."""
 
 
 # Plans are cached, so comparing by identity is enough, and makes Triton's look-up at each launch quick.
@@ -73,6 +77,8 @@ class Walk:
     levels: int
     warps: int
     stages: int
+    prefetch: bool
+    registers: int | None
 
     heads: int
     """Heads that get programs of their own."""
@@ -91,7 +97,7 @@ def tiling(problem: Problem, job: str) -> Tiling:
     width = padded(max(problem.key_size, problem.value_size))
     vector = problem.key_decay or problem.value_decay
     if problem.dtype == torch.float32:
-        return Tiling(32 if width <= 64 and not vector else 16, 32, 4 if width <= 64 else 8, 1)
+        return Tiling(16, 32, 4 if width <= 64 else 8, 1)
     if width > 128:
         return Tiling(32, 32, 8, 1)
     roomy = problem.card.shared_memory > 160 * 1024
@@ -106,7 +112,7 @@ def assign_roles(q: T, k: T, v: T, do: T, *, reverse: bool, transposed: bool) ->
 
 @functools.cache
 def plan_walk(problem: Problem, job: str, *, reverse: bool, transposed: bool, shares: bool = False) -> Walk:
-    chunk, tile, warps, stages = tiling(problem, job)
+    chunk, tile, warps, stages, prefetch, registers = tiling(problem, job)
     heads, exact = problem.heads, problem.dtype == torch.float32
     inner, outer = (problem.key_size, problem.key_decay), (problem.value_size, problem.value_decay)
     if transposed:
@@ -135,6 +141,8 @@ def plan_walk(problem: Problem, job: str, *, reverse: bool, transposed: bool, sh
         levels=chunk.bit_length() - 1,
         warps=warps,
         stages=stages,
+        prefetch=prefetch and not INTERPRETED,
+        registers=registers,
         heads=heads.state if reverse or job == "sums" else heads.out,
         members=heads.group if reverse else 1,
         out_heads=heads.out,

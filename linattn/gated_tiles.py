@@ -207,3 +207,57 @@ def store_per_decay(
         store_rows(x, at, W.heads, o_outer, W.outer, b_x, W)
     else:
         tl.store(column(x, at, W.heads, W.tiles, W) + i_tile, b_x.to(x.dtype.element_ty), mask=at[2])
+
+
+@device_function
+def _prefetch(pointers: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@device_function
+def _prefetch_rows(
+    x: tl.tensor,
+    at: tl.tuple,
+    HEADS: tl.constexpr,
+    first: tl.tensor,
+    SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    W: tl.constexpr,
+) -> None:
+    if x is not None:
+        # One address in each half of a row of 64 tokens gives each of 128 threads one.
+        PARTS: tl.constexpr = max(2, COLUMNS * x.dtype.element_ty.primitive_bitwidth // 1024)
+        o_part = tl.arange(0, W.chunk * PARTS)
+        o_column = tl.minimum(first + o_part % PARTS * (COLUMNS // PARTS), SIZE - 1)
+        _prefetch(_first_row(x, at, HEADS, SIZE, W) + (tl.minimum(o_part // PARTS, at[2]) * (HEADS * SIZE) + o_column))
+
+
+@device_function
+def prefetch_chunk(
+    p: tl.tuple,
+    start: tl.tensor,
+    tokens: tl.tensor,
+    i_chunk: tl.tensor,
+    first_chunk: tl.tensor,
+    i_head: tl.tensor,
+    i_tile: tl.tensor,
+    W: tl.constexpr,
+) -> None:
+    """Asks the L2 cache for what a chunk will load. Unlike a deeper pipeline, this takes no shared memory."""
+    i_chunk = tl.minimum(tl.maximum(i_chunk, 0), (tokens - 1) // W.chunk)
+    i_token, last_row, first = start + i_chunk * W.chunk, tokens - 1 - i_chunk * W.chunk, i_tile * W.tile
+    at = (i_token, i_head, last_row)
+    _prefetch_rows(p.query, at, W.query_heads, 0, W.inner, W.width, W)
+    _prefetch_rows(p.inner_decay, at, W.state_heads, 0, W.inner, W.width, W)
+    _prefetch_rows(p.outer_decay, at, W.state_heads, first, W.outer, W.tile, W)
+    _prefetch_rows(p.partner, at, W.partner_heads, first, W.outer, W.tile, W)
+    for i_member in range(W.members):
+        member = (i_token, i_head + i_member, last_row)
+        _prefetch_rows(p.key, member, W.key_heads, 0, W.inner, W.width, W)
+        _prefetch_rows(p.value, member, W.value_heads, first, W.outer, W.tile, W)
+        if W.shares and W.reverse and W.outer_decay:
+            _prefetch_rows(p.shares, member, W.out_heads, first, W.outer, W.tile, W)
+    if W.shares and W.reverse:
+        i_state = (first_chunk + i_chunk) * W.state_heads + i_head // W.members
+        o_inner = tl.minimum(tl.arange(0, W.width), W.inner - 1)
+        _prefetch(p.chunk_states + i_state * (W.inner * W.outer) + (o_inner * W.outer + first))

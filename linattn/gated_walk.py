@@ -21,7 +21,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from .gated_chunk import accumulate, add_values, causal, clamp_decay, decayed_scores, faded, scalar_fades, vector_fade
+from .gated_chunk import (
+    accumulate,
+    add_values,
+    clamp_decay,
+    decayed_scores,
+    fade_between,
+    faded,
+    scalar_fades,
+    vector_fade,
+)
 from .gated_tiles import (
     column,
     load_d_mass,
@@ -32,6 +41,7 @@ from .gated_tiles import (
     load_vector_decay,
     meet_chunk_states,
     per_decay,
+    prefetch_chunk,
     store_chunk_states,
     store_per_decay,
     store_rows,
@@ -105,9 +115,11 @@ def _walk(p: tl.tuple, i_tile: tl.tensor, place: tl.tuple, scale: tl.tensor, W: 
         i_token, m_t = start + i_chunk * W.chunk, o_t < tokens - i_chunk * W.chunk
         at = (i_token, i_head, m_t)
         # Triton does not prefetch loads this narrow.
-        b_g = b_next_g
-        b_next_g = load_scalar_decay(p, start, tokens, i_chunk - 1 if W.reverse else i_chunk + 1, i_head, W)
-        b_read, b_write, b_between, total = _scalar_factors(p, b_g, i_state, m_t, scale, W)
+        b_g, i_next = b_next_g, i_chunk - 1 if W.reverse else i_chunk + 1
+        b_next_g = load_scalar_decay(p, start, tokens, i_next, i_head, W)
+        if W.prefetch:
+            prefetch_chunk(p, start, tokens, i_next, first_chunk, i_head, i_tile, W)
+        b_read, b_write, b_sum, total = _scalar_factors(p, b_g, i_state, m_t, scale, W)
         b_inner_g, b_inner_total = load_vector_decay(p.inner_decay, at, o_inner, W.inner, W)
         b_outer_g, b_outer_total = load_vector_decay(p.outer_decay, at, o_outer, W.outer, W)
         inner_gentle, outer_gentle = tl.min(b_inner_total) > -W.gentle, tl.min(b_outer_total) > -W.gentle
@@ -132,12 +144,12 @@ def _walk(p: tl.tuple, i_tile: tl.tensor, place: tl.tuple, scale: tl.tensor, W: 
             b_across = meet_chunk_states(p, i_stored, b_state, b_mass, o_inner, o_outer, W)
             b_later = tl.zeros_like(b_beyond)
 
-        for i_member in tl.range(W.members, num_stages=W.stages):
+        for i_member in tl.range(W.members, num_stages=W.stages, disable_licm=True):
             member = (i_token, i_head + i_member, m_t)
             b_key = load_rows(p.key, member, W.key_heads, o_inner, W.inner, W)
             b_value = load_rows(p.value, member, W.value_heads, o_outer, W.outer, W)
             if not W.sums_only:
-                b_scores = _scores(p, b_query, b_key, b_between, b_inner_g, inner_gentle, member, scale, W)
+                b_scores = _scores(p, b_query, b_key, b_sum, b_inner_g, inner_gentle, member, scale, W)
                 if W.pairwise:
                     b_out, b_share = add_values(
                         b_out, b_share, b_scores, b_value, b_partner, b_outer_g, outer_gentle, W
@@ -180,16 +192,15 @@ def _scalar_factors(
         b_g = b_g.to(tl.float32)
         if p.g_gamma is not None:
             b_g += tl.where(m_t, tl.load(p.g_gamma + i_state).to(tl.float32), 0.0)
-        b_read, b_write, b_between, total = scalar_fades(clamp_decay(b_g), W)
+        b_read, b_write, b_sum, total = scalar_fades(clamp_decay(b_g), W)
     else:
-        m_causal, _ = causal(W)
         b_read = tl.full([W.chunk], 1.0, tl.float32)
-        b_write, b_between, total = b_read, tl.where(m_causal, 1.0, 0.0), tl.zeros([], tl.float32)
+        b_write, b_sum, total = b_read, tl.zeros_like(b_read), tl.zeros([], tl.float32)
     if W.reverse:
         b_write *= scale
     else:
         b_read *= scale
-    return b_read, b_write, b_between, total
+    return b_read, b_write, b_sum, total
 
 
 @device_function
@@ -226,7 +237,7 @@ def _scores(
     p: tl.tuple,
     b_query: tl.tensor,
     b_key: tl.tensor,
-    b_between: tl.tensor,
+    b_sum: tl.tensor,
     b_inner_g: tl.tensor,
     gentle: tl.tensor,
     at: tl.tuple,
@@ -242,7 +253,7 @@ def _scores(
         # The mass is one more channel of v, which holds 1, and of do, which holds the mass's gradient.
         b_d_mass = load_d_mass(p, at, W)
         b_scores += b_d_mass[None, :] if W.reverse else b_d_mass[:, None]
-    return (b_scores * b_between * scale).to(b_key.dtype)
+    return (fade_between(b_scores, b_sum, W) * scale).to(b_key.dtype)
 
 
 @device_function

@@ -1,0 +1,44 @@
+"""The kernels of gated attention compile without a card, fit it, and compile once for all lengths."""
+
+import pytest
+import torch
+
+from linconvert.linattn.gated import gated_step
+from support.compiling import compile_for
+from support.gated import attend, draw, results
+
+CARDS = [80, 89, 90]
+
+
+def train(lengths, heads, size, decays, dtype, schedule):
+    for length in lengths:
+        x = draw(length, heads, (size, size), decays, getattr(torch, dtype), mass="gv" not in decays)
+        results(attend, x, backend="triton", schedule=schedule)
+
+
+def train_and_decode():
+    train([[1], [16, 3], [64] * 16, [5000]], (9, 3, 3), 64, ["g"], "bfloat16", "auto")
+    for rows in (1, 16):
+        x = draw(1, (9, 3, 3), (64, 64), dtype=torch.bfloat16, batch=rows, mass=True)
+        token = (x[name][:, 0] for name in "qkvg")
+        gated_step(*token, x["initial_state"], mass=x["initial_mass"], slots=torch.arange(rows), backend="triton")
+
+
+def test_the_mixers_kernels_compile_once_for_all_lengths():
+    kernels = compile_for(CARDS, train_and_decode)
+    # Forward: sums, scan and walk. Backward: the same in reverse, and the walk for dq. Then the step.
+    assert len(kernels) == 8 * len(CARDS)
+    assert all(kernel.wgmma for kernel in kernels if (kernel.name, kernel.capability) == ("walk_kernel", 90))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("decays", [["g"], ["gk"], ["g", "gk", "gv"]], ids=str)
+@pytest.mark.parametrize("heads", [(2, 2, 2), (8, 2, 2)], ids=str)
+def test_every_tiling_fits_every_card(heads, decays, size, dtype):
+    assert len(compile_for(CARDS, train, [9], heads, size, decays, dtype, "split")) == 7 * len(CARDS)
+
+
+def test_the_widest_heads_fit_the_smallest_card():
+    assert len(compile_for(89, train, [9], (2, 2, 2), 256, ["g"], "bfloat16", "fused")) == 3
