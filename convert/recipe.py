@@ -210,7 +210,7 @@ def _parse(kind: Any, value: object, default: object = None) -> Any:
         return _TRUTH[_parse_choice(text, tuple(_TRUTH))]
     if kind is int:
         return -parse_count(text[1:]) if re.match(r"-\d", text) else parse_count(text)
-    return _parse_number(text) if kind is float else text
+    return _parse_number(text) if kind is float else str(value)
 
 
 def _items(value: object, split: bool) -> list[object]:

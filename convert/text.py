@@ -19,7 +19,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 _UTF8_SEQUENCE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 _LETTER_RUN = re.compile(rb"[\xc0-\xff][\x80-\xff]{2,}")
 
@@ -44,7 +44,7 @@ def decode(stream: IO[bytes], name: str) -> Iterator[str]:
     """The stream's text in chunks. UTF-8, UTF-16, UTF-32 and Windows-1252 are read, and any other is refused."""
     chunk = stream.read(CHUNK)
     declared = _wide_or_marked(chunk)
-    if declared is None and _is_binary(chunk):
+    if _is_binary(chunk, declared):
         raise NotText(f"{name}: not a text file. Export it as text, JSON Lines, CSV or Parquet.")
     decoder = codecs.getincrementaldecoder(declared or "utf-8")()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
@@ -77,8 +77,9 @@ def _wide_or_marked(head: bytes) -> str | None:
     return None
 
 
-def _is_binary(head: bytes) -> bool:
-    return head.startswith((b"%PDF-", b"PK\x03\x04")) or len(_CONTROL.findall(head[:4096])) > 2 + len(head[:4096]) / 50
+def _is_binary(head: bytes, encoding: str | None) -> bool:
+    text = head[:4096].decode(encoding or "latin-1", "ignore")
+    return head.startswith((b"%PDF-", b"PK\x03\x04")) or len(_CONTROL.findall(text)) > 2 + len(text) / 50
 
 
 def _is_windows_1252(content: bytes) -> bool:

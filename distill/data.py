@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from filelock import FileLock
@@ -22,14 +22,19 @@ from linconvert.distill.data_sources import Source, Tally, parse_source, read_so
 from linconvert.distill.data_split import Part, Trained, hold_out, separate, write_training
 from linconvert.distill.data_summary import describe
 from linconvert.distill.data_tokens import Encoder, TokenFile, Tokens
+from linconvert.distill.read_rows import NoTextField
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-__all__ = ["Corpus", "TextWriter", "check_sources", "open_corpus", "open_evaluation"]
+__all__ = ["Corpus", "Purpose", "TextWriter", "check_sources", "open_corpus", "open_evaluation"]
 
-TextWriter = Callable[[int, int], Sequence[Path]]
-"""(tokens, length of a text) -> files of the teacher's own text, which may hold fewer tokens."""
+Purpose = Literal["training", "evaluation"]
+TextWriter = Callable[[int, int, Purpose], Sequence[Path]]
+"""(tokens, length of a text, purpose) -> files of the teacher's own text, which may hold fewer tokens.
+
+Each purpose has its own texts: a downloaded model has no record of those that it trained on.
+"""
 
 HELD_OUT_TOKENS = 2**17
 EVALUATION_TOKENS = 2**21
@@ -43,6 +48,7 @@ _EXTRA_HUB_CHARACTERS = 2**23
 # A small budget would be a handful of documents. Rows then picks its slices from this many times more.
 _VARIETY, _VARIETY_TOKENS = 8, 400_000
 _PROBE_CHARACTERS = 2**18
+_NONE_TO_SPARE = "The data is too short, or repeats itself too much, to hold any out"
 
 
 def check_sources(recipe: Recipe) -> None:
@@ -99,7 +105,7 @@ def open_evaluation(
     manifests = list(root.glob(f"[!.]*/{MANIFEST}")) if root and not recipe.data else []
     if manifests:
         return Corpus.load(max(manifests, key=lambda path: path.stat().st_mtime_ns).parent)
-    parts = _parts(recipe) if recipe.data else [_teacher_part(write_text, HELD_OUT_TOKENS, length)]
+    parts = _parts(recipe) if recipe.data else [_teacher_part(write_text, HELD_OUT_TOKENS, length, "evaluation")]
     evaluation, summary = _unseen(parts, encoder, tokens, Trained(root))
     if len(evaluation) < LEAST_TOKENS:
         raise UserError("The model was trained on all of this text. Pass other text with --data.")
@@ -113,7 +119,7 @@ def _parts(recipe: Recipe) -> list[Part]:
     for number, source in enumerate(map(parse_source, recipe.data)):
         try:
             parts.append(_probed(Part(number, source, recipe.text_field)))
-        except UserError as error:
+        except NoTextField as error:
             if recipe.text_field is None or len(recipe.data) == 1:
                 raise
             refusals.append(error)
@@ -133,10 +139,10 @@ def _probed(part: Part) -> Part:
     return replace(part, sample=texts[0].strip())
 
 
-def _teacher_part(write_text: TextWriter | None, tokens: int, length: int) -> Part:
+def _teacher_part(write_text: TextWriter | None, tokens: int, length: int, purpose: Purpose) -> Part:
     if write_text is None:
         raise UserError("There is no text to use. Pass some with --data.")
-    return _probed(Part(0, Source("The teacher's own text", tuple(write_text(tokens, length))), None))
+    return _probed(Part(0, Source("The teacher's own text", tuple(write_text(tokens, length, purpose))), None))
 
 
 def _request_key(recipe: Recipe, encoder: Encoder, tokens: int, length: int) -> str:
@@ -163,7 +169,7 @@ def _build(
     recipe: Recipe, encoder: Encoder, tokens: int, length: int, write_text: TextWriter | None, folder: Path
 ) -> None:
     trained = Trained(folder.parent)
-    parts = _parts(recipe) if recipe.data else [_teacher_part(write_text, tokens, length)]
+    parts = _parts(recipe) if recipe.data else [_teacher_part(write_text, tokens, length, "training")]
     wanted = max(tokens, min(_VARIETY * tokens, _VARIETY_TOKENS))
     held, files = [], []
     with open_pool(folder) as pool:
@@ -178,12 +184,13 @@ def _build(
     ]
     if len(evaluation) >= max(LEAST_TOKENS, min(length, len(held)) / 4):
         summary.append(_held_out_line(len(evaluation), len(held)))
-    elif write_text is not None and recipe.data:
+    elif write_text is not None:
         trained.files += files
-        evaluation, _ = _unseen([_teacher_part(write_text, 4 * length, length)], encoder, HELD_OUT_TOKENS, trained)
-        summary.append("The data repeats itself too much to hold any out, so evaluation uses the teacher's own text.")
+        own = _teacher_part(write_text, 4 * length, length, "evaluation")
+        evaluation, _ = _unseen([own], encoder, HELD_OUT_TOKENS, trained)
+        summary.append(f"{_NONE_TO_SPARE}, so evaluation uses the teacher's own text.")
     else:
-        raise UserError("The data repeats itself too much to hold any out for evaluation. Pass more varied --data.")
+        raise UserError(f"{_NONE_TO_SPARE}. Pass more with --data.")
     _save(folder, evaluation, files, [part.share for part in parts], encoder, summary)
 
 

@@ -56,7 +56,7 @@ class Tally:
     fields: Counter[str] = field(default_factory=Counter)
     skipped: Counter[str] = field(default_factory=Counter)
     first_skipped: dict[str, str] = field(default_factory=dict)
-    strays: list[str] = field(default_factory=list)
+    strays: list[UserError] = field(default_factory=list)
 
     def skip(self, reason: str, where: str) -> None:
         self.skipped[reason] += 1
@@ -109,10 +109,10 @@ def read_source(
         except (NotText, NoTextField) as error:
             if not source.gathered or tally.rows > rows:
                 raise
-            tally.strays.append(str(error))
+            tally.strays.append(type(error)(str(error)))  # Without its traceback, which holds the rows.
     if not tally.characters:
-        causes = [cause for cause in tally.strays if "--text-field" in cause] or tally.strays
-        raise UserError(causes[0] if causes else f"--data {source.name}: there is no text in it.")
+        fieldless = (stray for stray in tally.strays if isinstance(stray, NoTextField))
+        raise next(fieldless, UserError(f"--data {source.name}: there is no text in it."))
 
 
 def _files_under(path: Path) -> Iterator[Path]:

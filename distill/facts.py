@@ -92,9 +92,18 @@ class Planter:
             texts += [before + fact.statement + after, lead, answered, answered + query.tail]
         encoded = self.encoder.encode(texts)
         return [
-            _Planted(statement, whole, range(_shared_prefix(lead, whole), min(len(answered), len(whole))))
+            _Planted(statement, whole, range(_shared_prefix(lead, whole), self._reach(answered, whole)))
             for statement, lead, answered, whole in zip(*(encoded[start::4] for start in range(4)), strict=True)
         ]
+
+    def _reach(self, beginning: list[int], whole: list[int]) -> int:
+        """How many tokens of `whole` cover the text of `beginning`, whose last ones may have merged with the rest."""
+        count = _shared_prefix(beginning, whole)
+        if count < len(beginning):
+            size = len(self.encoder.decode(beginning))
+            while count < len(whole) and len(self.encoder.decode(whole[:count])) < size:
+                count += 1
+        return count
 
     def _assemble(
         self, text: list[int], planted: list[_Planted], form: ChatForm | None, chance: Random

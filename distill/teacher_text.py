@@ -20,13 +20,12 @@ from linconvert.convert.folder import write_text
 from linconvert.convert.load import free_memory, load_teacher
 from linconvert.convert.terminal import say, short_count
 from linconvert.distill import teacher_prompts
-from linconvert.distill.data import TextWriter
+from linconvert.distill.data import Purpose, TextWriter
 from linconvert.distill.data_tokens import Encoder
 from linconvert.distill.progress import Progress
 from linconvert.distill.teacher_sampling import FREE, sample
 
 FORMAT = 1
-LONGEST = 2048
 MOST_TOKENS = 2**21
 ADVICE = (
     "Real text gives a better model than the teacher's own. "
@@ -62,10 +61,12 @@ class _Writer:
     device: torch.device
     dtype: torch.dtype
 
-    def __call__(self, tokens: int, length: int) -> list[Path]:
-        length = min(length, LONGEST, make_spec(self.teacher.config, "gated").context)
+    def __call__(self, tokens: int, length: int, purpose: Purpose) -> list[Path]:
+        length = min(
+            length, 2048 if self.device.type == "cuda" else 1024, make_spec(self.teacher.config, "gated").context
+        )
         key = hashlib.sha256(repr((FORMAT, self.teacher.fingerprint, self.encoder.fingerprint)).encode())
-        folder = cache_folder() / "teacher-text" / f"{key.hexdigest()[:16]}-seed{self.seed}-length{length}"
+        folder = cache_folder() / "teacher-text" / f"{key.hexdigest()[:16]}-{purpose}-seed{self.seed}-length{length}"
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -73,26 +74,27 @@ class _Writer:
         # A tenth of the text will be held out.
         wanted, batch = max(math.ceil(tokens / 0.9 / length), _LEAST_TEXTS), self._batch_size(length)
         with FileLock(folder / ".lock"):
-            missing = min(wanted, self._most_texts(length, batch)) - sum(map(_texts_in, _saved(folder)))
+            missing = min(wanted, self._most_texts(length, batch, purpose)) - sum(map(_texts_in, _saved(folder)))
             if missing > 0:
                 say(f"The teacher writes {short_count(missing * length)} tokens of text, kept for reuse in {folder}.")
-                self._write(folder, missing, length, batch)
+                self._write(folder, purpose, missing, length, batch)
                 _release_memory(self.device)
             else:
                 say(f"Reusing the teacher's own text from {folder}.")
-        say(ADVICE)
+        if purpose == "training":
+            say(ADVICE)
         files: list[Path] = []
         for path in _saved(folder):
             if sum(map(_texts_in, files)) < wanted:
                 files.append(path)
         return files
 
-    def _most_texts(self, length: int, batch: int) -> int:
+    def _most_texts(self, length: int, batch: int, purpose: Purpose) -> int:
         if self.device.type in _WORK:
             texts = round(min(_WORK[self.device.type] / self.teacher.parameters, MOST_TOKENS) / length)
         else:
             texts = min(MOST_TOKENS // length, _MOST_BATCHES * batch)
-        return max(texts, _LEAST_TEXTS)
+        return max(texts if purpose == "training" else texts // 4, _LEAST_TEXTS)
 
     def _batch_size(self, length: int) -> int:
         spec = make_spec(self.teacher.config, "gated")
@@ -105,13 +107,13 @@ class _Writer:
             room = _CARD_SHARE * (free - weights if weights <= 0.8 * free else free / 2)
         return max(1, int(room // (cache + logits)))
 
-    def _write(self, folder: Path, texts: int, length: int, batch: int) -> None:
+    def _write(self, folder: Path, purpose: Purpose, texts: int, length: int, batch: int) -> None:
         """In batches of equal size, each saved as soon as it is written."""
         model, done = load_teacher(self.teacher, self.device, self.dtype), 0
         with Progress("teacher's text", texts * length) as progress:
             for left in range(math.ceil(texts / batch), 0, -1):
                 number, size = len(_saved(folder)), math.ceil((texts - done) / left)
-                written = self._batch(model, Random(f"{self.seed} batch {number}"), size, length, progress)
+                written = self._batch(model, Random(f"{self.seed} {purpose} {number}"), size, length, progress)
                 lines = (json.dumps({"text": self.encoder.decode(ids, special=True)}) + "\n" for ids in written)
                 write_text(folder / f"{number:04}-{size}.jsonl", "".join(lines))
                 done += size

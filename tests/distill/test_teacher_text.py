@@ -1,0 +1,107 @@
+import json
+
+import pytest
+import torch
+
+from linconvert.convert.checkpoint import Checkpoint
+from linconvert.convert.recipe import Recipe
+from linconvert.distill import teacher_sampling, teacher_text
+from linconvert.distill.data import open_corpus
+from linconvert.distill.teacher_sampling import FREE, LOOP, sample
+from linconvert.distill.teacher_text import teacher_writer
+from support.numerics import DEVICE
+from support.tiny import FAMILIES, make_teacher, make_tokenizer, save_teacher
+
+CARD = torch.device(DEVICE)
+END = 2
+
+
+def sampled(model, scripts, length):
+    return sample(model, scripts, length, stops=[END], banned=[0, 1], vocabulary=259, seed=0, device=CARD)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_preallocated_cache_gives_the_teachers_own_logits(family):
+    model = make_teacher(family, 0).eval().to(CARD)
+    model.set_attn_implementation("eager")
+    steps = []
+    with model.register_forward_hook(lambda _, __, output: steps.append(output.logits.clone())):
+        tokens = sampled(model, [[5, FREE], [6, 7, 8, FREE]], 40)
+    with torch.no_grad():
+        expected = model(tokens[:, :-1].to(CARD)).logits
+    torch.testing.assert_close(torch.cat(steps, 1), expected, atol=2e-4, rtol=1e-3)
+    assert tokens[1, :3].tolist() == [6, 7, 8]
+
+
+def with_odds(odds):
+    """A teacher that ignores its input."""
+    model, logits = make_teacher("llama", 0).eval().to(CARD), torch.full((259,), -50.0, device=CARD)
+    logits[list(odds)] = torch.tensor(list(odds.values()), device=CARD).log()
+    model.lm_head.register_forward_hook(lambda _, __, output: logits.expand(*output.shape[:2], -1))
+    return model
+
+
+def test_tokens_follow_the_teachers_odds_without_the_tail_and_the_banned():
+    odds = {10: 0.6, 20: 0.3, 258: 0.1, 30: 0.6 * teacher_sampling.MIN_P / 2, 1: 5.0, END: 5.0}
+    tokens = sampled(with_odds(odds), [[5, FREE]] * 1000, 6)[:, 1:].flatten()
+    assert tokens.unique().tolist() == [10, 20, 258]
+    assert (tokens.bincount()[[10, 20, 258]] / len(tokens)).tolist() == pytest.approx([0.6, 0.3, 0.1], abs=0.03)
+
+
+def test_a_turn_ends_when_the_teacher_says_so_but_the_last_never():
+    script = [5, FREE, END, 6, 7, FREE, END, 8, FREE]
+    tokens = sampled(with_odds({END: 1.0, 10: 1e-4}), [script, [9, FREE]], 9)
+    assert tokens.tolist() == [[5, END, 6, 7, END, 8, 10, 10, 10], [9] + [10] * 8]
+
+
+def test_a_text_cannot_loop():
+    (tokens,) = sampled(with_odds({10: 1.0, 11: 1e-4, 12: 1e-8}), [[5, FREE]], 100).tolist()
+    runs = [tuple(tokens[i : i + LOOP + 1]) for i in range(len(tokens) - LOOP)]
+    assert len(set(runs)) == len(runs)
+    assert tokens.count(10) > 70
+
+
+@pytest.fixture
+def writer(tmp_path, monkeypatch):
+    monkeypatch.setenv("LINCONVERT_CACHE", str(tmp_path / "cache"))
+
+    def writer(weights=0, seed=0):
+        teacher = Checkpoint(save_teacher("llama", tmp_path / f"teacher{weights}", seed=weights))
+        write = teacher_writer(
+            teacher, make_tokenizer(), seed, CARD, torch.bfloat16 if DEVICE == "cuda" else torch.float32
+        )
+        return lambda tokens, length, purpose="training": write(tokens, length, purpose)
+
+    return writer
+
+
+def test_text_is_written_once_for_a_teacher_and_seed_and_added_to(writer, monkeypatch):
+    first = writer()(200, 32)
+    with monkeypatch.context() as patch:
+        patch.delattr(teacher_text, "load_teacher")
+        assert writer()(200, 32) == first
+    more = writer()(600, 32)
+    assert (len(more), more[:1]) == (2, first)
+    assert writer()(200, 32) == first
+    others = more[1:], writer(seed=1)(200, 32), writer(1)(200, 32), writer()(200, 32, "evaluation")
+    assert len({files[0].read_text() for files in (first, *others)}) == 5
+
+
+def test_an_interrupted_writer_keeps_its_batches_and_ends_with_the_same_text(writer, monkeypatch):
+    monkeypatch.setattr(teacher_text._Writer, "_batch_size", lambda *_: 3)
+    unbroken = writer()(200, 32)
+    texts = [path.read_text() for path in unbroken]
+    assert len(texts) == 3
+    for path in unbroken[1:]:
+        path.unlink()
+    assert [path.read_text() for path in writer()(200, 32)] == texts
+
+
+def test_without_data_the_corpus_is_the_teachers_text_and_the_run_says_so(writer, tmp_path, capsys):
+    write_text = writer()
+    corpus = open_corpus(Recipe(), make_tokenizer(), tmp_path / "work", 1500, write_text, length=256)
+    assert corpus.size > 1500
+    assert "--data" in capsys.readouterr().err
+    texts = [json.loads(line)["text"] for line in write_text(1500, 256)[0].read_text().splitlines()]
+    assert len({text[:24] for text in texts[::2]}) == 4
+    assert sum(text.startswith("<|start|>user\n") and "<|start|>assistant\n" in text for text in texts) >= 3
