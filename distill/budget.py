@@ -1,5 +1,6 @@
 """How much memory a run may use, and estimates of what it needs, from the teacher's config alone."""
 
+import gc
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -61,6 +62,13 @@ def impose_cap(device: torch.device, max_memory: str | None) -> None:
         fraction = parse_bytes(max_memory, "--max-memory") / torch.cuda.mem_get_info(device)[1]
         current = torch.cuda.get_per_process_memory_fraction(device)
         torch.cuda.set_per_process_memory_fraction(min(fraction, current), device)
+
+
+def release_memory() -> None:
+    """Free what only reference cycles keep alive, and hand the card's unused memory back."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 def capacity(device: torch.device, max_memory: str | None, neighbours: int = 1) -> int:

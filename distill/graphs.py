@@ -1,5 +1,6 @@
 """Replays a micro-batch's forward and backward passes as one CUDA graph. A small model is otherwise launch-bound."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -47,6 +48,8 @@ class Graphs:
         return losses
 
     def _capture(self, static: StepRows) -> None:
+        # An older graph that the collector happened to destroy meanwhile would spoil the capture.
+        gc.collect()
         graph = torch.cuda.CUDAGraph()
         try:
             with torch.cuda.graph(graph, pool=self._pool, stream=self._stream), _refusing_syncs():

@@ -15,6 +15,7 @@ from torch import Tensor
 from linconvert.convert.errors import UserError
 from linconvert.convert.terminal import say, warn
 from linconvert.distill import resume
+from linconvert.distill.budget import release_memory
 from linconvert.distill.end_to_end import EndToEnd
 from linconvert.distill.job import Job, Trainer
 from linconvert.distill.layerwise import Layerwise
@@ -43,6 +44,8 @@ class Loop:
                     self._run_stage()
                 self._save({}, stage=self.position.stage + 1, step=0)
                 self._stop_if(self._signal)
+                if self.job.student.device.type == "cuda" or self.job.plan.streamed:
+                    release_memory()  # The stage's graphs, or its buffer.
 
     def _run_stage(self) -> None:
         schedule, start = self.position.schedule, self.position.step

@@ -24,7 +24,7 @@ from linconvert.linattn.spec import Spec
 Placement = Literal["resident", "sharded", "streamed"]
 
 # Graphs keep a pool of their own beside the memory of the eager pass that precedes each capture.
-_GRAPH_COST = 3
+_GRAPH_COST = 2
 _ROOMY = 0.85
 
 

@@ -1,11 +1,8 @@
 """`linconvert distill`: plan, train, export and report, from wherever an earlier attempt stopped."""
 
-import gc
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
-
-import torch
 
 from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.commit import writing
@@ -26,7 +23,7 @@ from linconvert.convert.recipe import Recipe
 from linconvert.convert.terminal import say, short_count
 from linconvert.distill import resume
 from linconvert.distill.batches import Batches
-from linconvert.distill.budget import capacity, impose_cap
+from linconvert.distill.budget import capacity, impose_cap, release_memory
 from linconvert.distill.data import Corpus, check_sources, open_corpus
 from linconvert.distill.data_sources import parse_source
 from linconvert.distill.evaluate import evaluate
@@ -67,7 +64,7 @@ def distill(folder: Path, recipe: Recipe, teacher: str | None = None, *, report:
         export(folder, run.teacher, student.spec, student.mixers(), student.adapters(), recipe.max_shard_size)
         del run, student
         if report:
-            _release_memory()
+            release_memory()
             print_report(evaluate(folder, recipe, teacher=teacher or recipe.teacher, corpus=corpus, quick=True))
         resume.record_finish(folder, history)
 
@@ -153,9 +150,3 @@ def _begin(folder: Path, recipe: Recipe, position: Position, resumed: bool, hard
         say(f"This run began on {position.hardware}, and goes on with the same steps on {hardware}.")
     save_recipe(folder, recipe, [name for name in recipe.data if parse_source(name).hub is not None])
     mark_finished(folder, False)
-
-
-def _release_memory() -> None:
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()

@@ -1,6 +1,5 @@
 """Computes a step's gradients in micro-batches, and makes them smaller when memory runs out."""
 
-import gc
 from collections.abc import Callable
 from functools import partial
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from linconvert.distill.batches import StepRows
-from linconvert.distill.budget import Fit, Relief
+from linconvert.distill.budget import Fit, Relief, release_memory
 from linconvert.distill.graphs import Graphs
 
 Compute = Callable[[StepRows, Relief], Tensor]
@@ -38,8 +37,7 @@ class Stepper:
                 if not self._retreat(length):
                     raise
             # Only out here has the traceback let go of the failed attempt's tensors.
-            gc.collect()
-            torch.cuda.empty_cache()
+            release_memory()
 
     def _run(self, rows: StepRows, length: int) -> Tensor:
         fit = self._fits[length]

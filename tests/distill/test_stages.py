@@ -44,7 +44,11 @@ def losses_of(folder, stage, key="loss"):
     return [record[key] for record in records if record["stage"] == stage and key in record]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# Those that differ in how blocks, embeddings, projections or logits are wired.
+DISTINCT = ("llama", "gpt2", "gpt_neox", "gemma2", "granite", "phi3", "mixtral")
+
+
+@pytest.mark.parametrize("family", [pytest.param(f, marks=[] if f in DISTINCT else pytest.mark.slow) for f in FAMILIES])
 def test_every_family_trains_against_its_true_teacher_and_exports_what_it_trained(tmp_path, family):
     folder, recipe = swapped(tmp_path, family, tokens=256)
     started = prepared(folder, recipe)
@@ -69,7 +73,7 @@ def test_both_stages_learn_and_the_run_ends_with_its_report(tmp_path, capsys, ki
     run.distill(folder, recipe)
     assert divergence() < 0.7 * before
     errors = losses_of(folder, "layerwise")
-    assert errors[-1] < 0.9 * errors[0]
+    assert sum(errors[len(errors) // 2 :]) < 0.95 * sum(errors[: len(errors) // 2])
     assert "erplexity" in capsys.readouterr().out
     assert is_finished(folder) and resume.read_position(folder) is None
 

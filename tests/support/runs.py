@@ -11,15 +11,21 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
+from torch.distributed.tensor import DTensor
 
+from linconvert.convert.errors import UserError
 from linconvert.convert.load import pick_device
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.swap import swap
-from linconvert.distill import run
+from linconvert.distill import end_to_end, run
 from linconvert.distill.parallel import Processes
+from linconvert.distill.rows import Rows
 from support.tiny import SHAPE, save_teacher
+
+LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 def write_text(path, seed=0):
@@ -92,8 +98,7 @@ def exit_code(process, seconds=180):
     return process.exitcode
 
 
-def distill_alone(folder, recipe, environment=None):
-    os.environ.update(environment or {})
+def distill_alone(folder, recipe):
     torch.set_num_threads(1)
     run.distill(folder, recipe, report=False)
 
@@ -120,3 +125,27 @@ def distill_until(folder, recipe, disaster, event, delay, count_file=None):
     distill_alone(folder, recipe)
     if count_file:
         count_file.write_text(str(seen))
+
+
+def expect_refusal(folder, recipe):
+    with pytest.raises(UserError, match="in use by another"):
+        run.distill(folder, recipe)
+
+
+def one_of_two(folder, recipe, rank, port, sharded):
+    os.environ.update(LOOPBACK, MASTER_PORT=port, WORLD_SIZE="2", RANK=str(rank), LOCAL_RANK=str(rank))
+    torch.set_num_threads(1)
+    read, shards, batch, finish = set(), set(), Rows.batch, end_to_end.EndToEnd.finish
+
+    def reading(self, step, length, count, rows):
+        read.add((count, rows))
+        return batch(self, step, length, count, rows)
+
+    def finishing(self):
+        shards.update(isinstance(block.mlp.up_proj.weight, DTensor) for block in self.student.blocks)
+        finish(self)
+
+    Rows.batch, end_to_end.EndToEnd.finish = reading, finishing
+    run.distill(folder, recipe, report=False)
+    assert read == {(4, range(2 * rank, 2 * rank + 2)), (2, range(rank, rank + 1))}
+    assert shards == {sharded}

@@ -1,0 +1,143 @@
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import LlamaConfig
+
+from linconvert.convert.errors import UserError
+from linconvert.convert.families import make_spec
+from linconvert.convert.recipe import Recipe
+from linconvert.distill import budget, plan
+from linconvert.distill.budget import Relief, parse_bytes
+from linconvert.distill.resume import History
+from linconvert.distill.schedule import Stage, step_shapes
+from support.tiny import SHAPE, teacher_config
+
+LLAMA_3_8B = LlamaConfig(
+    vocab_size=128256, intermediate_size=14336, num_key_value_heads=8, max_position_embeddings=8192, dtype="bfloat16"
+)
+SPEC = make_spec(LLAMA_3_8B)
+
+
+@pytest.fixture
+def on_a_card(monkeypatch):
+    """Plans Llama-3-8B for a card of so many GB."""
+    for module in (budget, plan):
+        monkeypatch.setattr(module, "use_triton", lambda *_: True)
+
+    def make(gigabytes, processes=1, history=None, **settings):
+        monkeypatch.setenv("WORLD_SIZE", str(processes))
+        recipe, room = Recipe(dtype="bfloat16", **settings), gigabytes * 10**9
+        return plan.make_plan(recipe, LLAMA_3_8B, SPEC, torch.device("cuda"), room, history or History())
+
+    return make
+
+
+def names(made):
+    return [stage.name for stage in made.schedule.stages]
+
+
+def test_a_large_card_holds_everything(on_a_card):
+    made = on_a_card(80, keep=0.1)
+    assert names(made) == ["layerwise", "selection", "end to end"] and not made.streamed and made.whole == "resident"
+    assert [stage.first for stage in made.schedule.stages] == [0, 342, 422]
+    assert made.schedule.tokens(342) == pytest.approx(1.6e6, rel=0.01)
+    assert made.footprint.parameters == 8_030_261_248
+
+
+def test_24_gb_runs_both_stages_with_checkpointing(on_a_card):
+    made = on_a_card(24)
+    assert names(made) == ["layerwise", "end to end"] and made.whole == "resident"
+    assert made.whole_fit(2, 2048).relief >= Relief.RECOMPUTE
+    assert all(made.peak(stage) < 24e9 for stage in made.schedule.stages)
+
+
+def test_12_gb_streams_and_says_that_it_does_without_the_second_stage(on_a_card):
+    made = on_a_card(12)
+    assert names(made) == ["layerwise"] and made.streamed and made.schedule.total_tokens >= 4e6
+    assert "does without it" in made.describe()[-1]
+    stage = made.schedule.stages[0]
+    assert made.peak(stage) < 12e9 and made.buffer_tokens(stage) * 4096 * 2 <= 4e9
+
+
+def test_several_small_cards_shard_the_model(on_a_card):
+    made = on_a_card(12, processes=8)
+    assert names(made) == ["layerwise", "end to end"] and made.whole == "sharded"
+    assert {rows for rows, _ in made.schedule.shapes} == {8}
+
+
+def test_a_resumed_run_must_be_shared_evenly(on_a_card, monkeypatch):
+    schedule = on_a_card(80, processes=2).schedule
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with pytest.raises(UserError, match="2 rows, which 3 processes cannot share"):
+        plan.make_plan(Recipe(), LLAMA_3_8B, SPEC, torch.device("cpu"), 10**12, History(), schedule)
+
+
+@pytest.mark.parametrize(
+    ("device", "context", "settings", "lengths"),
+    [
+        ("cuda", 131072, {}, [2048, 4096, 2048, 8192, 2048, 4096, 2048]),
+        ("cuda", 4096, {}, [2048, 4096, 2048]),
+        ("cuda", 1024, {}, [1024]),
+        ("cuda", 8192, {"seq_len": 3000}, [3000]),
+        ("cuda", 8192, {"lengths": (512, 1024)}, [512, 1024]),
+        ("cpu", 8192, {}, [1024]),
+    ],
+)
+def test_lengths_are_mixed_up_to_the_teachers_context(device, context, settings, lengths):
+    shapes = step_shapes(Recipe(**settings), replace(SPEC, context=context), device, 1)
+    assert [length for _, length in shapes] == lengths
+
+
+def test_rows_outgrow_a_large_window():
+    assert step_shapes(Recipe(), replace(SPEC, window=2048), "cpu", 1) == ((1, 4096),)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"seq_len": 1024}, "reads at most 512 tokens.*--seq-len"),
+        ({"lengths": (16, 64)}, "nothing to learn"),
+        ({"keep": 0.9}, "would keep all 4 KV heads"),
+        ({"max_memory": "24"}, "--max-memory.*such as 24GB"),
+        ({"activation_memory": "lots"}, "--activation-memory"),
+        ({"placement": "sharded"}, "needs several processes"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_from_the_config(settings, message):
+    config = teacher_config("llama")
+    with pytest.raises(UserError, match=message):
+        plan.check_plan(Recipe(device="cpu", **settings), config, make_spec(config, **SHAPE | {"window": 16}))
+
+
+def test_whole_kept_layers_are_outside_the_share_and_chosen_heads_inside_it():
+    spec = make_spec(LLAMA_3_8B, keep_layers=(0, 1))
+    assert plan.heads_to_choose(Recipe(keep=0.1, keep_layers=(0, 1)), spec) == 24
+    assert plan.heads_to_choose(Recipe(keep=0.1, keep_layers=(0, 1)), spec.keeping({5: (1, 2)})) == 22
+
+
+def test_the_rate_warms_up_holds_and_falls():
+    rates = [Stage("layerwise", 0, 100).rate(step) for step in (0, 4, 50, 75, 99)]
+    assert rates == pytest.approx([0.2, 1, 1, 0.5, 0.02])
+
+
+def test_sizes():
+    assert [parse_bytes(text, "") for text in ("24GB", "24g", " 1.5 GiB")] == [24e9, 24e9, 1.5 * 2**30]
+
+
+def test_a_dry_run_needs_only_the_config_and_writes_nothing(tmp_path, capsys):
+    plan.print_plan(Recipe(device="cpu"), LLAMA_3_8B, SPEC, tmp_path / "out")
+    printed = capsys.readouterr().out
+    for part in ("Parameters: 8B", "at 131,072 tokens: 17.2 GB -> ", "Disk: 16.3 GB", "layerwise: 47 steps"):
+        assert part in printed
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_the_scale_benchmark_runs_on_tiny_shapes(tmp_path):
+    script = Path(__file__).parents[2] / "benchmarks/scale.py"
+    command = [sys.executable, script, "--tiny", "--work", tmp_path, "resident", "24gb"]
+    assert "completed export and report" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
