@@ -21,6 +21,7 @@ from linconvert.convert.source import Source
 
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
+_POINTER = b"version https://git-lfs"
 # In the order in which transformers looks for them.
 _ENTRIES = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 
@@ -92,9 +93,12 @@ class Shard:
     def _errors(self) -> Iterator[None]:
         try:
             yield
-        except pickle.UnpicklingError as error:
-            raise UserError(f"{self.path} is not a pickle of weights alone, so it was not loaded.") from error
-        except (SafetensorError, EOFError, RuntimeError, IndexError, TypeError) as error:
+        except (pickle.UnpicklingError, SafetensorError, EOFError, RuntimeError, IndexError, TypeError) as error:
+            with self.path.open("rb") as file:
+                if file.read(len(_POINTER)) == _POINTER:
+                    raise UserError(f"{self.path} is a Git LFS pointer, not weights. Run `git lfs pull`.") from error
+            if isinstance(error, pickle.UnpicklingError):
+                raise UserError(f"{self.path} is not a pickle of weights alone, so it was not loaded.") from error
             raise UserError(f"{self.path} is damaged or incomplete ({error}). Download it again.") from error
 
 

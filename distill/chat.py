@@ -39,7 +39,8 @@ class Conversation:
         ids = self._encode(prompt)
         # A template may rewrite earlier turns, and a state cannot be wound back, so then it starts again.
         continues = len(ids) > len(self.cached) and ids[: len(self.cached)] == self.cached
-        inputs = torch.tensor([ids], device=self.model.device)
+        # Offloaded weights stand on the meta device, and their hooks fetch the input from wherever it is.
+        inputs = torch.tensor([ids], device="cpu" if self.model.device.type == "meta" else self.model.device)
         result = self.model.generate(
             inputs,
             attention_mask=torch.ones_like(inputs),
