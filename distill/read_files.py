@@ -46,7 +46,7 @@ def read_file(path: Path, text_field: str | None) -> Iterator[Row]:
             with _decompressed(raw, magic) as stream:
                 yield from _read_text_format(decode(stream, str(path)), str(path), suffix, text_field)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        cause = getattr(error, "strerror", None) or f"damaged or cut short: {error}"
+        cause = getattr(error, "strerror", None) or "damaged or cut short: " + " ".join(str(error).split())
         raise UserError(f"{path}: cannot be read ({cause}).") from None
 
 

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from linconvert.convert.errors import UserError
+from linconvert.convert.terminal import plain
 
 MAX_ROW = 2**26
 """Characters in one row."""
@@ -93,10 +94,12 @@ def is_message(value: object) -> bool:
 
 
 def no_field(names: Iterable[object], text_field: str | None, guess: object = None) -> Malformed:
-    listed = [str(name)[:40] for name in names][:12]
+    listed = [plain(name, limit=40) for name in names][:12]
     wanted = f'"{text_field}"' if text_field else '"text" or "messages"'
     found = ", ".join(f'"{name}"' for name in listed) or "none"
-    return Malformed(f"no {wanted} field", f" (found {found}). Pass --text-field {str(guess or 'NAME')[:40]}", True)
+    return Malformed(
+        f"no {wanted} field", f" (found {found}). Pass --text-field {plain(guess or 'NAME', limit=40)}", True
+    )
 
 
 def to_document(value: object, text_field: str | None) -> Document:

@@ -1,5 +1,6 @@
 import json
-from dataclasses import replace
+from dataclasses import fields, replace
+from pathlib import Path
 
 import pytest
 
@@ -66,6 +67,7 @@ def test_text_is_not_taken_for_a_number_or_a_truth(tmp_path):
         ("shape:\n  window: 3", "line 1: a recipe has no sections"),
         ("novelty: 1\nformat: 2", "line 2: this recipe has format 2"),
         ("window: [1", "line 1: not valid YAML"),
+        ('out: "C:\\U99999999"', "not valid YAML"),
         ("window=3", "line 1: a recipe is made of lines"),
         ("", "empty"),
         ("data: " + "[" * 5000, "nested more than 8 deep"),
@@ -110,3 +112,8 @@ def test_outside_text_stays_text_in_the_terminal(capsys):
     say("[bold]a[/x] :smile: \x1b[2J\u202e\nb")
     assert capsys.readouterr() == ("", "[bold]a[/x] :smile: \\x1b[2J\\u202e\nb\n")
     assert plain("one\ntwo three", limit=7) == "one\\ntwo..."
+
+
+def test_every_key_is_documented():
+    page = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
+    assert [field.name for field in fields(Recipe) if f"`{field.name}`" not in page] == []

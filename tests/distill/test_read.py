@@ -162,6 +162,7 @@ def test_a_long_text_comes_in_pieces_that_join_up(tmp_path):
             r'notes.jsonl, line 2: no "text" or "messages" field \(found "id", "body"\). Pass --text-field body\.$',
         ),
         ("a.jsonl", LINES + '{"text": "cut', r"line 4: not valid JSON \(unterminated string\)"),
+        ("a.jsonl", '{"a\\nb": 5}', r'found "a\\nb"'),
         ("a.jsonl", '{"text": 5}', "line 1: not text"),
         ("a.jsonl", '{"messages": ["a", {}]}', 'line 1: a message without "role"'),
         ("a.json", '[\n{"text": "a"}\n{"text": "b"}]', "line 3: not valid JSON"),
