@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .backend import use_triton
-from .gated_decode import step_torch, step_triton
+from .gated_decode import step
 from .gated_inputs import Inputs, Outputs
 from .gated_plan import SCHEDULES
 from .gated_torch import gated_torch
@@ -99,6 +99,7 @@ def gated_step(
     Row n updates `state[slots[n]]` [H, K, V] and `mass[slots[n]]` [H, K] in place; no two rows share a slot.
     A row with a negative slot touches nothing and gives 0. Where `positions` is 0, the slot's content is ignored.
     Returns o [N, Hout, V] and, with `mass`, the mass [N, Hout] in float32.
+    The kernel needs no host synchronisation, so it can be captured in a CUDA graph. The torch path reads the slots.
     """
     x, heads = _checked(Inputs(q, k, v, g, gk, gv, g_gamma, state, mass), ("rows",))
     shape = (*state.shape[:1], heads, q.shape[-1], v.shape[-1])
@@ -108,8 +109,7 @@ def gated_step(
     check_indices("positions", positions, q.shape[0], q)
     if mass is not None and gv is not None:
         raise ValueError("mass cannot be combined with gv: it has no value channels to decay")
-    step = step_triton if _use_triton(backend, x) else step_torch
-    return step(x, slots, positions, _scale(scale, q))
+    return step(x, slots, positions, _scale(scale, q), _use_triton(backend, x))
 
 
 def _attend(

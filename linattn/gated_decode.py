@@ -18,38 +18,15 @@ except ImportError:
     tl = None
 
 
-@torch.no_grad()
-def step_torch(x: Inputs, slots: Tensor, positions: Tensor | None, scale: float) -> tuple[Tensor, Tensor | None]:
-    assert x.state is not None
-    heads, dtype, slots = x.heads, x.state.dtype, slots.long()
-    live = slots >= 0
-    q = repeat_heads(x.q, heads.out).to(dtype).unflatten(1, (heads.state, -1)) * scale
-    k, v = (repeat_heads(tensor, heads.state).to(dtype) for tensor in (x.k, x.v))
-    a = x.key_decay(k.new_zeros(k.shape[:2])).exp()[..., None]
-    # Shapes cannot depend on the slots, so a skipped row repeats a live row's write, or with none rewrites slot 0.
-    rows = torch.where(live, torch.arange(len(slots), device=slots.device), live.int().argmax() if len(slots) else 0)
-    places = slots.clamp_min(0)[rows]
-
-    def advance(states: Tensor, kept: Tensor, values: Tensor) -> Tensor:
-        old = states.index_select(0, places)
-        past = old if positions is None else old.masked_fill((positions == 0).view(-1, 1, 1, 1), 0)
-        new = torch.addcmul(past * kept, k[..., None], values)
-        states.index_put_((places,), torch.where(live.any(), new.index_select(0, rows), old))
-        return (q @ new).flatten(1, 2).masked_fill(~live.view(-1, 1, 1), 0)
-
-    with torch.autocast(q.device.type, enabled=False):
-        o = advance(x.state, a if x.gv is None else a * x.gv.to(dtype).exp()[:, :, None], v[:, :, None])
-        mass = None if x.mass is None else advance(x.mass[..., None], a, v.new_ones(1)).squeeze(-1)
-    return o.to(x.q.dtype), mass
-
-
-def step_triton(x: Inputs, slots: Tensor, positions: Tensor | None, scale: float) -> tuple[Tensor, Tensor | None]:
+def step(
+    x: Inputs, slots: Tensor, positions: Tensor | None, scale: float, triton: bool
+) -> tuple[Tensor, Tensor | None]:
     assert x.state is not None
     o = x.v.new_empty(x.q.shape[0], x.heads.out, x.v.shape[-1])
-    mass = None if x.mass is None else o.new_empty(o.shape[:2], dtype=torch.float32)
-    launch = _step_operator if torch.compiler.is_compiling() else _gated_step
+    mass = None if x.mass is None else x.mass.new_empty(o.shape[:2])
+    advance = _step_operator if torch.compiler.is_compiling() else _gated_step
     with torch.no_grad():
-        launch(x.q, x.k, x.v, x.g, x.gk, x.gv, x.g_gamma, x.state, x.mass, o, mass, slots, positions, scale)
+        advance(x.q, x.k, x.v, x.g, x.gk, x.gv, x.g_gamma, x.state, x.mass, o, mass, slots, positions, scale, triton)
     return o, mass
 
 
@@ -68,22 +45,59 @@ def _gated_step(
     slots: Tensor,
     positions: Tensor | None,
     scale: float,
+    triton: bool,
 ) -> None:
-    for name, states in (("state", state), ("mass", mass_state)):
-        if states is not None and not states[:1].is_contiguous():
-            raise ValueError(f"{name} must be contiguous within each slot, but its strides are {states.stride()}")
-    slot_count, heads, key_size, value_size = state.shape
-    tile = min(padded(value_size), 4096 // padded(key_size))
-    read = [None if x is None else x.contiguous() for x in (q, k, v, g, gk, gv, g_gamma, slots, positions)]
-    strides = state.stride(0), 0 if mass_state is None else mass_state.stride(0)
-    sizes = q.shape[1], k.shape[1], v.shape[1], heads, o.shape[1], key_size, value_size, padded(key_size), tile
-    with torch.cuda.device_of(q):
-        _step_kernel[(len(q) * heads * cdiv(value_size, tile),)](
-            *read, state, mass_state, o, mass, scale, slot_count, *strides, *sizes
-        )
+    x = Inputs(q, k, v, g, gk, gv, g_gamma, state, mass_state)
+    (_step_triton if triton else _step_torch)(x, o, mass, slots, positions, scale)
 
 
 _step_operator = operator(mutates=("state", "mass_state", "o", "mass"))(_gated_step)
+
+
+def _step_torch(
+    x: Inputs, o: Tensor, mass: Tensor | None, slots: Tensor, positions: Tensor | None, scale: float
+) -> None:
+    """Row by row, so that no state is copied. With few rows the time goes into the number of torch calls."""
+    assert x.state is not None
+    rows, (_, heads, key_size, _), dtype = len(o), x.state.shape, x.state.dtype
+    q = repeat_heads(x.q, o.shape[1]).to(dtype).reshape(rows, heads, o.shape[1] // heads, key_size)
+    q = q if scale == 1 else q * scale
+    k, v = repeat_heads(x.k, heads).unsqueeze(-1), repeat_heads(x.v, heads).unsqueeze(-2)
+    a = x.key_decay(dtype).exp().unsqueeze(-1)
+    kept = a if x.gv is None else a * x.gv.to(dtype).exp().unsqueeze(-2)
+    seen = [1] * rows if positions is None else positions.tolist()
+    for row, slot in enumerate(slots.tolist()):
+        if slot < 0:
+            o[row] = 0
+            if mass is not None:
+                mass[row] = 0
+            continue
+        query, key, state = q[row], k[row], x.state[slot]
+        (state.mul_(kept[row]) if seen[row] else state.zero_()).addcmul_(key, v[row])
+        # With `out`, autocast leaves a product alone.
+        o[row] = torch.bmm(query, state, out=query.new_empty(0)).flatten(0, 1)
+        if mass is not None and x.mass is not None:
+            state = x.mass[slot].unsqueeze(-1)
+            (state.mul_(a[row]) if seen[row] else state.zero_()).add_(key)
+            torch.bmm(query, state, out=mass[row].view(heads, -1, 1))
+
+
+def _step_triton(
+    x: Inputs, o: Tensor, mass: Tensor | None, slots: Tensor, positions: Tensor | None, scale: float
+) -> None:
+    assert x.state is not None
+    for name, states in (("state", x.state), ("mass", x.mass)):
+        if states is not None and not states[:1].is_contiguous():
+            raise ValueError(f"{name} must be contiguous within each slot, but its strides are {states.stride()}")
+    slot_count, heads, key_size, value_size = x.state.shape
+    tile = min(padded(value_size), 4096 // padded(key_size))
+    read = [None if tensor is None else tensor.contiguous() for tensor in (*x[:7], slots, positions)]
+    strides = x.state.stride(0), 0 if x.mass is None else x.mass.stride(0)
+    sizes = *x.heads, heads, o.shape[1], key_size, value_size, padded(key_size), tile
+    with torch.cuda.device_of(o):
+        _step_kernel[(len(o) * heads * cdiv(value_size, tile),)](
+            *read, x.state, x.mass, o, mass, scale, slot_count, *strides, *sizes
+        )
 
 
 @kernel("slot_count")

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .ops_arguments import Heads, check_tensor
@@ -32,13 +33,12 @@ class Inputs(NamedTuple):
         check_tensor("gv", self.gv, (*shape, self.v.shape[-1]), f"{layout}, heads, V", q)
         check_tensor("g_gamma", self.g_gamma, (heads,), "heads", q)
 
-    def key_decay(self, zero: Tensor) -> Tensor:
-        """zero + g + g_gamma + gk, as [..., H, K] with gk and as [..., H, 1] without. `zero` is [..., H]."""
-        total = zero
-        for decay in (self.g, self.g_gamma):
-            if decay is not None:
-                total = total + decay.to(zero.dtype)
-        return total[..., None] if self.gk is None else total[..., None] + self.gk.to(zero.dtype)
+    def key_decay(self, dtype: torch.dtype) -> Tensor:
+        """g + g_gamma + gk, as [..., H, K] with gk and as [..., H, 1] without."""
+        total = self.q.new_zeros(*self.q.shape[:-2], self.heads.state, dtype=dtype) if self.g is None else self.g
+        total = total.to(dtype)
+        total = (total if self.g_gamma is None else total + self.g_gamma.to(dtype)).unsqueeze(-1)
+        return total if self.gk is None else total + self.gk.to(dtype)
 
 
 class Outputs(NamedTuple):

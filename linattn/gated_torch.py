@@ -29,7 +29,7 @@ def gated_torch(x: Inputs, cu_seqlens: Tensor | None, scale: float, with_mass: b
     if with_mass:
         v = pad(v, (0, 1), value=1.0)
         state = pad(state, (0, 1)) if x.mass is None else torch.cat([state, x.mass[..., None].to(dtype)], -1)
-    a = cut(x.key_decay(x.q.new_zeros(*x.q.shape[:2], heads.state, dtype=dtype)))
+    a = cut(x.key_decay(dtype))
     b = None if x.gv is None else cut(x.gv)
 
     with torch.autocast(x.q.device.type, enabled=False):

@@ -14,18 +14,25 @@ except ImportError:
 
 
 def _mend_interpreter() -> None:
-    """Triton 3.6's interpreter turns a loop's bound into an integer in a way that NumPy 2.4 refuses."""
+    """Works around two faults of Triton's interpreter. Compiled kernels have neither."""
     interpreter = import_module("triton.runtime.interpreter")
-    patch = interpreter._patch_lang_tensor
+    patch, splat = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_splat
 
+    # Triton 3.6 turns a loop's bound into an integer in a way that NumPy 2.4 refuses.
     def patch_index_too(tensor: Any, scope: Any) -> None:
         patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    interpreter._patch_lang_tensor = patch_index_too
+    # A comparison of scalars broadcasts as integers, which Triton 3.9 then refuses as a mask.
+    def splat_booleans_too(builder: Any, shape: Any, x: Any) -> Any:
+        return splat(builder, shape, interpreter.TensorHandle(x.data, tl.int1) if x.data.dtype == bool else x)
+
+    if triton.__version__.startswith("3.6"):
+        interpreter._patch_lang_tensor = patch_index_too
+    interpreter.InterpreterBuilder.create_splat = splat_booleans_too
 
 
-if triton and triton.__version__.startswith("3.6") and triton.knobs.runtime.interpret:
+if triton and triton.knobs.runtime.interpret:
     _mend_interpreter()
 
 

@@ -16,8 +16,8 @@ def train(lengths, heads, size, decays, dtype, schedule):
         results(attend, x, backend="triton", schedule=schedule)
 
 
-def train_and_decode():
-    train([[1], [16, 3], [64] * 16, [5000]], (9, 3, 3), 64, ["g"], "bfloat16", "auto")
+def train_and_decode(schedule):
+    train([[1], [16, 3], [64] * 16, [5000]], (9, 3, 3), 64, ["g"], "bfloat16", schedule)
     for rows in (1, 16):
         x = draw(1, (9, 3, 3), (64, 64), dtype=torch.bfloat16, batch=rows, mass=True)
         token = (x[name][:, 0] for name in "qkvg")
@@ -25,10 +25,14 @@ def train_and_decode():
 
 
 def test_the_mixers_kernels_compile_once_for_all_lengths():
-    kernels = compile_for(CARDS, train_and_decode)
+    kernels = compile_for(90, train_and_decode, "auto")
     # Forward: sums, scan and walk. Backward: the same in reverse, and the walk for dq. Then the step.
-    assert len(kernels) == 8 * len(CARDS)
-    assert all(kernel.wgmma for kernel in kernels if (kernel.name, kernel.capability) == ("walk_kernel", 90))
+    assert len(kernels) == 8
+    assert all(kernel.wgmma for kernel in kernels if kernel.name == "walk_kernel")
+
+
+def test_the_mixers_kernels_fit_older_cards():
+    assert len(compile_for([80, 89], train_and_decode, "fused")) == 2 * 4
 
 
 @pytest.mark.slow
@@ -38,7 +42,3 @@ def test_the_mixers_kernels_compile_once_for_all_lengths():
 @pytest.mark.parametrize("heads", [(2, 2, 2), (8, 2, 2)], ids=str)
 def test_every_tiling_fits_every_card(heads, decays, size, dtype):
     assert len(compile_for(CARDS, train, [9], heads, size, decays, dtype, "split")) == 7 * len(CARDS)
-
-
-def test_the_widest_heads_fit_the_smallest_card():
-    assert len(compile_for(89, train, [9], (2, 2, 2), 256, ["g"], "bfloat16", "fused")) == 3

@@ -9,7 +9,7 @@ from linconvert.linattn.gated import gated_step
 from support.gated import HALF, define, draw
 from support.numerics import DEVICE, TOLERANCE, assert_close
 
-pytestmark = pytest.mark.parametrize("backend", ["torch", "triton"])
+both_paths = pytest.mark.parametrize("backend", ["torch", "triton"])
 
 
 def indices(*values):
@@ -22,6 +22,7 @@ def token(x, t):
     return {"g": None, "g_gamma": x.get("g_gamma")} | per_token
 
 
+@both_paths
 @pytest.mark.parametrize(
     ("heads", "sizes", "decays", "dtype"),
     [
@@ -51,6 +52,7 @@ def test_steps_equal_the_full_pass(backend, heads, sizes, decays, dtype):
     assert memory[1].isnan().all() and memory[:, 1].isnan().all()
 
 
+@both_paths
 @pytest.mark.parametrize("slots", [(-1, 0, -1), (-1, 2, 0), (-1, -1, -1)], ids=str)
 def test_a_negative_slot_is_skipped(backend, slots):
     x, slots = draw(1, batch=3, mass=True), indices(*slots)
@@ -66,6 +68,7 @@ def test_a_negative_slot_is_skipped(backend, slots):
         assert_close("state", ours, old.index_put((slots[live],), new[live].float()), 1e-5)
 
 
+@both_paths
 @pytest.mark.parametrize("with_mass", [False, True])
 def test_a_step_compiles_as_one_graph(backend, with_mass):
     x = draw(1, batch=2, mass=True)
@@ -80,9 +83,9 @@ def test_a_step_compiles_as_one_graph(backend, with_mass):
 
 
 @pytest.mark.gpu
-def test_a_step_replays_in_a_cuda_graph(backend):
+def test_a_step_replays_in_a_cuda_graph():
     x = draw(1, (9, 3, 3), (64, 64), batch=700)
-    arguments = token(x, 0) | {"slots": torch.arange(700, device=DEVICE), "backend": backend}
+    arguments = token(x, 0) | {"slots": torch.arange(700, device=DEVICE)}
     expected, state, graph = x["initial_state"], x["initial_state"].clone(), torch.cuda.CUDAGraph()
     for _ in range(2):
         gated_step(**arguments, state=expected)
