@@ -1,0 +1,115 @@
+"""What the plugin does to a batch, without vLLM: these also run on a card."""
+
+import pytest
+import torch
+
+from linconvert.linattn.batch import Batch
+from linconvert.linattn.memory import Memory, memory_bytes
+from linconvert.linattn.serving import vllm_refusal
+from linconvert.serve.batching import Requests
+from linconvert.serve.pages import ALIGNMENT, memory_in, page_bytes
+from support.mixers import random_inputs, random_mixer, small_spec
+from support.numerics import DEVICE, assert_close
+
+SHAPES = {
+    "gated": {},
+    "loglinear": {"kind": "loglinear"},
+    "no held tokens": {"hold": 0},
+    "no window": {"window": 0, "sinks": 0, "hold": 0},
+}
+SLOTS = 6
+
+
+def dirty_pages(spec, dtype=torch.float32):
+    """Pages far apart, as in vLLM's pool, with every float NaN."""
+    size = page_bytes(spec, 0, dtype)
+    pool = torch.full((SLOTS, 2 * size), 255, dtype=torch.uint8, device=DEVICE)
+    return pool, memory_in(pool[:, :size], spec, 0, dtype)
+
+
+def indices(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_page_holds_every_tensor_once(shape):
+    spec = small_spec(**SHAPES[shape], head_size=10)
+    pool, memory = dirty_pages(spec, torch.bfloat16)
+    layout = {name: (tensor.shape[1:], tensor.dtype) for name, tensor in memory.tensors().items()}
+    assert layout == Memory.layout(spec, 0, torch.bfloat16)
+    for tensor in memory.tensors().values():
+        assert tensor[0].is_contiguous() and tensor.storage_offset() * tensor.itemsize % ALIGNMENT == 0
+        tensor[2] = 0
+    assert (pool == 0).sum(1).tolist() == [0, 0, memory_bytes(spec, 0, torch.bfloat16), 0, 0, 0]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@torch.no_grad()
+def test_requests_that_share_passes_and_slots_get_what_they_get_alone(shape):
+    spec = small_spec(**SHAPES[shape])
+    mixer, (pool, memory) = random_mixer(spec, "auto"), dirty_pages(spec)
+    inputs = {name: random_inputs(spec, 48, seed) for seed, name in enumerate("abcd")}
+    alone = {name: mixer(*tensors, Batch.dense(1, 48, DEVICE)) for name, tensors in inputs.items()}
+    slots, seen = {"a": 4, "b": 1, "c": 3, "d": 4}, dict.fromkeys("abcd", 0)
+
+    # c begins with a single token, and d takes over the slot of a.
+    passes = [
+        {"c": 1, "a": 31, "b": 5},
+        {"a": 1, "b": 25, "c": 14},
+        {"a": 1, "b": 1, "c": 1},
+        {"b": 1, "c": 1, "d": 40},
+    ]
+    for counts in passes:
+        decodes, prompts = ([name for name in counts if (counts[name] == 1) is one] for one in (True, False))
+        rows = {name: slice(seen[name], seen[name] + count) for name, count in counts.items()}
+        lengths = [counts[name] for name in prompts]
+        offsets = indices([0, *lengths]).cumsum(0)
+        starts, places = (indices([table[name] for name in prompts]) for table in (seen, slots))
+        batch = Batch(offsets, sum(lengths), max(lengths), starts, places, 48) if prompts else None
+        requests = Requests(*(indices([table[name] for name in decodes]).long() for table in (slots, seen)), batch)
+
+        padding = random_inputs(spec, 3)
+        packed = [torch.cat([*(inputs[name][i][rows[name]] for name in counts), padding[i]]) for i in range(4)]
+        out = torch.full_like(packed[1], torch.nan)
+        requests.mix(mixer, memory, *packed, out)
+        assert_close("output", out[:-3], torch.cat([alone[name][rows[name]] for name in counts]), 1e-4)
+        assert not out[-3:].any()
+        seen |= {name: row.stop for name, row in rows.items()}
+    assert (pool[[0, 2, 5]] == 255).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES)
+@torch.no_grad()
+def test_a_captured_step_follows_its_slots_and_skips_padding(shape):
+    spec = small_spec(**SHAPES[shape])
+    mixer, (pool, memory) = random_mixer(spec, "triton"), dirty_pages(spec)
+    texts = [random_inputs(spec, 40, seed) for seed in range(3)]
+    alone = torch.stack([mixer(*tensors, Batch.dense(1, 40, DEVICE)) for tensors in texts])
+    inputs, slots = [torch.stack(tensors) for tensors in zip(*texts, strict=True)], indices([4, -1, 2]).long()
+
+    requests = Requests(torch.full_like(slots, -1), torch.zeros_like(slots), None)
+    fixed = [tensor[:, 0].clone() for tensor in inputs]
+    out = torch.empty_like(fixed[1])
+    requests.mix(mixer, memory, *fixed, out)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        requests.mix(mixer, memory, *fixed, out)
+
+    for position in range(40):
+        order = torch.arange(3, device=DEVICE).roll(position)
+        for buffer, tensor in zip(fixed, inputs, strict=True):
+            buffer.copy_(tensor[order, position])
+        requests.slots.copy_(slots[order])
+        requests.positions.fill_(position)
+        graph.replay()
+        assert_close(f"position {position}", out[order != 1], alone[order[order != 1], position], 1e-4)
+    assert (pool[[0, 1, 3, 5]] == 255).all()
+
+
+def test_only_whole_kept_layers_of_four_families_are_served():
+    spec = small_spec()
+    assert vllm_refusal("qwen3", spec) is None
+    assert vllm_refusal("mistral", spec.keeping({0: (0, 1)})) is None
+    assert "--keep-layers" in vllm_refusal("llama", spec.keeping({0: (1,)}))
+    assert "--keep-layers" in vllm_refusal("llama", spec, keep=0.1)
+    assert "gemma2" in vllm_refusal("gemma2", spec)

@@ -1,0 +1,148 @@
+"""vLLM's real scheduler and model runner, in this process, against transformers."""
+
+import gc
+
+import pytest
+import torch
+
+from support.students import make_student, random_ids, save_student
+from support.tiny import make_teacher
+
+vllm = pytest.importorskip("vllm")
+
+LENGTHS = [1, 2, 9, 10, 11, 17, 31, 32, 33, 64, 77, 127, 128, 129, 200, 300]
+NEW_TOKENS = 40
+OPTIONS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 512, "kv_cache_memory_bytes": 2**25}
+
+
+@pytest.fixture(autouse=True)
+def in_process(monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    # Even an eager vLLM compiles its sampler, which takes longer than all of these tests.
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@pytest.fixture
+def start():
+    engines = []
+
+    def start(folder, **options):
+        engines.append(vllm.LLM(str(folder), **OPTIONS | {"disable_log_stats": False} | options))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.llm_engine.engine_core.shutdown()
+    engines.clear()
+    vllm.distributed.cleanup_dist_env_and_memory()
+    gc.collect()
+
+
+def converted(folder, family, kind="gated", config=None, **fields):
+    # vLLM's attention on CPU takes no heads narrower than 32.
+    teacher = make_teacher(family, **{"hidden_size": 128, "num_hidden_layers": 3} | (config or {}))
+    student = make_student(variant=kind, teacher=teacher, **fields)
+    return student, save_student(student, folder)
+
+
+def complete(engine, prompts):
+    parameters = vllm.SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=-1, detokenize=False)
+    return engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], parameters, use_tqdm=False)
+
+
+@torch.no_grad()
+def assert_agree(student, outputs):
+    """Over the whole vocabulary, at every token that was generated."""
+    errors = []
+    for output in outputs:
+        (reply,) = output.outputs
+        ids = torch.tensor([[*output.prompt_token_ids, *reply.token_ids]])
+        expected = student(ids).logits[0, -NEW_TOKENS - 1 : -1].log_softmax(-1)
+        served = [[step[token].logprob for token in range(expected.shape[1])] for step in reply.logprobs]
+        errors.append((torch.tensor(served) - expected).abs())
+    error = torch.cat(errors)
+    assert (error <= 1e-3).float().mean() >= 0.999, f"largest error by request: {[float(e.max()) for e in errors]}"
+
+
+def counter(engine, name):
+    return sum(metric.value for metric in engine.get_metrics() if metric.name == f"vllm:{name}")
+
+
+def prompts(seed=0):
+    return [random_ids(1, length, seed + length)[0].tolist() for length in LENGTHS]
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "fields", "options"),
+    [
+        ("llama", "gated", {}, {}),
+        ("llama", "loglinear", {}, {"enable_prefix_caching": False}),
+        ("llama", "gated", {"window": 0}, {}),
+        (
+            "llama",
+            "gated",
+            {"keep_layers": [0], "config": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}},
+            {},
+        ),
+        ("mistral", "loglinear", {}, {}),
+        ("mistral", "gated", {"keep_layers": [1]}, {}),
+        ("qwen2", "gated", {"hold": 0}, {}),
+        ("qwen2", "loglinear", {"keep_layers": [2]}, {}),
+        ("qwen3", "loglinear", {}, {}),
+        ("qwen3", "gated", {"keep_layers": [0, 2]}, {"enable_prefix_caching": False}),
+    ],
+)
+def test_concurrent_chunked_requests_match_transformers(start, tmp_path, family, kind, fields, options):
+    student, folder = converted(tmp_path, family, kind, **fields)
+    engine = start(folder, max_num_batched_tokens=100, max_num_seqs=16, max_logprobs=-1, **options)
+    assert_agree(student, complete(engine, prompts()))
+
+
+@pytest.mark.parametrize("caching", [False, True])
+@pytest.mark.parametrize(("family", "kind", "kept"), [("llama", "gated", []), ("mistral", "loglinear", [1])])
+def test_preempted_requests_and_reused_slots_match_transformers(start, tmp_path, family, kind, kept, caching):
+    student, folder = converted(tmp_path, family, kind, keep_layers=kept)
+    blocks = 14 if kept else 5
+    engine = start(folder, num_gpu_blocks_override=blocks, max_logprobs=-1, enable_prefix_caching=caching)
+    # Each crosses into a new page as it decodes, and there is none to spare.
+    crossing = [random_ids(1, 100 + seed, seed)[0].tolist() for seed in range(16)]
+    assert_agree(student, complete(engine, crossing + prompts()))
+    # With neither kept layers nor prefix caching, a running request never needs another page.
+    assert (counter(engine, "num_preemptions") > 0) == bool(kept or caching)
+
+
+@pytest.mark.parametrize(("kind", "kept"), [("gated", []), ("loglinear", []), ("gated", [1])])
+def test_the_next_turn_starts_from_the_cached_prefix(start, tmp_path, kind, kept):
+    student, folder = converted(tmp_path, "llama", kind, keep_layers=kept)
+    engine = start(folder, max_logprobs=-1)
+    (first,) = complete(engine, prompts()[-1:])
+    history = [*first.prompt_token_ids, *first.outputs[0].token_ids]
+    turns = complete(engine, [history + prompt for prompt in prompts(1)[:8]])
+    assert first.num_cached_tokens == 0 and all(turn.num_cached_tokens >= 256 for turn in turns)
+    assert_agree(student, turns)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tensor_parallel_size": 2}, "--tensor-parallel-size"),
+        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "--speculative-config"),
+        ({"model_impl": "transformers"}, "--model-impl|not compatible"),
+    ],
+)
+def test_unsupported_options_are_refused_at_startup(tmp_path, options, message):
+    _, folder = converted(tmp_path, "llama")
+    with pytest.raises(ValueError, match=message):
+        vllm.EngineArgs(str(folder), **OPTIONS | options).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("family", "variant", "message"),
+    [("llama", "gated-kept", "cannot keep single heads"), ("gemma2", "gated", "gemma2|not compatible")],
+)
+def test_unsupported_models_are_refused_at_startup(tmp_path, family, variant, message):
+    _, folder = converted(tmp_path, family, variant)
+    with pytest.raises(ValueError, match=message):
+        vllm.EngineArgs(str(folder), trust_remote_code=True, **OPTIONS).create_engine_config()
