@@ -57,29 +57,49 @@ _step_operator = operator(mutates=("state", "mass_state", "o", "mass"))(_gated_s
 def _step_torch(
     x: Inputs, o: Tensor, mass: Tensor | None, slots: Tensor, positions: Tensor | None, scale: float
 ) -> None:
-    """Row by row, so that no state is copied. With few rows the time goes into the number of torch calls."""
-    assert x.state is not None
-    rows, (_, heads, key_size, _), dtype = len(o), x.state.shape, x.state.dtype
-    q = repeat_heads(x.q, o.shape[1]).to(dtype).reshape(rows, heads, o.shape[1] // heads, key_size)
-    q = q if scale == 1 else q * scale
-    k, v = repeat_heads(x.k, heads).unsqueeze(-1), repeat_heads(x.v, heads).unsqueeze(-2)
-    a = x.key_decay(dtype).exp().unsqueeze(-1)
-    kept = a if x.gv is None else a * x.gv.to(dtype).exp().unsqueeze(-2)
-    seen = [1] * rows if positions is None else positions.tolist()
-    for row, slot in enumerate(slots.tolist()):
-        if slot < 0:
+    """Updates views of the states, so that none is copied: all rows at once if their slots lie side by side."""
+    places = slots.tolist()
+    fresh = [False] * len(places) if positions is None else [position == 0 for position in positions.tolist()]
+    if len(set(fresh)) == 1 and places[0] >= 0 and places == list(range(places[0], places[0] + len(places))):
+        _advance(x, o, mass, places[0], fresh[0], scale)
+        return
+    for row, slot in enumerate(places):
+        one = slice(row, row + 1)
+        if slot >= 0:
+            g, gk, gv = (None if decay is None else decay[one] for decay in (x.g, x.gk, x.gv))
+            alone = Inputs(x.q[one], x.k[one], x.v[one], g, gk, gv, x.g_gamma, x.state, x.mass)
+            _advance(alone, o[one], None if mass is None else mass[one], slot, fresh[row], scale)
+        else:
             o[row] = 0
             if mass is not None:
                 mass[row] = 0
-            continue
-        query, key, state = q[row], k[row], x.state[slot]
-        (state.mul_(kept[row]) if seen[row] else state.zero_()).addcmul_(key, v[row])
-        # With `out`, autocast leaves a product alone.
-        o[row] = torch.bmm(query, state, out=query.new_empty(0)).flatten(0, 1)
-        if mass is not None and x.mass is not None:
-            state = x.mass[slot].unsqueeze(-1)
-            (state.mul_(a[row]) if seen[row] else state.zero_()).add_(key)
-            torch.bmm(query, state, out=mass[row].view(heads, -1, 1))
+
+
+def _advance(x: Inputs, o: Tensor, mass: Tensor | None, first: int, fresh: bool, scale: float) -> None:
+    """Steps the slots from `first` on. For one row, the time goes into the number of torch calls."""
+    assert x.state is not None
+    (rows, out_heads, _), (slots, heads, key_size, _), dtype = o.shape, x.state.shape, x.state.dtype
+    q = repeat_heads(x.q, out_heads).to(dtype).reshape(rows * heads, -1, key_size)
+    q = q if scale == 1 else q * scale
+    k, v = repeat_heads(x.k, heads).unsqueeze(-1), repeat_heads(x.v, heads).unsqueeze(-2)
+    a = x.key_decay(dtype).exp().unsqueeze(-1)
+    whole = first == 0 and rows == slots
+    state = x.state if whole else x.state.narrow(0, first, rows)
+    kept = a if x.gv is None else a * x.gv.to(dtype).exp().unsqueeze(-2)
+    (state.zero_() if fresh else state.mul_(kept)).addcmul_(k, v)
+    _multiply_into(o, q, state)
+    if mass is not None and x.mass is not None:
+        state = (x.mass if whole else x.mass.narrow(0, first, rows)).unsqueeze(-1)
+        (state.zero_() if fresh else state.mul_(a)).add_(k)
+        _multiply_into(mass, q, state)
+
+
+def _multiply_into(out: Tensor, q: Tensor, state: Tensor) -> None:
+    # Given `out`, a product is left alone by autocast.
+    product = out if out.dtype == q.dtype else torch.empty_like(out, dtype=q.dtype)
+    torch.bmm(q, state.flatten(0, 1), out=product.view(*q.shape[:2], -1))
+    if product is not out:
+        out.copy_(product)
 
 
 def _step_triton(

@@ -53,8 +53,8 @@ def test_steps_equal_the_full_pass(backend, heads, sizes, decays, dtype):
 
 
 @both_paths
-@pytest.mark.parametrize("slots", [(-1, 0, -1), (-1, 2, 0), (-1, -1, -1)], ids=str)
-def test_a_negative_slot_is_skipped(backend, slots):
+@pytest.mark.parametrize("slots", [(-1, 0, 1), (-1, 2, 0), (-1, -1, -1), (0, 1, 2)], ids=str)
+def test_each_row_updates_its_slot_unless_that_is_negative(backend, slots):
     x, slots = draw(1, batch=3, mass=True), indices(*slots)
     live, before = slots >= 0, (x["initial_state"], x["initial_mass"])
     x["k"][~live] = math.nan
