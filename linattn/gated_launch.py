@@ -108,7 +108,7 @@ class Launcher:
         x, dtype = self.x, self.problem.dtype
         forward = plan_walk(self.problem, "backward", reverse=False, transposed=keys, shares=shares)
         reverse = plan_walk(self.problem, "backward", reverse=True, transposed=keys, shares=shares)
-        between: tuple[Tensor | None, ...] = (None, None, None)
+        between: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None)
         d_decay = None
         if shares:
             columns = forward.outer if forward.outer_decay else forward.tiles

@@ -22,7 +22,7 @@ def gated_torch(x: Inputs, cu_seqlens: Tensor | None, scale: float, with_mass: b
 
     def cut(tensor: Tensor, count: int = heads.state) -> Tensor:
         tensor = chunks.cut(repeat_heads(tensor.to(dtype), count))
-        return tensor.transpose(2, 3).contiguous().unflatten(2, (heads.state, -1))
+        return torch.unflatten(tensor.transpose(2, 3).contiguous(), 2, (heads.state, -1))
 
     shape = (sequences, heads.state, x.q.shape[-1], value_size)
     v, state = x.v, x.q.new_zeros(shape, dtype=dtype) if x.state is None else x.state.to(dtype)

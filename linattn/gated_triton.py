@@ -20,7 +20,7 @@ def gated_triton(
     arguments = *_contiguous([*x, cu_seqlens]), scale, with_mass, with_state, schedule
     if torch.compiler.is_compiling():
         return Outputs(*_spread(_gated_forward(*arguments), _returned(with_mass, with_state)))
-    return Outputs(*_GatedAttention.apply(*arguments))
+    return Outputs(*_GatedAttention.apply(*arguments))  # type: ignore[no-untyped-call]
 
 
 class _GatedAttention(torch.autograd.Function):
@@ -94,8 +94,7 @@ def _gated_forward(
         return [output for output in launcher.forward(launcher.starts(), with_state) if output is not None]
 
 
-@_gated_forward.register_fake
-def _(*arguments: Any) -> list[Tensor]:
+def _forward_shapes(*arguments: Any) -> list[Tensor]:
     x, (cu_seqlens, _, with_mass, with_state, _) = Inputs(*arguments[:9]), arguments[9:]
     sequences = x.q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     o = x.q.new_empty(*x.q.shape[:2], x.heads.out, x.v.shape[-1])
@@ -117,8 +116,7 @@ def _gated_backward(
     return [d.to(x[i].dtype) for i, d in enumerate(gradients) if d is not None and needs[i]]
 
 
-@_gated_backward.register_fake
-def _(tensors: Sequence[Any], needs: Sequence[bool], *options: Any) -> list[Tensor]:
+def _backward_shapes(tensors: Sequence[Any], needs: Sequence[bool], *options: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for x, needed in zip(tensors, needs, strict=False) if needed]
 
 
@@ -134,4 +132,6 @@ def _differentiate(ctx: Any, d_outputs: list[Tensor]) -> tuple[Tensor | None, ..
     return *_spread(_gated_backward(tensors, needs, scale, with_mass, schedule), needs), None, None, None, None, None
 
 
+_gated_forward.register_fake(_forward_shapes)
+_gated_backward.register_fake(_backward_shapes)
 _gated_forward.register_autograd(_differentiate, setup_context=_save)

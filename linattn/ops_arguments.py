@@ -41,7 +41,7 @@ def repeat_heads(x: Tensor, heads: int) -> Tensor:
 
 def sum_heads(x: Tensor, heads: int) -> Tensor:
     """[..., H, D] -> [..., heads, D]: the gradient of `repeat_heads`."""
-    return x if x.shape[-2] == heads else x.unflatten(-2, (heads, -1)).sum(-2)
+    return x if x.shape[-2] == heads else torch.unflatten(x, -2, (heads, -1)).sum(-2)
 
 
 def follow_autocast(*tensors: Tensor) -> tuple[Tensor, ...]:

@@ -45,7 +45,7 @@ class Chunks:
             x = x.new_zeros(1, padded, *x.shape[2:]).index_copy(1, self.places, x)
         elif padded != self.length:
             x = torch.cat([x, x.new_zeros(x.shape[0], padded - self.length, *x.shape[2:])], 1)
-        return x.unflatten(1, (self.count, self.size))
+        return torch.unflatten(x, 1, (self.count, self.size))
 
     def join(self, x: Tensor) -> Tensor:
         x = x.flatten(1, 2)

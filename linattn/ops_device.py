@@ -15,7 +15,7 @@ except ImportError:
 
 def _mend_interpreter() -> None:
     """Works around two faults of Triton's interpreter. Compiled kernels have neither."""
-    interpreter = import_module("triton.runtime.interpreter")
+    interpreter: Any = import_module("triton.runtime.interpreter")
     patch, splat = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_splat
 
     # Triton 3.6 turns a loop's bound into an integer in a way that NumPy 2.4 refuses.
