@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
+from statistics import median
 from typing import Any
 
 import torch
@@ -25,7 +27,8 @@ from linconvert.convert.mixers import new_mixers
 from linconvert.convert.stub import student_config
 from linconvert.linattn.spec import Spec
 
-TOLERANCE = 2e-3
+TOLERANCE = 1e-3
+_NEVER_ROUNDING = 0.05
 LENGTH = 64
 TEXT = (
     "The ferry left at 6:40, ten minutes late, with 212 passengers and a crate of lemons. Halfway across, the pilot "
@@ -67,19 +70,37 @@ def check_swap(teacher: Checkpoint, spec: Spec, tokenizer: PreTrainedTokenizerBa
     student.load_state_dict(new_mixers(config, spec, seed=0), strict=False, assign=True)
     found = _trace(teacher, student, ids, paths, lambda layer, _: expected.inputs[layer])
 
+    errors = _errors(found, expected)
+    if max(errors.values()) > TOLERANCE:
+        # Some teachers (Pythia) have logits so large that they magnify rounding. Measure by how much.
+        for path, name in product(paths, family_of(config).projections[:-1]):
+            reference.get_submodule(f"{path}.{name}").register_forward_hook(lambda _, __, output: _jitter(output))
+        jittered = _trace(teacher, reference, ids, paths, lambda layer, _: expected.inputs[layer])
+        _refuse_beyond(errors, _errors(jittered, expected), teacher.name)
+    return max(errors.values())
+
+
+def _errors(found: _Trace, expected: _Trace) -> dict[str, float]:
     errors = {
-        f"layer {layer}'s attention": max(_error(got[row], want[row]) for row in range(2))
+        f"layer {layer}'s attention": max(map(_error, got, want))
         for layer, (got, want) in enumerate(zip(found.outputs, expected.outputs, strict=True))
     }
     # The median, because rounding can send a single token to another expert.
-    errors["the last hidden state"] = float(torch.tensor([*map(_error, found.final[0], expected.final[0])]).median())
+    return errors | {"the last hidden state": median(map(_error, found.final[0], expected.final[0]))}
+
+
+def _refuse_beyond(errors: dict[str, float], rounding: dict[str, float], name: str) -> None:
     for part, error in errors.items():
-        if not error <= TOLERANCE:
+        if error > max(TOLERANCE, min(4 * rounding[part], _NEVER_ROUNDING)):
             raise UserError(
-                f"{teacher.name} cannot be converted: after the swap, {part} is {error:.1%} off the teacher's. "
+                f"{name} cannot be converted: after the swap, {part} is {error:.1%} off the teacher's. "
                 "Its attention does something that linconvert does not reproduce."
             )
-    return max(errors.values())
+
+
+def _jitter(x: Tensor) -> Tensor:
+    """x, a few float32 roundings away."""
+    return x * (1 + 2e-7 * torch.randn(x.shape, generator=torch.Generator().manual_seed(0)))
 
 
 def _shortened(config: PreTrainedConfig, spec: Spec, length: int) -> tuple[PreTrainedConfig, Spec]:

@@ -40,10 +40,7 @@ def parse_config(stored: dict[str, Any], name: str) -> PreTrainedConfig:
     """A teacher's or a student's config. `name` is for messages."""
     if SPEC_KEY not in stored:
         return _teacher_config(stored, name)
-    config = export_config(_teacher_config(_teacher_fields(stored), name), _spec(stored, name), stored.get(TEACHER_KEY))
-    if "transformers_weights" in stored:
-        config.transformers_weights = stored["transformers_weights"]
-    return config
+    return export_config(_teacher_config(_teacher_fields(stored), name), _spec(stored, name), stored.get(TEACHER_KEY))
 
 
 def export_config(teacher: PreTrainedConfig, spec: Spec, record: dict[str, Any] | None) -> PreTrainedConfig:

@@ -39,7 +39,7 @@ def model_files(folder: Path) -> list[str]:
     """Paths from `folder`, sorted."""
     config = read_json(folder / CONFIG)
     notices = (config.get(TEACHER_KEY) or {}).get("notices", ())
-    named = {CONFIG, GENERATION_CONFIG, CARD, RECIPE, NOTICE, "LICENSE", *notices, *code_files(folder)}
+    named = {CONFIG, GENERATION_CONFIG, CARD, RECIPE, NOTICE, *notices, *code_files(folder)}
     paths = [*folder.iterdir(), *folder.glob("[!.]*/*")]
     present = (path.relative_to(folder).as_posix() for path in paths if path.is_file())
     return sorted(name for name in present if name in named or goes_with_weights(name) or is_tokenizer_file(name))

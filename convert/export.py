@@ -1,6 +1,5 @@
 """A student's repository: the teacher's weights with the adapters merged in, the mixers, the config and the code."""
 
-import re
 from pathlib import Path
 
 import torch
@@ -13,10 +12,10 @@ from linconvert.convert.checkpoint import Checkpoint, empty_model
 from linconvert.convert.commit import staging
 from linconvert.convert.config import export_config, teacher_config
 from linconvert.convert.contents import goes_with_weights, model_files
-from linconvert.convert.errors import UserError
 from linconvert.convert.families import family_of
 from linconvert.convert.folder import CARD, CONFIG, require_disk, teacher_record
 from linconvert.convert.provenance import saved_recipe
+from linconvert.convert.recipe import parse_size
 from linconvert.convert.shards import Layout, write_weights
 from linconvert.convert.stub import write_remote_code
 from linconvert.linattn.spec import Spec
@@ -92,12 +91,3 @@ def _finite(name: str, tensor: Tensor) -> Tensor:
     if not tensor.isfinite().all():
         raise FloatingPointError(f"{name} is not finite, so nothing was exported")
     return tensor
-
-
-def parse_size(text: str) -> int:
-    """5GB, 500MiB or a number of bytes."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
-    if match is None or not float(match[1]):
-        raise UserError(f"--max-shard-size {text}: expected a size such as 5GB or 500MB.")
-    power = " kmgt".index(match[2] or " ")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)

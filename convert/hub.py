@@ -24,9 +24,11 @@ def push(folder: Path, repo_id: str, private: bool = False, overwrite: bool = Fa
     with writing(folder):
         record = teacher_record(folder)
         repo_id, url, remote = prepare_repository(repo_id, record["id"], private, overwrite)
-        for warning in licence_warnings(record, repo_id.rpartition("/")[2]):
+        for warning in licence_warnings(folder, record, repo_id.rpartition("/")[2]):
             warn(warning)
         files: dict[str, Path | bytes] = {name: folder / name for name in model_files(folder)}
+        # The user's own, which belongs to the model but is never ours to replace.
+        files |= {path.name: path for path in folder.glob("LICENSE") if path.is_file()}
         files[CARD] = published_card(folder, repo_id).encode()
         say(f"Pushing {len(files)} files to {repo_id}.")
         additions = [CommitOperationAdd(name, content) for name, content in files.items()]

@@ -116,13 +116,13 @@ def write_notices(folder: Path, source: Source, record: dict[str, Any]) -> None:
     (folder / NOTICE).write_bytes(inherited + "".join(f"{plain(line)}\n" for line in lines).encode())
 
 
-def licence_warnings(record: dict[str, Any], name: str) -> list[str]:
+def licence_warnings(folder: Path, record: dict[str, Any], name: str) -> list[str]:
     """What the user must still do before publishing the student as `name`."""
     warnings = []
-    terms = terms_of(record)
-    if not record.get("notices") and not licence_name(record):
+    terms, has_text = terms_of(record), bool(record.get("notices")) or (folder / "LICENSE").is_file()
+    if not has_text and not licence_name(record):
         warnings.append(f"{record['name']} declares no licence. Check that you may publish a model derived from it.")
-    if terms and not record.get("notices"):
+    if terms and not has_text:
         warnings.append("The teacher's licence must go with the model, but it has no copy: add one as LICENSE.")
     if terms and terms.prefix and not _letters(name).startswith(_letters(terms.prefix)):
         warnings.append(f"The teacher's licence asks that a published model's name begin with \"{terms.prefix}\".")

@@ -16,7 +16,7 @@ from linconvert.convert.adapters import read_adapters
 from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.config import read_spec, teacher_config
 from linconvert.convert.errors import UserError
-from linconvert.convert.folder import SPEC_KEY, read_state, require_converted, teacher_record
+from linconvert.convert.folder import CONFIG, SPEC_KEY, read_state, require_converted, teacher_record
 from linconvert.convert.tokenizer import load_tokenizer
 
 __all__ = [
@@ -96,9 +96,12 @@ def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, **op
     """Weights that do not fit on `device` wait in host memory, or else on disk."""
     # Listing the weights also downloads them and checks their names and shapes.
     size = sum(layout.nbytes // layout.dtype.itemsize for layout in checkpoint.layouts.values()) * dtype.itemsize
+    config = deepcopy(checkpoint.config)
+    if weights := checkpoint.source.json(CONFIG).get("transformers_weights"):
+        config.transformers_weights = weights
     model: PreTrainedModel = type(checkpoint.skeleton).from_pretrained(
         checkpoint.source.folder,
-        config=deepcopy(checkpoint.config),
+        config=config,
         dtype=dtype,
         trust_remote_code=False,
         **_placement(size, device),

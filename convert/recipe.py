@@ -93,6 +93,7 @@ UNSAVED = ("out", "teacher", "trust_remote_code", "overwrite", "restart", "dry_r
 _LEAST = {"tokens": 1, "seq_len": 16, "features": 2, "levels": 1, "max_distance": 1}
 _LEAST |= {"step_tokens": 1, "lengths": 16, "lora_rank": 1}
 _MOST = {"keep": 1, "layerwise_share": 1, "fact_share": 1, "repeat_share": 1, "seed": 2**32 - 1}
+_SIZES = ("max_memory", "activation_memory", "max_shard_size")
 _SUFFIXES = {"": 1, "k": 1000, "m": 1000**2, "b": 1000**3}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -112,6 +113,15 @@ def parse_count(text: str | int) -> int:
     if re.fullmatch(r"\d{1,3}\.000", spelled):
         raise UserError(f"{spelled!r} could mean {count:.0f} or {count:.0f}000. Leave out the point.")
     return int(count)
+
+
+def parse_size(text: str) -> int:
+    """24GB, 1.5 GiB or 500M in bytes. A bare number is refused: it is more likely to mean gigabytes than bytes."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) ?([kmgt])(i?)b?", text.strip().lower())
+    if match is None or not float(match[1]):
+        raise UserError(f"{text!r} is not a size such as 24GB or 512MiB.")
+    base: int = 1024 if match[3] else 1000
+    return int(float(match[1]) * base ** ("kmgt".index(match[2]) + 1))
 
 
 def with_settings(recipe: Recipe, settings: Mapping[str, object]) -> Recipe:
@@ -172,6 +182,11 @@ def _field_name(key: str) -> str:
 def _out_of_range(name: str, value: object) -> str | None:
     if isinstance(value, tuple):
         return next(filter(None, (_out_of_range(name, item) for item in value)), None)
+    if name in _SIZES and isinstance(value, str):
+        try:
+            parse_size(value)
+        except UserError:
+            return f"must be a size such as 24GB or 512MiB, not {value!r}"
     if isinstance(value, bool) or not isinstance(value, int | float):
         return None
     least, most = _LEAST.get(name, 0), _MOST.get(name, math.inf)

@@ -43,6 +43,8 @@ class Layout:
 def shard_names(source: Source) -> list[str]:
     """The files that hold the weights which transformers would load. Only an index is downloaded."""
     entry = source.json(CONFIG).get("transformers_weights") or next(filter(source.has, _ENTRIES), None)
+    if entry is None and source.is_partial:
+        raise UserError(f"{source.name} has no weights in the cache, and the Hub cannot be reached.")
     if not isinstance(entry, str):
         raise UserError(f"{source.name} has no weights: expected {WEIGHTS} or pytorch_model.bin, whole or in shards.")
     if not entry.endswith(".index.json"):

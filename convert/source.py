@@ -11,7 +11,7 @@ from typing import Any
 from huggingface_hub import HfApi, errors, hf_hub_download
 from huggingface_hub.hf_api import RepoFile
 
-from linconvert.convert.errors import UserError
+from linconvert.convert.errors import Failure, UserError
 from linconvert.convert.folder import CONFIG, TEMPLATES, read_json
 
 # huggingface_hub 1 and 2 use different HTTP libraries; this is the base error of whichever is in use.
@@ -46,14 +46,25 @@ class Source:
         return self.id or self.folder.name
 
     @cached_property
+    def _listing(self) -> dict[str, int] | None:
+        if self.id is None:
+            return None
+        try:
+            entries = HfApi().list_repo_tree(self.id, revision=self.revision, recursive=True)
+            return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+        except NETWORK_ERRORS:
+            return None
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether the Hub cannot be asked, so that only the cached files are known."""
+        return self.id is not None and self._listing is None
+
+    @property
     def files(self) -> dict[str, int]:
-        """The size of each file, by its path. Without a network, of those in the cache."""
-        if self.id is not None:
-            try:
-                entries = HfApi().list_repo_tree(self.id, revision=self.revision, recursive=True)
-                return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
-            except NETWORK_ERRORS:
-                pass
+        """The size of each file, by its path."""
+        if self._listing is not None:
+            return self._listing
         paths = [*self.folder.iterdir(), *self.folder.glob(f"{TEMPLATES}/*")]
         return {path.relative_to(self.folder).as_posix(): path.stat().st_size for path in paths if path.is_file()}
 
@@ -102,3 +113,5 @@ def hub_errors(model: str, revision: str | None, file: str = CONFIG) -> Iterator
         else:
             reason = "the Hub cannot be reached. Check the connection, or pass a folder"
         raise UserError(f"{model} is not a folder, its {file} is not in the cache, and {reason}.") from error
+    except NETWORK_ERRORS as error:
+        raise Failure(f"The download of {file} from {model} broke off ({error!r}). Repeat the command.") from error

@@ -16,7 +16,7 @@ from linconvert.convert.commit import is_interrupted, is_interrupted_swap, stagi
 from linconvert.convert.config import export_config, without_local
 from linconvert.convert.contents import GENERATION_CONFIG
 from linconvert.convert.errors import UserError
-from linconvert.convert.export import SMALL_FILES, parse_size, write_model
+from linconvert.convert.export import SMALL_FILES, write_model
 from linconvert.convert.families import make_spec
 from linconvert.convert.folder import (
     CONFIG,
@@ -32,7 +32,7 @@ from linconvert.convert.folder import (
 from linconvert.convert.licence import licence_warnings, read_licence, write_notices
 from linconvert.convert.mixers import new_mixers
 from linconvert.convert.provenance import SHAPE, save_recipe
-from linconvert.convert.recipe import Recipe
+from linconvert.convert.recipe import Recipe, parse_size
 from linconvert.convert.shards import shard_names
 from linconvert.convert.terminal import say, short_count, warn
 from linconvert.convert.tokenizer import teacher_tokenizer, write_tokenizer
@@ -55,7 +55,6 @@ def swap(recipe: Recipe, out: Path | None = None, overwrite: bool = False) -> Pa
 
 def plan_swap(recipe: Recipe) -> tuple[Checkpoint, Spec]:
     """The teacher and its student's spec, or a refusal, from the config alone."""
-    parse_size(recipe.max_shard_size)
     teacher = Checkpoint(str(recipe.model), recipe.revision)
     if hasattr(teacher.config, SPEC_KEY):
         raise UserError(f"{recipe.model} is already converted. `linconvert distill` trains it further.")
@@ -84,7 +83,8 @@ def check_output(out: Path, teacher: Checkpoint, overwrite: bool) -> None:
 def _check_disk(out: Path, teacher: Checkpoint) -> None:
     """Before any weights are downloaded."""
     source = teacher.source
-    sizes = {name: source.files.get(name, 0) for name in shard_names(source)}
+    files = source.files
+    sizes = {name: files.get(name, 0) for name in shard_names(source)}
     download = sum(size for name, size in sizes.items() if not (source.folder / name).exists())
     require_disk(source.folder, download, "the teacher's weights")
     place = next(path for path in (out.resolve(), *out.resolve().parents) if path.exists())
@@ -130,7 +130,9 @@ def _write(out: Path, teacher: Checkpoint, spec: Spec, recipe: Recipe) -> None:
         update_state(stage, finished=False, teacher=None if source.id else str(source.folder))
         write_card(stage)
 
-    for warning in licence_warnings(record, out.resolve().name):
+    if source.is_partial:
+        warn(f"The Hub cannot be reached, so licence and tokenizer files of {source.id} may be missing from the cache.")
+    for warning in licence_warnings(out, record, out.resolve().name):
         warn(warning)
     if reason := vllm_refusal(teacher.config.model_type, spec, recipe.keep):
         warn(f"vLLM cannot serve this model: {reason}.")

@@ -36,14 +36,21 @@ def make_recipe(flags: Flags, base: Recipe | None = None) -> Recipe:
     recipe = base or Recipe()
     if flags.get("recipe") is not None:
         recipe = read_recipe(Path(str(flags["recipe"])), recipe)
+    # A recipe's revision belongs to its own model, not to another that the command names.
+    if recipe.model and flags.get("model") not in (None, recipe.model):
+        recipe = replace(recipe, revision=None)
     return with_settings(recipe, {name: value for name, value in flags.items() if name in Recipe.__dataclass_fields__})
 
 
 def folder_recipe(folder: Path, flags: Flags) -> Recipe:
     """The recipe for more work on a conversion. Its teacher and its shape are already decided."""
     require_converted(folder)
+    return _with_teacher_of(folder, make_recipe(flags, saved_recipe(folder)))
+
+
+def _with_teacher_of(folder: Path, recipe: Recipe) -> Recipe:
     saved = saved_recipe(folder)
-    return replace(make_recipe(flags, saved), model=saved.model, revision=saved.revision)
+    return replace(recipe, model=saved.model, revision=saved.revision)
 
 
 def run_swap(flags: Flags) -> None:
@@ -67,7 +74,6 @@ def run_convert(flags: Flags) -> None:
     out = output_folder(recipe)
     _require_one_process()
     if _resumes(out, recipe):
-        recipe = _anchored(folder_recipe(out, flags))
         require_same_shape(out, recipe)
         say(f"{out} is already swapped, and its distillation goes on.")
     else:
@@ -76,8 +82,7 @@ def run_convert(flags: Flags) -> None:
             return
         _swap(recipe, out)
         update_state(out, request=recipe_text(recipe))
-        recipe = replace(recipe, model=saved_recipe(out).model, revision=saved_recipe(out).revision)
-    _distill(out, recipe)
+    _distill(out, _with_teacher_of(out, recipe))
 
 
 def _anchored(recipe: Recipe) -> Recipe:

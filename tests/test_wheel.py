@@ -12,7 +12,7 @@ NOT_SHIPPED = ("tests", "benchmarks", "docs", "build", "dist", "demo", "shared")
 
 
 def test_the_wheel_holds_every_file_and_runs_away_from_the_checkout(tmp_path):
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", *NOT_SHIPPED)
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "*.mk", *NOT_SHIPPED)
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored, symlinks=True)
     # A conversion made in the checkout holds Python files too, but no __init__.py.
     packages = [path.parent for path in source.glob("*/__init__.py")]

@@ -6,14 +6,14 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from linconvert.convert import families
-from linconvert.convert.check import check_swap
+from linconvert.convert.check import TOLERANCE, check_swap
 from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.errors import UserError
 from linconvert.convert.families import make_spec
 from linconvert.linattn.mixer import Mixer
 from linconvert.linattn.spec import Rotation
 from support.converting import swap_tiny
-from support.tiny import SHAPE, make_tokenizer, save_teacher, teacher_config
+from support.tiny import SHAPE, make_teacher, make_tokenizer, save_teacher, teacher_config
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +56,21 @@ def test_a_misreading_is_refused(gemma, name):
     layer, misread = MISREADINGS[name]
     with pytest.raises(UserError, match=f"layer {layer}'s attention"):
         check_swap(gemma, misread(make_spec(gemma.config, **SHAPE)), make_tokenizer())
+
+
+def test_a_teacher_that_magnifies_rounding_passes_but_its_misreading_does_not(tmp_path):
+    model = make_teacher("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e30})
+    # A large bias on dimensions that hardly turn adds the same huge number to every logit.
+    for projection in (model.model.layers[1].self_attn.q_proj, model.model.layers[1].self_attn.k_proj):
+        projection.bias.data.view(-1, 16)[:, 7] = 1500
+        projection.weight.data.view(-1, 16, 64)[:, 7] = 0
+    model.save_pretrained(tmp_path)
+    teacher = Checkpoint(tmp_path)
+    spec = make_spec(teacher.config, **SHAPE)
+    rounded, misread = (with_layer(spec, 1, scale=spec.layers[1].scale * factor) for factor in (1 + 2e-7, 1.3))
+    assert check_swap(teacher, rounded, make_tokenizer()) > TOLERANCE
+    with pytest.raises(UserError, match="layer 1's attention"):
+        check_swap(teacher, misread, make_tokenizer())
 
 
 def test_the_check_runs_the_mixer_even_without_a_window(gemma, monkeypatch):

@@ -17,6 +17,13 @@ from linconvert.distill.chat import Conversation
 from support.converting import BRIEF, CPU, SHAPE_FLAGS, contents, edit_json, linconvert, logits, refusal
 from support.runs import write_text
 
+HOLD_LOCK = """
+import pathlib, sys
+from linconvert.convert.folder import lock
+with lock(pathlib.Path(sys.argv[1])):
+    input("locked\\n")
+"""
+
 
 @pytest.fixture
 def data(tmp_path):
@@ -100,7 +107,7 @@ def test_a_newer_format_asks_for_an_upgrade(student):
 def test_overwrite_replaces_only_what_linconvert_wrote(student, teacher, tmp_path):
     (tmp_path / "papers").mkdir()
     (tmp_path / "papers/thesis.tex").write_text("mine")
-    (student / "notes.txt").write_text("mine")
+    (student / "LICENSE").write_text("mine")
     (student / ".linconvert/checkpoint").write_text("of the old model")
     (student / "evaluation.json").write_text("{}")
     before = contents(tmp_path)
@@ -113,14 +120,13 @@ def test_overwrite_replaces_only_what_linconvert_wrote(student, teacher, tmp_pat
     linconvert("swap", teacher, "--out", student, "--overwrite", "--to", "loglinear", *SHAPE_FLAGS)
 
     assert read_spec(student).kind == "loglinear"
-    assert {"notes.txt", ".linconvert/checkpoint", "evaluation.json"} & contents(student).keys() == {"notes.txt"}
+    assert {"LICENSE", ".linconvert/checkpoint", "evaluation.json"} & contents(student).keys() == {"LICENSE"}
 
 
 def test_a_second_run_is_refused_until_the_first_dies(student, llama, data, hub):
-    hold = "import sys, pathlib; from linconvert.convert.folder import lock\nwith lock(pathlib.Path(sys.argv[1])): input('\\n')"
     replace = ("swap", llama, "--out", student, "--overwrite", *SHAPE_FLAGS)
     with subprocess.Popen(
-        [sys.executable, "-c", hold, student], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        [sys.executable, "-c", HOLD_LOCK, student], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as first:
         first.stdout.readline()
         for command in (replace, ("distill", student, "--data", data), ("push", student, "someone/tiny")):

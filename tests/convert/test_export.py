@@ -139,7 +139,9 @@ class Replacement:
         with writing(folder):
             pass
         # Just before the switch the new model is already whole, and the next command moves it in.
-        assert contents(folder) in [self.models[name][1], self.models["new"][1]]
+        files = contents(folder)
+        expected = self.models["new" if "adapters/adapter_config.json" in files else name][1]
+        assert not {path for path, _ in files.items() ^ expected.items()}
         return f"{name}, moving in" if pointing else name
 
 

@@ -28,9 +28,11 @@ def test_a_sharded_teacher_is_pinned_to_its_commit_and_found_again_offline(hub, 
     assert f"revision: {first}" in (out / "recipe.yaml").read_text()
     hub.publish("maker/tiny", save_teacher("llama", tmp_path / "retrained", seed=1))
     assert find_teacher(out).source.revision == first
+    hub.publish("maker/other", tmp_path / "retrained")
+    linconvert("swap", "maker/other", "--recipe", out / "recipe.yaml", "--dry-run")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert find_teacher(out).source.revision == first
-    linconvert("swap", "maker/tiny", "--out", "again", *SHAPE_FLAGS)
+    assert "missing from the cache" in linconvert("swap", "maker/tiny", "--out", "again", *SHAPE_FLAGS).stderr
     assert (here / "again/model.safetensors").read_bytes() == (out / "model.safetensors").read_bytes()
 
 
@@ -78,6 +80,8 @@ def test_what_the_hub_will_not_give_is_named(hub, here, llama, monkeypatch):
     hub.publish("maker/tiny", llama)
     hub.publish("maker/gated", llama, gated=True)
     hub.publish("maker/empty", here)
+    hub.publish("maker/seen", llama)
+    linconvert("swap", "maker/seen", "--dry-run", *SHAPE_FLAGS)
     assert "no such folder or Hub model" in refusal("swap", "maker/unknown")
     assert "is gated" in refusal("swap", "maker/gated")
     assert 'no revision "v9"' in refusal("swap", "maker/tiny", "--revision", "v9")
@@ -87,6 +91,7 @@ def test_what_the_hub_will_not_give_is_named(hub, here, llama, monkeypatch):
     assert "the Hub answered 403" in refusal("swap", "maker/tiny")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert "HF_HUB_OFFLINE" in refusal("swap", "maker/tiny")
+    assert "no weights in the cache" in refusal("swap", "maker/seen")
     assert not list(here.iterdir())
 
 
@@ -125,12 +130,13 @@ def test_a_failed_push_is_repeated_without_sending_the_weights_twice(hub, studen
 
 
 def test_old_weights_do_not_shadow_new_shards(hub, student, llama, tmp_path):
+    (student / "LICENSE").write_text("Added by the user.")
     linconvert("push", student, "tiny")
     hub.repos["someone/tiny"].files["paper.pdf"] = b"theirs"
     linconvert("push", swap_tiny(llama, tmp_path / "sharded", max_shard_size="200KB"), "someone/tiny")
     files = hub.repos["someone/tiny"].files
     assert "model.safetensors" not in files
-    assert {"model.safetensors.index.json", "paper.pdf"} <= files.keys()
+    assert {"model.safetensors.index.json", "paper.pdf", "LICENSE"} <= files.keys()
 
 
 def test_a_push_that_would_do_harm_is_refused(hub, here, student, llama):

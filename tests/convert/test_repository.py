@@ -131,8 +131,11 @@ def marker(tmp_path, monkeypatch):
 
 
 def test_a_teachers_tokenizer_code_runs_only_when_trusted_and_is_not_exported(teacher, marker, tmp_path):
-    code = f"from transformers import TokenizersBackend\nopen({str(marker)!r}, 'w').close()\nclass Own(TokenizersBackend): ...\n"
-    (teacher / "own_tokenizer.py").write_text(code)
+    (teacher / "own_tokenizer.py").write_text(f"""
+from transformers import TokenizersBackend
+open({str(marker)!r}, "w").close()
+class Own(TokenizersBackend): ...
+""")
     edit_json(
         teacher / "tokenizer_config.json",
         tokenizer_class="Own",
