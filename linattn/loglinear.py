@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .backend import use_triton
-from .loglinear_decode import step_torch, step_triton
+from .loglinear_decode import step
 from .loglinear_layout import Sequences
 from .loglinear_state import Continuation, LogLinearState
 from .loglinear_torch import TORCH_SUMS
@@ -113,9 +113,9 @@ def loglinear_step(
     check_state("mass", mass, shape[:-1], "slots, heads, levels, K", q)
     check_indices("slots", slots, q.shape[0], q)
     check_indices("positions", positions, q.shape[0], q)
-    step = step_triton if use_triton(backend, q.device, q.dtype) else step_torch
+    triton = use_triton(backend, q.device, q.dtype)
     with torch.no_grad():
-        return step(q, k, v, g, level_scales, state, mass, slots, positions, scale, block)
+        return step(q, k, v, g, level_scales, state, mass, slots, positions, scale, block, triton)
 
 
 def _attend(
@@ -136,6 +136,8 @@ def _attend(
     (rows, length), levels, number = q.shape[:2], scales.shape[-1], count_sequences(cu_seqlens, q)
     if state is not None:
         state = _checked_state(state, (number, g.shape[-1], levels, q.shape[-1], v.shape[-1]), q, with_mass)
+    if number == 0:
+        return _empty_batch(q, k, v, g, scales, with_mass, with_state)
     sequences = Sequences(number, rows * length, cu_seqlens, None if state is None else state.position)
     # Without a token there is nothing to launch.
     sums = TRITON_SUMS if use_triton(backend, q.device, q.dtype) and rows * length > 0 else TORCH_SUMS
@@ -149,6 +151,17 @@ def _attend(
         o = (o + recalled[0].view(o.shape)).to(o.dtype)
         mass = None if mass is None else mass + recalled[1].view(mass.shape)
     return o, mass, continuation.final_state(k.flatten(0, 1), v.flatten(0, 1), with_mass) if with_state else None
+
+
+def _empty_batch(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, with_mass: bool, with_state: bool
+) -> tuple[Tensor, Tensor | None, LogLinearState | None]:
+    # Tied to the inputs, so that a backward pass finds them.
+    zero = q.sum() + k.sum() + v.sum() + g.sum() + scales.sum()
+    o = zero.to(q.dtype).expand(*scales.shape[:3], v.shape[3])
+    levels = zero.to(state_dtype(q)).expand(0, g.shape[2], scales.shape[3], q.shape[3], v.shape[3])
+    state = LogLinearState(levels, q.new_empty(0, dtype=torch.int64), levels[..., 0] if with_mass else None)
+    return o, o[..., 0].to(levels.dtype) if with_mass else None, state if with_state else None
 
 
 def _require(**tensors: object) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .backend import operator
+from .backend import on_card, operator
 from .loglinear_layout import Sequences
 from .loglinear_plan import fitted, precision_for
 from .ops_arguments import sum_heads
@@ -112,7 +112,7 @@ def _offsets(x: Tensor, cu_seqlens: Tensor | None, number: int) -> tuple[Tensor 
 
 def _loglinear_running_sum(x: Tensor, cu_seqlens: Tensor | None, number: int, reverse: bool, skip: int) -> Tensor:
     sums = x.new_empty(x.shape)
-    with torch.cuda.device_of(x):
+    with on_card(x):
         _running_sum_kernel[(number * x.shape[1],)](
             x.contiguous(), sums, *_offsets(x, cu_seqlens, number), x.shape[1], reverse, skip, num_warps=8
         )
@@ -131,7 +131,7 @@ def _loglinear_read(
     probed = None if probe is None else weights.new_empty(tokens, out_heads, tiles, levels)
     tensors = [None if tensor is None else tensor.contiguous() for tensor in (x, matrices, weights, probe)]
     sizes = x.shape[1], 1 if probe is None else probe.shape[1], heads, out_heads, levels, inner, outer
-    with torch.cuda.device_of(x):
+    with on_card(x):
         _read_kernel[(count_pieces(number, length, tile, offsets is not None) * out_heads * tiles,)](
             *tensors, y, probed, offsets, number, length, *sizes, tile, bx, by, precision, num_stages=1
         )
@@ -143,7 +143,7 @@ def _loglinear_write(x: Tensor, y: Tensor, weights: Tensor, cu_seqlens: Tensor |
     tile, shape = _tile(precision), (*weights.shape[1:], x.shape[2], y.shape[2])
     (bx, x_tiles), (by, y_tiles) = fitted(x.shape[2], tile), fitted(y.shape[2], tile)
     matrices = weights.new_empty(number, splits, *shape)
-    with torch.cuda.device_of(x):
+    with on_card(x):
         _write_kernel[(matrices.shape[:4].numel() * x_tiles * y_tiles,)](
             x.contiguous(), y.contiguous(), weights.contiguous(), matrices, *_offsets(x, cu_seqlens, number), splits,
             x.shape[1], y.shape[1], *shape, tile, bx, by, precision, num_stages=1,

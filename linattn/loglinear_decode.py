@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
-from .backend import operator
-from .loglinear_layout import level_between
-from .loglinear_state import occupied, raised
+from .backend import on_card, operator
 from .ops_arguments import repeat_heads
 from .ops_card import padded
 from .ops_chunks import cdiv
@@ -19,60 +19,81 @@ except ImportError:
     tl = None
 
 
-def step_torch(
+def step(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, state: Tensor, mass_state: Tensor | None,
-    slots: Tensor, positions: Tensor, scale: float, block: int,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    (heads, levels), dtype, slots, positions = state.shape[1:3], state.dtype, slots.long(), positions.long()
-    queries = repeat_heads(q, scales.shape[1]).to(dtype).unsqueeze(2) * (scale * scales.to(dtype)).unsqueeze(-1)
-    queries = queries.flatten(2).unflatten(1, (heads, -1))
-    k, v = (repeat_heads(x, heads).to(dtype) for x in (k, v))
-    empty = ~occupied(positions, block, levels)[:, None, :, None, None]
-    floor = level_between(positions, (positions - 1).clamp(min=0), block, levels)
-    decay = g.to(dtype).exp()[..., None, None, None]
-    # Shapes cannot depend on the slots, so a skipped row repeats a live row's write, or with none rewrites slot 0.
-    live = slots >= 0
-    rows = torch.where(live, torch.arange(len(slots), device=slots.device), live.int().argmax() if len(slots) else 0)
-    places = slots.clamp_min(0)[rows]
-
-    def advance(states: Tensor, values: Tensor) -> Tensor:
-        old = states.index_select(0, places)
-        new = raised(old.masked_fill(empty, 0), floor).mul_(decay)
-        new[:, :, 0] += k.unsqueeze(-1) * values
-        states.index_put_((places,), torch.where(live.any(), new.index_select(0, rows), old))
-        return (queries @ new.flatten(2, 3)).flatten(1, 2).masked_fill(~live.view(-1, 1, 1), 0)
-
-    with torch.autocast(q.device.type, enabled=False):
-        o = advance(state, v.unsqueeze(2))
-        mass = None if mass_state is None else advance(mass_state.unsqueeze(-1), v.new_ones(1)).squeeze(-1)
-    return o.to(q.dtype), mass
-
-
-def step_triton(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, state: Tensor, mass_state: Tensor | None,
-    slots: Tensor, positions: Tensor, scale: float, block: int,
+    slots: Tensor, positions: Tensor, scale: float, block: int, triton: bool,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     o = v.new_empty(*scales.shape[:2], v.shape[-1])
-    mass = None if mass_state is None else o.new_empty(o.shape[:2], dtype=torch.float32)
+    mass = None if mass_state is None else state.new_empty(o.shape[:2])
     launch = _step_operator if torch.compiler.is_compiling() else _loglinear_step
-    launch(q, k, v, g, scales, state, mass_state, o, mass, slots, positions, scale, block)
+    launch(q, k, v, g, scales, state, mass_state, o, mass, slots, positions, scale, block, triton)
     return o, mass
 
 
 def _loglinear_step(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, state: Tensor, mass_state: Tensor | None,
-    o: Tensor, mass: Tensor | None, slots: Tensor, positions: Tensor, scale: float, block: int,
+    o: Tensor, mass: Tensor | None, slots: Tensor, positions: Tensor, scale: float, block: int, triton: bool,
 ) -> None:  # fmt: skip
     for name, states in (("state", state), ("mass", mass_state)):
-        if states is not None and not states[:1].is_contiguous():
+        if states is not None and not states.is_contiguous() and not states[:1].is_contiguous():
             raise ValueError(f"{name} must be contiguous within each slot, but its strides are {states.stride()}")
+    if triton:
+        _launch(q, k, v, g, scales, state, mass_state, o, mass, slots, positions, scale, block)
+    else:
+        device = q.device.type
+        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
+            _walk_rows(q, k, v, g, scales, state, mass_state, o, mass, slots, positions, scale, block)
+
+
+def _make_room(levels: Tensor, decay: Tensor, position: int, block: int) -> Tensor:
+    """Brings `levels` [H, L, X] to how the token at `position` sees them, in place. Returns level 0."""
+    if position == 0:
+        levels.zero_()
+    elif position % block == 0:
+        number = position // block
+        floor = min((number ^ (number - 1)).bit_length(), levels.shape[1] - 1)
+        levels[:, floor] = levels[:, : floor + 1].sum(1)
+        levels[:, :floor] = 0
+    return levels.mul_(decay).select(1, 0)
+
+
+def _walk_rows(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, state: Tensor, mass_state: Tensor | None,
+    o: Tensor, mass: Tensor | None, slots: Tensor, positions: Tensor, scale: float, block: int,
+) -> None:  # fmt: skip
+    """The kernel's twin. On a CPU the number of calls is what costs, so it reads the slots and works in place."""
+    (slot_count, heads, levels, key_size, value_size), rows, dtype = state.shape, q.shape[0], state.dtype
+    scales = scales.to(dtype) if scale == 1 else scales.to(dtype) * scale
+    queries = repeat_heads(q, o.shape[1]).unsqueeze(2) * scales.unsqueeze(3)
+    queries = queries.reshape(rows, heads, o.shape[1] // heads, levels * key_size).to(dtype)
+    k, v, decay = repeat_heads(k, heads), repeat_heads(v, heads), g.to(dtype).exp().view(rows, heads, 1, 1)
+    for row, (slot, position) in enumerate(zip(slots.tolist(), positions.tolist(), strict=True)):
+        if not 0 <= slot < slot_count:
+            o[row] = 0
+            if mass is not None:
+                mass[row] = 0
+            continue
+        query, key, kept, matrices = queries[row], k[row], decay[row], state[slot].view(heads, levels, -1)
+        newest = _make_room(matrices, kept, position, block).view(heads, key_size, value_size)
+        newest.addcmul_(key.unsqueeze(2), v[row].unsqueeze(1))
+        o[row] = torch.bmm(query, matrices.view(heads, -1, value_size)).view(-1, value_size)
+        if mass_state is not None and mass is not None:
+            vectors = mass_state[slot]
+            _make_room(vectors, kept, position, block).add_(key)
+            mass[row] = torch.bmm(query, vectors.view(heads, -1, 1)).view(-1)
+
+
+def _launch(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, state: Tensor, mass_state: Tensor | None,
+    o: Tensor, mass: Tensor | None, slots: Tensor, positions: Tensor, scale: float, block: int,
+) -> None:  # fmt: skip
     slot_count, heads, levels, key_size, value_size = state.shape
     level_tile, key_tile = max(2, 1 << (levels - 1).bit_length()), padded(key_size)
     value_tile = min(padded(value_size), max(4, 16384 // (level_tile * key_tile)))
     read = [x.contiguous() for x in (q, k, v, g, scales, slots, positions)]
     strides = state.stride(0), 0 if mass_state is None else mass_state.stride(0)
     sizes = q.shape[1], k.shape[1], v.shape[1], heads, o.shape[1], key_size, value_size, levels, block
-    with torch.cuda.device_of(q):
+    with on_card(q):
         _step_kernel[(len(q) * heads * cdiv(value_size, value_tile),)](
             *read, state, mass_state, o, mass, scale, slot_count, *strides, *sizes, level_tile, key_tile, value_tile,
             num_warps=8,
@@ -86,7 +107,7 @@ _step_operator = operator(mutates=("state", "mass_state", "o", "mass"))(_logline
 def _advanced(
     b_old: tl.tensor, b_token: tl.tensor, o_level: tl.tensor, floor: tl.tensor, decay: tl.tensor
 ) -> tl.tensor:
-    """The levels (axis 0) after one more token: those below `floor` join it, all decay, and the token enters level 0."""
+    """The levels (axis 0) after a token: those below `floor` join it, all decay, and the token enters level 0."""
     b_merged = tl.sum(tl.where(o_level <= floor, b_old, 0.0), 0, keep_dims=True)
     b_new = tl.where(o_level > floor, b_old, tl.where(o_level == floor, b_merged, 0.0)) * decay
     return b_new + tl.where(o_level == 0, b_token, 0.0)
@@ -110,7 +131,8 @@ def _step_kernel(
     i_slot, position = tl.load(slots + i_row).to(tl.int64), tl.load(positions + i_row).to(tl.int64)
     live = (i_slot >= 0) & (i_slot < slot_count)
 
-    # As `occupied` and `level_between` compute them. Empty levels are neither read nor, unless they change, written.
+    # Level l > 0 holds tokens if bit l - 1 of the last block's number is set; the last level, if any higher one is.
+    # The others are zero, and are neither read nor, unless they change, written.
     last, o_shift = tl.maximum(position - 1, 0) // BLOCK, tl.minimum(o_l, 63)
     b_bits = (last * 2 + 1) >> o_shift
     m_read = (tl.where(o_l == L - 1, b_bits, b_bits & 1) != 0) & m_l & live & (position > 0)

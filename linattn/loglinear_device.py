@@ -34,7 +34,12 @@ class Place(NamedTuple):
 
 @device_function
 def _first_piece(
-    cu_seqlens: tl.tensor, sequence: tl.tensor, length: tl.tensor, SPARE: tl.constexpr, SPAN: tl.constexpr, S: Any
+    cu_seqlens: tl.tensor,
+    sequence: tl.tensor,
+    length: tl.tensor,
+    SPARE: tl.constexpr,
+    SPAN: tl.constexpr,
+    S: tl.constexpr,
 ) -> tl.tensor:
     if cu_seqlens is None:
         piece = sequence * ((((length - 1).to(tl.int64) << S.HALVINGS) // SPAN).to(tl.int32) + SPARE)
@@ -47,7 +52,7 @@ def _first_piece(
 @device_function
 def locate(
     cu_seqlens: tl.tensor, starts: tl.tensor, sequences: tl.tensor, length: tl.tensor, piece: tl.tensor,
-    GROUP: tl.constexpr, S: Any,
+    GROUP: tl.constexpr, S: tl.constexpr,
 ) -> Any:  # fmt: skip
     """The place and the first chunk of a piece of GROUP chunks. A spare piece lies beyond the last chunk."""
     SPARE: tl.constexpr = 1 if starts is None else 2
@@ -72,7 +77,7 @@ def locate(
 
 
 @device_function
-def chunk_tokens(place: Place, chunk: tl.tensor, o_t: tl.tensor, S: Any) -> Any:
+def chunk_tokens(place: Place, chunk: tl.tensor, o_t: tl.tensor, S: tl.constexpr) -> Any:
     """The token at offset 0 of a chunk (int64), and which of the offsets `o_t` hold tokens of this sequence."""
     begin = (chunk.to(tl.int64) * S.SPAN + ((1 << S.HALVINGS) - 1)) >> S.HALVINGS
     stop = ((chunk + 1).to(tl.int64) * S.SPAN + ((1 << S.HALVINGS) - 1)) >> S.HALVINGS
@@ -104,7 +109,7 @@ def lowest_bit(x: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def node_level(node: tl.tensor, S: Any) -> tl.tensor:
+def node_level(node: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """The level at which a node is read."""
     return tl.minimum(tl.maximum(lowest_bit(node) + (1 + S.SHIFT), 0), S.L - 1)
 
@@ -133,7 +138,7 @@ def head_at(
 @device_function
 def pair_products(
     b_x: tl.tensor, x: tl.tensor, X_STRIDE: tl.constexpr, y: tl.tensor, Y_STRIDE: tl.constexpr, m_t: tl.tensor,
-    WIDTH: tl.constexpr, S: Any,
+    WIDTH: tl.constexpr, S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """x[t] . y[s] for a chunk's tokens, as [t, s]. `b_x` is the first tile of x."""
     TILE: tl.constexpr = b_x.shape[1]
@@ -148,21 +153,21 @@ def pair_products(
 
 
 @device_function
-def pair_decays(b_gone: tl.tensor, S: Any) -> tl.tensor:
+def pair_decays(b_gone: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """exp(g[s+1] + ... + g[t]) as [t, s] from the running sum of g, and 0 where s > t."""
     o_t = tl.arange(0, S.C)
     b_log = (b_gone[:, None] - b_gone[None, :]).to(tl.float32)
-    # Mask before exp: masked entries are positive and overflow.
-    return tl.exp(tl.where(o_t[:, None] >= o_t[None, :], b_log, float("-inf")))
+    # Mask before exp: masked entries are positive and overflow. exp2 is one instruction, where exp takes five.
+    return tl.exp2(tl.where(o_t[:, None] >= o_t[None, :], b_log * 1.4426950408889634, float("-inf")))
 
 
 @device_function
-def level_scale(scales: tl.tensor, level: tl.tensor, m_t: tl.tensor, S: Any) -> tl.tensor:
+def level_scale(scales: tl.tensor, level: tl.tensor, m_t: tl.tensor, S: tl.constexpr) -> tl.tensor:
     return tl.load(scales + level + tl.arange(0, S.C) * (S.HO * S.L), mask=m_t, other=0.0).to(tl.float32)
 
 
 @device_function
-def pair_scales(scales: tl.tensor, m_t: tl.tensor, S: Any) -> tl.tensor:
+def pair_scales(scales: tl.tensor, m_t: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """level_scales[t, level(t, s)] as [t, s], for s <= t in one chunk."""
     o_block = tl.arange(0, S.C) // S.BLOCK
     b_scales = tl.broadcast_to(level_scale(scales, 0, m_t, S)[:, None], (S.C, S.C))
@@ -175,7 +180,7 @@ def pair_scales(scales: tl.tensor, m_t: tl.tensor, S: Any) -> tl.tensor:
 
 
 @device_function
-def node_tile(node: tl.tensor, o_a: tl.tensor, o_b: tl.tensor, KEYS_FIRST: tl.constexpr, S: Any) -> tl.tensor:
+def node_tile(node: tl.tensor, o_a: tl.tensor, o_b: tl.tensor, KEYS_FIRST: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """Rows `o_a` and columns `o_b` of a node's state [K, V], or else of its transpose."""
     if KEYS_FIRST:
         b_tile = load_tile(node, o_a, o_a < S.K, S.V, o_b, S.V)
@@ -185,14 +190,14 @@ def node_tile(node: tl.tensor, o_a: tl.tensor, o_b: tl.tensor, KEYS_FIRST: tl.co
 
 
 @device_function
-def node_mass(node: tl.tensor, o_k: tl.tensor, S: Any) -> tl.tensor:
+def node_mass(node: tl.tensor, o_k: tl.tensor, S: tl.constexpr) -> tl.tensor:
     return tl.load(node + S.K * S.V + o_k, mask=o_k < S.K, other=0.0).to(tl.float32)
 
 
 @device_function
 def times_node(
     b_x: tl.tensor, x: tl.tensor, STRIDE: tl.constexpr, m_t: tl.tensor, node: tl.tensor, o_out: tl.tensor,
-    OVER_KEYS: tl.constexpr, S: Any,
+    OVER_KEYS: tl.constexpr, S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Columns `o_out` of x @ state, or else of x @ state^T. `b_x` is the first tile of x."""
     TILE: tl.constexpr = b_x.shape[1]

@@ -9,8 +9,6 @@ A record has C + 32 numbers: the flow at each token, then for each bit the flow 
 
 from __future__ import annotations
 
-from typing import Any
-
 from .loglinear_device import (
     Place,
     chunk_tokens,
@@ -38,7 +36,7 @@ except ImportError:
 
 
 @device_function
-def _level_sums(b_pairs: tl.tensor, o_level: tl.tensor, S: Any) -> tl.tensor:
+def _level_sums(b_pairs: tl.tensor, o_level: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """[t, s] -> [t, level]: the gradient of `pair_scales`, for pairs that are 0 where s > t."""
     o_block = tl.arange(0, S.C) // S.BLOCK
     b_apart = o_block[:, None] ^ o_block[None, :]
@@ -54,7 +52,7 @@ def _query_gradients(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, scales: tl.tensor, do: tl.tensor, dmass: tl.tensor, b_gone: tl.tensor,
     nodes: tl.tensor, totals: tl.tensor, dq: tl.tensor, dscales: tl.tensor, record: tl.tensor, scale: tl.tensor,
     place: Place, chunk: tl.tensor, i_out: tl.tensor, i_tile: tl.tensor,
-    BK: tl.constexpr, BV: tl.constexpr, BL: tl.constexpr, S: Any,
+    BK: tl.constexpr, BV: tl.constexpr, BL: tl.constexpr, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """BK columns of dq for one output head, and those columns' share of dscales [T, HO, tiles, L] and of the flows."""
     NK: tl.constexpr = (S.K + BK - 1) // BK
@@ -105,7 +103,7 @@ def _written_gradients(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, scales: tl.tensor, do: tl.tensor, dmass: tl.tensor, b_gone: tl.tensor,
     total: tl.tensor, dnodes: tl.tensor, totals: tl.tensor, dx: tl.tensor, record: tl.tensor, scale: tl.tensor,
     place: Place, chunk: tl.tensor, i_head: tl.tensor, i_tile: tl.tensor,
-    KEYS: tl.constexpr, BX: tl.constexpr, BY: tl.constexpr, S: Any,
+    KEYS: tl.constexpr, BX: tl.constexpr, BY: tl.constexpr, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """BX columns of dk, with their share of the flows, or else of dv. x is that tensor and y is the other.
 
@@ -124,7 +122,7 @@ def _written_gradients(
     if KEYS:
         b_k = tl.trans(load_tile(head_at(k, token, i_head, S.H, HX, X), o_t, m_t, HX * X, o_x, X))
 
-    b_dx, b_bits, log, node = tl.zeros([BX, S.C], tl.float32), tl.zeros([32], tl.float32), 0.0, chunk + 1
+    b_dx, b_bits, log, node = tl.zeros([BX, o_t.numel], tl.float32), tl.zeros([32], tl.float32), 0.0, chunk + 1
     for _ in range(count_later(place, chunk)):
         index = (place.row + node - 1) * S.H + i_head
         dnode = dnodes + index * S.NODE
@@ -205,7 +203,7 @@ def gradients_kernel(
 @device_function
 def _passing(
     records: tl.tensor, place: Place, chunk: tl.tensor, o_other: tl.tensor, m_other: tl.tensor,
-    QUERIES: tl.constexpr, NK: tl.constexpr, S: Any,
+    QUERIES: tl.constexpr, NK: tl.constexpr, S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Of the flows that other chunks record, those that pass all of `chunk`: later ones' as readers, earlier ones' as
     writers. They go through nodes of a bit above all those in which the two chunks differ."""
@@ -221,7 +219,8 @@ def _passing(
 
 @kernel("sequences", "length")
 def decay_gradients_kernel(
-    records: tl.tensor, dg: tl.tensor, cu_seqlens: tl.tensor, starts: tl.tensor, sequences: tl.tensor, length: tl.tensor,
+    records: tl.tensor, dg: tl.tensor,
+    cu_seqlens: tl.tensor, starts: tl.tensor, sequences: tl.tensor, length: tl.tensor,
     CHUNKS: tl.constexpr, NK: tl.constexpr, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program writes dg for an aligned run of CHUNKS chunks and one head."""
@@ -243,7 +242,7 @@ def decay_gradients_kernel(
     b_near = _passing(records, place, o_chunk, o_near, tl.broadcast_to(m_chunk, (CHUNKS, CHUNKS)), QUERIES, NK, S)
 
     p_flows = records + (place.row + o_chunk) * (S.H * (QUERIES + NK) * (S.C + 32)) + o_t
-    b_read, b_written = tl.zeros([CHUNKS, S.C], tl.float32), tl.zeros([CHUNKS, S.C], tl.float32)
+    b_read, b_written = tl.zeros(p_flows.shape, tl.float32), tl.zeros(p_flows.shape, tl.float32)
     for i_record in range(QUERIES):
         b_read += tl.load(p_flows + i_record * (S.C + 32), mask=m_chunk, other=0.0)
     for i_record in range(QUERIES, QUERIES + NK):

@@ -23,7 +23,7 @@ GROUP = 8
 
 
 @device_function
-def _tile_offsets(program: tl.tensor, BK: tl.constexpr, BV: tl.constexpr, S: Any) -> Any:
+def _tile_offsets(program: tl.tensor, BK: tl.constexpr, BV: tl.constexpr, S: tl.constexpr) -> Any:
     """The rest of a program's number, and its rows and columns of a node."""
     NK: tl.constexpr = (S.K + BK - 1) // BK
     NV: tl.constexpr = (S.V + BV - 1) // BV
@@ -33,7 +33,7 @@ def _tile_offsets(program: tl.tensor, BK: tl.constexpr, BV: tl.constexpr, S: Any
 @device_function
 def _store_node(
     nodes: tl.tensor, totals: tl.tensor, index: tl.tensor, o_k: tl.tensor, o_v: tl.tensor,
-    b_state: tl.tensor, b_mass: tl.tensor, total: tl.tensor, S: Any,
+    b_state: tl.tensor, b_mass: tl.tensor, total: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
     # Programs that share a node's mass or total all write the same value.
     store_tile(nodes + index * S.NODE, o_k, o_k < S.K, S.V, o_v, S.V, b_state)

@@ -44,7 +44,7 @@ def choose_tiles(dtype: torch.dtype, key_size: int, value_size: int, card: Card)
     if dtype == torch.float16 or size > 128 or (size > 64 and card.shared_memory < 160 * 1024):
         return Tiles(64, Tile(64, 64, 4, 2), Tile(64, 64, 4, 1), Tile(64, 64, 4, 2), Tile(64, 64, 4, 1))
     if size <= 64:
-        return Tiles(64, Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 64, 4, 3), Tile(64, 64, 4, 2))
+        return Tiles(64, Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 64, 4, 3), Tile(64, 64, 4, 2, 168))
     return Tiles(64, Tile(64, 128, 4, 3), Tile(128, 128, 4, 2), Tile(128, 128, 4, 2), Tile(128, 128, 4, 2))
 
 
@@ -79,7 +79,8 @@ class Plan(NamedTuple):
 
 def fitted(size: int, widest: int) -> tuple[int, int]:
     """The width and the number of the tiles that cover `size` columns."""
-    width = min(padded(size), widest)
+    # Below 64, one kernel's products get different instructions, and Triton 3.6 fails to compile the mixture.
+    width = min(max(padded(size), 64), widest)
     return width, cdiv(size, width)
 
 

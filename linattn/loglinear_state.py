@@ -20,7 +20,7 @@ class LogLinearState:
     """What N sequences remember. Its size does not depend on their lengths.
 
     Matrix l sums `outer(k, v)`, decayed, over the tokens that the last token saw at level l. A level that holds no
-    token at `position` is written as zero and never read, so at position 0 the content does not matter.
+    token at `position` is zero. At position 0 the content is ignored.
     """
 
     levels: Tensor
@@ -45,15 +45,7 @@ class Sums(NamedTuple):
     write: Callable[[Tensor, Tensor, Tensor, Sequences], Tensor]
 
 
-def occupied(position: Tensor, block: int, levels: int) -> Tensor:
-    """[N, L]: which levels hold a token once `position` [N] tokens have been seen."""
-    level = torch.arange(levels, device=position.device)
-    # Level l > 0 is in use when bit l - 1 of the last block's number is set, and the last level for higher bits too.
-    bits = ((position - 1) // block * 2 + 1).unsqueeze(1) >> level.clamp(max=63)
-    return torch.where(level == levels - 1, bits, bits & 1).bool() & (position > 0).unsqueeze(1)
-
-
-def raised(matrices: Tensor, floor: Tensor) -> Tensor:
+def _raised(matrices: Tensor, floor: Tensor) -> Tensor:
     """`matrices` [N, H, L, K, V] with the levels below `floor` [N] added to that level."""
     level, floor = torch.arange(matrices.shape[2], device=floor.device).view(-1, 1, 1), floor.view(-1, 1, 1, 1, 1)
     merged = torch.where(level <= floor, matrices, 0).sum(2, keepdim=True)
@@ -72,7 +64,7 @@ class Continuation:
         self.level = torch.arange(levels, device=g.device)
         self.matrices: list[Tensor] = []
         if state is not None:
-            live = occupied(state.position, block, levels).view(-1, 1, levels, 1, 1)
+            live = (state.position > 0).view(-1, 1, 1, 1, 1)
             parts = [state.levels] if state.mass is None else [state.levels, state.mass.unsqueeze(-1)]
             self.matrices = [torch.where(live, part.to(g.dtype), 0) for part in parts]
             self.previous = (state.position - 1).clamp(min=0)
@@ -97,5 +89,5 @@ class Continuation:
         if self.matrices:
             floor = level_between(last, self.previous, self.block, self.levels)
             kept = pad(self.kept, (0, 0, 1, 0), value=1)[self.bounds[1:] * (lengths > 0)][..., None, None, None]
-            parts = [new.addcmul(kept, raised(old, floor)) for new, old in zip(parts, self.matrices, strict=True)]
+            parts = [new.addcmul(kept, _raised(old, floor)) for new, old in zip(parts, self.matrices, strict=True)]
         return LogLinearState(parts[0], seen, parts[1].squeeze(-1) if mass else None)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .backend import operator
+from .backend import on_card, operator
 from .loglinear_carry import read, running_sum, write
 from .loglinear_gradients import decay_gradients_kernel, gradients_kernel
 from .loglinear_layout import Sequences
@@ -80,7 +80,7 @@ def _loglinear_forward(
     (o, gone, nodes, totals), mass = buffers[:4], buffers[4] if with_mass else None
     plan, sequences = plan_for(q, k, v, scales, block, with_mass), _sequences(q, cu_seqlens, starts)
     sizes, where, rows = plan.sizes, _where(sequences), gone.shape[0]
-    with torch.cuda.device_of(q):
+    with on_card(q):
         tile = plan.tiles.nodes
         (bk, key_tiles), (bv, value_tiles) = fitted(sizes.K, tile.outer), fitted(sizes.V, tile.inner)
         nodes_kernel[((nodes.shape[0] - rows) * sizes.H * key_tiles * value_tiles,)](
@@ -127,7 +127,7 @@ def _loglinear_backward(
     sizes, tile, where, rows = plan.sizes, plan.tiles.gradients, _where(sequences), gone.shape[0]
     (bk, key_tiles), (bv, value_tiles) = fitted(sizes.K, tile.outer), fitted(sizes.V, tile.outer)
     inner = fitted(sizes.K, tile.inner)[0], fitted(sizes.V, tile.inner)[0]
-    with torch.cuda.device_of(q):
+    with on_card(q):
         dnodes, dnode_totals = _node_gradients(q, scales, do, dmass, gone, scale, plan, sequences)
         dq, dk, dv = (
             q.new_empty((*scales.shape[:3], sizes.K)),

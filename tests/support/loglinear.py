@@ -11,6 +11,7 @@ from linconvert.linattn.loglinear_definition import loglinear_definition, loglin
 from support.numerics import DEVICE, TOLERANCE, assert_close
 
 BACKENDS = ["torch", "triton"]
+HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 NAMES = ("q", "k", "v", "g", "level_scales")
 
 
@@ -110,7 +111,7 @@ def actual(case, inputs, backend, prepare=lambda x: x):
 
 
 def check(case, backend, inputs=None, prepare=lambda x: x):
-    """Outputs, final states and all gradients match the definition. Those of the initial state flow on to its tokens."""
+    """Outputs, final states and all gradients match the definition. The initial state passes its own on."""
     inputs = inputs or case.inputs(1, sum(case.lengths) + sum(case.before or ()))
     narrow = [x.detach().requires_grad_() for x in inputs]
     wide = [x.detach().double().requires_grad_() for x in inputs]
