@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from filelock import FileLock
@@ -127,10 +128,12 @@ def capped(setting: Setting, name: str, tokens: int, report: bool, **fields: Any
     setting.wait_for("swap")
     shutil.copytree(setting.work / "swapped", folder, copy_function=_link_weights)
     train = run.train
-    run.train = lambda *arguments: figures.update(timed_training(setting, *arguments, train))
+    timed = mock.patch.object(
+        run, "train", lambda _, ready: figures.update(timed_training(setting, folder, ready, train))
+    )
     # Two exports at once need room for both.
     roomy = shutil.disk_usage(folder).free > 2.2 * export_bytes(folder)
-    with setting.turn(name if roomy else "disk"):
+    with timed, setting.turn(name if roomy else "disk"):
         if report and roomy:
             time.sleep(3)  # The other row is timed, and goes first: this one's report does not wait for its turn.
         run.distill(folder, recipe, report=report)
@@ -232,9 +235,9 @@ def main() -> None:
             if options.json:
                 options.json.write_text(json.dumps(results, indent=2))
 
-    speeds = results.get("12gb", {}).get("tokens/s"), results.get("resident", {}).get("warm tokens/s")
-    if all(speeds):
-        results["12gb"]["share of the resident speed"] = round(speeds[0] / speeds[1], 2)
+    streamed, resident = results.get("12gb", {}).get("tokens/s"), results.get("resident", {}).get("warm tokens/s")
+    if streamed and resident:
+        results["12gb"]["share of the resident speed"] = round(streamed / resident, 2)
     print("\n| Measurement | Figures |\n|---|---|")
     for name in names:
         print(f"| {name} | {'; '.join(f'{key} {value}' for key, value in results[name].items())} |")

@@ -87,6 +87,8 @@ class Layerwise(Trainer):
             yield
             return
         self._load(group)
+        if group is not self._groups[-1]:
+            self.student.weights.expect(self.student.blocks[group.layers.stop])
         yield
         for module in (self.student.inlet, *(self.student.blocks[layer] for layer in group.layers)):
             self.student.weights.free(module)

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from linconvert.convert.adapters import Adapters
-from linconvert.convert.blocks import Blocks
 from linconvert.convert.checkpoint import Checkpoint, empty_model
 from linconvert.convert.errors import UserError
 from linconvert.convert.families import family_of, finish_logits
+from linconvert.distill.read_ahead import ReadAhead
 from linconvert.linattn.attention import PASS, attention_modules, no_rotation, set_mixer
 from linconvert.linattn.mixer import Mixer
 from linconvert.linattn.modeling import attach
@@ -34,7 +34,7 @@ class Student:
         self.spec, self.device, self.dtype = spec, device, dtype
         self.config, self.family = teacher.config, family_of(teacher.config)
         self.model = empty_model(teacher.config, dtype)
-        self.weights = Blocks(teacher, self.model, device)
+        self.weights = ReadAhead(teacher, self.model, device)
         attach(self.model, spec)
         self.attentions: list[Any] = attention_modules(self.model)
         self.blocks = list(self.model.get_submodule(self.family.blocks).children())
