@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from linconvert.convert.errors import UserError
@@ -87,7 +87,7 @@ def _source(model_type: str) -> str:
         config=config_name,
         model=model_name,
         model_type=STUDENT_PREFIX + model_type,
-        family_config=family.teacher_class().config_class.__name__,
+        family_config=CONFIG_MAPPING[model_type].__name__,
         family_model=family.model_class,
         lora_targets=family.projections,
     )

@@ -103,10 +103,10 @@ def _subjects(model: str) -> tuple[str, PreTrainedConfig, list[Spec]]:
 
 
 def _within_positions(lengths: tuple[int, ...], config: PreTrainedConfig) -> tuple[int, ...]:
-    """A teacher with learned positions cannot read more than it has."""
+    """A teacher with learned positions cannot read more than it has, and decoding needs some of them."""
     if family_of(config).positions is None:
         return lengths
-    return tuple(sorted({min(length, config.max_position_embeddings) for length in lengths}))
+    return tuple(sorted({min(length, config.max_position_embeddings * 3 // 4) for length in lengths}))
 
 
 @dataclass

@@ -60,7 +60,7 @@ class _FullLayer(DynamicLayer):
     """A static cache that is exactly full, so that attention needs no mask. Each step replaces its last token."""
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.keys, self.values = (torch.randn(shape, dtype=dtype, device=device) for _ in range(2))
         self.last = torch.tensor([shape[2] - 1], device=device)
         self.is_initialized = True

@@ -2,13 +2,10 @@
 
 from typing import Any
 
-import rich.box
-import rich.table
 from matplotlib.figure import Figure
-from rich.console import Console
 
 from linconvert.convert.tables import Table, short_bytes
-from linconvert.convert.terminal import plain
+from linconvert.distill.report import print_tables
 
 Results = dict[str, Any]
 
@@ -60,12 +57,7 @@ def table(results: Results) -> Table:
 
 
 def print_results(results: Results) -> None:
-    shown = table(results)
-    drawn = rich.table.Table(*shown.header, title=plain(shown.title), title_justify="left", box=rich.box.SIMPLE_HEAD)
-    for row in shown.rows:
-        drawn.add_row(*row)
-    console = Console(markup=False, emoji=False, highlight=False)
-    Console(markup=False, emoji=False, highlight=False, width=None if console.is_terminal else 160).print(drawn)
+    print_tables([table(results)])
 
 
 def plot(results: Results) -> Figure:

@@ -1,6 +1,7 @@
 """Runs mixers and kept heads inside a family's own attention module, whose projections and norms stay as they are."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from itertools import groupby
 from typing import Any, Literal
@@ -115,6 +116,7 @@ def set_mixer(attention: Any, spec: Spec, mixer: Mixer | None) -> None:
     else:
         attention.controller = Controller(attention, spec, layer)
         attention.register_forward_pre_hook(_before_attention, with_kwargs=True)
+        _skip_no_rotation(sys.modules[type(attention).__module__])
     attention.mixer = mixer
 
 
@@ -134,6 +136,22 @@ def _before_attention(attention: Any, args: tuple[Any, ...], kwargs: dict[str, A
 def no_rotation(x: Tensor) -> tuple[Tensor, Tensor]:
     """A cos and a sin with which every family's RoPE leaves q and k as they are."""
     return x.new_ones(1, 1, 1), x.new_zeros(1, 1, 1)
+
+
+def _skip_no_rotation(family: Any) -> None:
+    """Lets the `family` module's RoPE return at once on `no_rotation`, where it would make ten passes over q and k.
+
+    No real cos is one wide, so other models compute what they did. Results do not depend on this shortcut.
+    """
+    rope = getattr(family, "apply_rotary_pos_emb", None)
+    if not inspect.isfunction(rope) or hasattr(rope, "skips_no_rotation"):
+        return
+
+    def apply_rotary_pos_emb(q: Tensor, k: Tensor, cos: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return (q, k) if cos.shape[-1] == 1 else rope(q, k, cos, *args, **kwargs)
+
+    apply_rotary_pos_emb.__dict__.update(rope.__dict__, skips_no_rotation=True)
+    family.apply_rotary_pos_emb = apply_rotary_pos_emb
 
 
 def _attend(attention: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **kwargs: Any) -> tuple[Tensor, None]:

@@ -1,5 +1,6 @@
 """The student's side of a transformers `Cache`: for each layer, the mixer's memory and the kept heads' keys."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -18,7 +19,7 @@ class CacheLayer(CacheLayerMixin):
     supports_early_init = False
 
     def __init__(self, spec: Spec, layer: int, max_length: int | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.spec, self.layer = spec, layer
         self.memory: Memory | None = None
         self.kept = KeptTokens(Span.of(spec, layer), max_length) if spec.layers[layer].kept else None
@@ -69,7 +70,7 @@ class CacheLayer(CacheLayerMixin):
     def batch_repeat_interleave(self, repeats: int) -> None:
         self._change_rows(lambda tensor: tensor.repeat_interleave(repeats, 0))
 
-    def _change_rows(self, change: Any) -> None:
+    def _change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
         if self.seen is not None:
             self.seen = _static(change(self.seen))
         if self.memory is not None:

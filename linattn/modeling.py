@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from transformers import GenerationMixin
+from transformers.generation.configuration_utils import GenerationMode
 
 from .attention import IMPLEMENTATION, attention_modules, set_mixer
 from .backend import use_triton
@@ -86,8 +87,6 @@ class StudentModel(_Family):  # type: ignore[misc]
 
     lora_targets: tuple[str, ...] = ()
     _keep_in_fp32_modules_strict = ("mixer",)
-    # This makes `generate` refuse assisted decoding, which would have to take tokens back out of the state.
-    _is_stateful = True
     # Servers that run a model on their own attention backend would drop the mixers.
     _supports_attention_backend = False
 
@@ -109,7 +108,7 @@ class StudentModel(_Family):  # type: ignore[misc]
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:
         # Transformers answers by searching the source file of the class, and the experts are in the family's.
-        family = next(base for base in cls.__mro__ if base.__module__.startswith("transformers.models."))
+        family: Any = next(base for base in cls.__mro__ if base.__module__.startswith("transformers.models."))
         return bool(family._can_set_experts_implementation())
 
     def set_attn_implementation(self, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
@@ -123,7 +122,8 @@ class StudentModel(_Family):  # type: ignore[misc]
 
     def prepare_inputs_for_generation(self, *args: Any, inputs_embeds: Tensor | None = None, **kwargs: Any) -> Any:
         # Phi-3's own drops the cache when its RoPE would change, and ours never does.
-        return GenerationMixin.prepare_inputs_for_generation(self, *args, inputs_embeds=inputs_embeds, **kwargs)
+        generic: Any = GenerationMixin.prepare_inputs_for_generation
+        return generic(self, *args, inputs_embeds=inputs_embeds, **kwargs)
 
     def create_masks_for_generate(
         self, inputs_embeds: Tensor, attention_mask: Tensor | None, **_: Any
@@ -142,8 +142,8 @@ class StudentModel(_Family):  # type: ignore[misc]
         max_cache_length: int,
     ) -> None:
         hooks = self.base_model.hooks
-        if generation_config.is_assistant:
-            raise ValueError("a converted model cannot be the assistant: its state cannot take tokens back")
+        if generation_config.is_assistant or generation_mode == GenerationMode.ASSISTED_GENERATION:
+            raise ValueError("assisted decoding is not supported: a linear-attention state cannot take tokens back")
         if (cache := model_kwargs.get(hooks.cache_name)) is not None:
             super()._prepare_cache_for_generation(
                 generation_config, model_kwargs, generation_mode, batch_size, max_cache_length

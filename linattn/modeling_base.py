@@ -14,6 +14,8 @@ from .spec import Spec
 
 KEEP = "linconvert_keep"
 """The keyword under which the language model says how many last columns it needs; 0 means all."""
+RESERVED = "linconvert_reserved"
+"""The keyword under which a caller says that it has checked the length and made room for a step."""
 _EARLIER = "linconvert_earlier"
 _OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 _PER_COLUMN = ("input_ids", "inputs_embeds", "token_type_ids")
@@ -33,11 +35,11 @@ class BaseHooks:
     """Without gradients, more tokens than this are taken in pieces. A CPU takes a quarter of it."""
     shortest_piece = 512
 
-    def __init__(self, base: nn.Module, controllers: list[Controller]) -> None:
+    def __init__(self, base: Any, controllers: list[Controller]) -> None:
         self.controllers = controllers
         self.arguments = list(inspect.signature(type(base).forward).parameters)[1:]
         self.cache_name = "cache" if "cache" in self.arguments else "past_key_values"
-        self.learned_positions = base.config.max_position_embeddings if hasattr(base, "wpe") else None  # type: ignore[union-attr]
+        self.longest_text: int | None = base.config.max_position_embeddings if hasattr(base, "wpe") else None
 
     @property
     def spec(self) -> Spec:
@@ -53,9 +55,10 @@ class BaseHooks:
         real = _real_columns(kwargs.pop("attention_mask", None), inputs)
         given = _first(kwargs.pop("cache", None), kwargs.pop("past_key_values", None))
         cache = self._cache(base, given, kwargs.get("use_cache"))
-        keep = kwargs.pop(KEEP, 0)
+        keep, reserved = kwargs.pop(KEEP, 0), kwargs.pop(RESERVED, False)
 
-        current = self._read(inputs, real, kwargs.get("position_ids"), cache)
+        current = self._read(inputs, real, kwargs.get("position_ids"), cache, reserved)
+        self.check_length(current.end)
         if current.documents is not None:
             if given is not None:
                 raise ValueError("position_ids start again within a row, but packed documents cannot use a cache")
@@ -69,7 +72,7 @@ class BaseHooks:
             current = self._read(inputs[:, -((columns - 1) % piece + 1) :], real, None, cache)
         if cache is not None:
             _advance(adopt(cache, self.spec), current)
-        return (), {**kwargs, PASS: current, "position_ids": self._position_ids(current)}
+        return (), {**kwargs, PASS: current, "attention_mask": real, "position_ids": current.positions}
 
     def after(self, base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         if _EARLIER not in kwargs:
@@ -94,24 +97,40 @@ class BaseHooks:
             use_cache = base.config.use_cache and not base.training
         return StudentCache(self.spec) if given is None and use_cache else given
 
-    def _read(self, inputs: Tensor, real: Tensor | None, position_ids: Tensor | None, cache: Cache | None) -> Pass:
+    def _read(
+        self,
+        inputs: Tensor,
+        real: Tensor | None,
+        position_ids: Tensor | None,
+        cache: Cache | None,
+        reserved: bool = False,
+    ) -> Pass:
         rows, columns = inputs.shape[:2]
         first = None if cache is None else adopt(cache, self.spec)
         seen = first.counters(rows, inputs.device)[1] if first is not None and first.is_initialized else None
         if cache is not None and seen is not None and columns == 1 and not torch.is_grad_enabled():
-            return Pass.step(real, seen, self._step_end(cache, inputs))
+            return Pass.step(real, seen, None if reserved else self._step_end(cache, seen))
         if real is None and position_ids is None and seen is None:
             return Pass.dense(rows, columns, inputs.device)
         if real is None:
             real = torch.ones(rows, columns, dtype=torch.bool, device=inputs.device)
         return Pass.read(real, None if position_ids is None else position_ids.to(inputs.device), seen)
 
-    def _step_end(self, cache: Cache, inputs: Tensor) -> int | None:
-        """Only kept heads need to know the length, and in a graph they look at all their room instead."""
+    def _step_end(self, cache: Cache, seen: Tensor) -> int | None:
+        """Only kept heads and learned positions need the length. In a graph, kept heads look at all their room."""
         if torch.compiler.is_compiling():
-            return None if cache.is_compileable else cache.get_seq_length() + 1
-        capturing = inputs.is_cuda and torch.cuda.is_current_stream_capturing()
-        return None if capturing or not any(layer.kept for layer in self.spec.layers) else cache.get_seq_length() + 1
+            needed = not cache.is_compileable
+        else:
+            capturing = seen.is_cuda and torch.cuda.is_current_stream_capturing()
+            needed = not capturing and (self.longest_text is not None or any(layer.kept for layer in self.spec.layers))
+        return int(seen.max()) + 1 if needed else None
+
+    def check_length(self, length: int | None) -> None:
+        if length is not None and self.longest_text is not None and length > self.longest_text:
+            raise ValueError(
+                f"this model has learned embeddings for {self.longest_text:,} positions and, like its teacher, "
+                f"cannot read {length:,} tokens"
+            )
 
     def _may_split(self, base: Any, kwargs: dict[str, Any]) -> bool:
         recorded = any(kwargs.get(name) or getattr(base.config, name, False) for name in _OUTPUTS)
@@ -132,15 +151,6 @@ class BaseHooks:
                 if not keep or cut.stop > columns - keep:
                     earlier.append(hidden)
         return part | {_EARLIER: earlier}, mask
-
-    def _position_ids(self, current: Pass) -> Tensor:
-        """Beyond the last learned position, the later half of them is used over and over."""
-        if (count := self.learned_positions) is None:
-            return current.positions
-        half = count // 2
-        return torch.where(
-            current.positions < count, current.positions, count - half + (current.positions - count) % half
-        )
 
 
 def _first(preferred: Any, fallback: Any) -> Any:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .modeling_base import RESERVED
+
 # A capture breaks other threads' sampling. So a call of `generate` waits for one to end before it starts, and
 # nothing is captured while several are running.
 _capturing = threading.Lock()
@@ -122,13 +124,21 @@ class GraphedDecoder:
         self.model = model
         self.step = GraphedStep(model, model.device)
         self.length: int | None = None
+        self.seen: Tensor | None = None
 
     def __call__(self, **inputs: Any) -> Any:
-        cache, ids = inputs[self.model.base_model.hooks.cache_name], inputs.get("input_ids")
-        if ids is None or ids.shape[1] != 1:
+        hooks = self.model.base_model.hooks
+        cache, ids = inputs[hooks.cache_name], inputs.get("input_ids")
+        if ids is None or ids.shape[1] != 1 or not cache.layers[0].is_initialized:
             self.length = None
             return self.model(**inputs)
-        self.length = (cache.get_seq_length() if self.length is None else self.length) + 1
+        if self.length is None or cache.layers[0].seen is not self.seen:
+            # Reordering a cache's rows gives it new tensors.
+            self.seen = cache.layers[0].seen
+            self.length = int(cache.layers[0].seen.max())
+            self.step.forget()
+        self.length += 1
+        hooks.check_length(self.length)
         moved = [layer.kept.reserve(self.length) for layer in cache.layers if layer.kept is not None]
         if any(moved):
             self.step.forget()
@@ -136,4 +146,4 @@ class GraphedDecoder:
             inputs["attention_mask"] = inputs["attention_mask"][:, -1:]
         # The cache knows the positions.
         inputs.pop("position_ids", None)
-        return self.step(**inputs)
+        return self.step(**inputs, **{RESERVED: True})

@@ -94,7 +94,7 @@ class Pass:
         """[tokens, ...] -> [rows, columns, ...], with zeros for padding."""
         if self.index is not None:
             x = x.new_zeros(self.positions.numel(), *x.shape[1:]).index_copy(0, self.index, x)
-        return x.unflatten(0, self.positions.shape)
+        return torch.unflatten(x, 0, self.positions.shape)
 
 
 def _restarts(real: Tensor, position_ids: Tensor) -> Tensor:

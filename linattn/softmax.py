@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+from .mixer_parts import wide
 from .modeling_pass import Pass
 from .rotary import rotate
 from .spec import Layer, Rotation, Spec
@@ -189,7 +190,7 @@ class Softmax:
         """[rows, H, group, T, S], in float32 at least."""
         rows, length, _, size = q.shape
         scores = q.transpose(1, 2).reshape(rows, k.shape[1], -1, size) @ k.mT
-        return scores.unflatten(2, (-1, length)).to(torch.promote_types(q.dtype, torch.float32)) * self.layer.scale
+        return wide(torch.unflatten(scores, 2, (-1, length))) * self.layer.scale
 
     def _fused(self, q: Tensor, keys: _Keys, mask: Tensor | None) -> Tensor:
         """Without a mask, causal. SDPA's own `enable_gqa` would fall back to a kernel that holds all scores."""

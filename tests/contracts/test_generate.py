@@ -6,7 +6,9 @@ import pytest
 import torch
 from transformers import CompileConfig, DynamicCache, StaticCache, TextIteratorStreamer
 
+from linconvert.linattn import softmax
 from linconvert.linattn.cache import cache_bytes
+from linconvert.linattn.modeling_graph import GraphedStep
 from support.students import VARIANTS, assert_same, cache_of, make_student, padded, random_ids
 from support.tiny import make_teacher, make_tokenizer
 
@@ -108,7 +110,7 @@ def test_cache_bytes_counts_what_is_held(student):
     assert sum(t.nbytes for t in tensors) == cache_bytes(spec, 600, torch.float32)
 
 
-@pytest.mark.parametrize("variant", ["gated", "loglinear-kept"])
+@pytest.mark.parametrize("variant", [pytest.param("gated", marks=pytest.mark.slow), "loglinear-kept"])
 def test_decoding_compiles_to_one_graph(variant, prompts):
     student, graphs = make_student("llama", variant), []
     config = CompileConfig(fullgraph=True, mode=None, backend=lambda graph, _: graphs.append(graph) or graph.forward)
@@ -118,18 +120,37 @@ def test_decoding_compiles_to_one_graph(variant, prompts):
     assert len(graphs) == 1
 
 
+def test_the_step_that_a_card_would_capture(student, prompts, monkeypatch):
+    """Kept heads get their room from outside and look at all of it, and the arguments never change their kind."""
+    expected, fits = generate(student, **prompts), []
+
+    def uncaptured(step, **inputs):
+        fits.append(step._fits(inputs))
+        step.inputs = inputs
+        return step.forward(**inputs)
+
+    monkeypatch.setattr(softmax, "_GROWTH", 8)
+    monkeypatch.setattr(GraphedStep, "__call__", uncaptured)
+    monkeypatch.setattr(student, "_can_capture", lambda: True)
+    assert torch.equal(generate(student, **prompts), expected)
+    grows = bool(student.base_model.hooks.spec.layers[0].kept)
+    assert fits == [False, True, True, not grows, *[True] * 5]
+
+
 def test_phi3_keeps_its_cache_where_its_rope_would_change():
     student, ids = make_student("phi3"), random_ids(1, 250)
     output = generate(student, input_ids=ids, output_logits=True, return_dict_in_generate=True)
     assert_same(torch.stack(output.logits, 1), student(output.sequences).logits[:, 249:-1])
 
 
-def test_gpt2_goes_on_beyond_its_learned_positions():
-    teacher = make_teacher("gpt2", max_position_embeddings=32)
-    student, positions = make_student(teacher=teacher), []
-    student.transformer.wpe.register_forward_pre_hook(lambda _, args: positions.append(args[0][0].tolist()))
-    student(random_ids(1, 70))
-    assert positions == [[*range(32), *range(16, 32), *range(16, 32), *range(16, 22)]]
+def test_gpt2_ends_with_its_learned_positions():
+    student = make_student(teacher=make_teacher("gpt2", max_position_embeddings=32))
+    ids, mask = padded([random_ids(1, 32)[0], random_ids(1, 40)[0]], "left")
+    cache = cache_of(student(ids[:1], attention_mask=mask[:1]))
+    for beyond in (lambda: student(ids[:, :33]), lambda: student(ids[:1, :1], past_key_values=cache)):
+        with pytest.raises(ValueError, match="32 positions and, like its teacher, cannot read 33 tokens"):
+            beyond()
+    assert cache.get_seq_length() == 40
 
 
 def test_what_cannot_work_is_refused_by_name():
@@ -137,9 +158,9 @@ def test_what_cannot_work_is_refused_by_name():
     cache = cache_of(student(ids))
     restarting = torch.arange(20)[None] % 10
     refusals = {
-        "assisted generation": lambda: generate(student, input_ids=ids, assistant_model=teacher),
-        "stateful": lambda: generate(student, input_ids=ids, prompt_lookup_num_tokens=3),
-        "cannot be the assistant": lambda: generate(teacher, input_ids=ids, assistant_model=student),
+        "assisted decoding": lambda: generate(student, input_ids=ids, assistant_model=teacher),
+        "decoding is not supported": lambda: generate(student, input_ids=ids, prompt_lookup_num_tokens=3),
+        "cannot take tokens back": lambda: generate(teacher, input_ids=ids, assistant_model=student),
         "cannot be cropped": lambda: cache.crop(-1),
         "filled by another model": lambda: student(ids, past_key_values=cache_of(teacher(ids))),
         "belongs to a linear-attention model": lambda: teacher(ids, past_key_values=cache),

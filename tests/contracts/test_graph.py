@@ -53,6 +53,12 @@ def test_growing_kept_heads_are_captured_anew(replays, monkeypatch):
     assert 1 < len(set(replays)) < 5
 
 
+def test_beams_match_decoding_without_a_cache():
+    student, ids = make_student().cuda(), random_ids(1, 20).cuda()
+    options = {"num_beams": 3, "max_new_tokens": 8}
+    assert torch.equal(student.generate(ids, **options), student.generate(ids, **options, use_cache=False))
+
+
 def test_disable_compile_turns_the_graph_off(replays):
     assert_close("logits", *decode(make_student().cuda(), disable_compile=True), 1e-4)
     assert not replays

@@ -30,7 +30,7 @@ def test_bench_times_a_converted_folder(tmp_path, monkeypatch):
     assert json.loads((tmp_path / "out/bench.json").read_text()) == results
     assert (tmp_path / "out/bench.png").read_bytes().startswith(b"\x89PNG")
     measured = {(m["model"], m["measure"], m["length"]) for m in results["measurements"] if m["tokens_per_second"] > 0}
-    assert measured >= {(m, what, n) for m in ("teacher", "gated") for what in ("prefill", "decode") for n in (32, 64)}
+    assert measured >= {(m, what, n) for m in ("teacher", "gated") for what in ("prefill", "decode") for n in (32, 48)}
 
 
 def test_the_table_compares_each_model_at_its_best():
