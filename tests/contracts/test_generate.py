@@ -7,8 +7,10 @@ import torch
 from transformers import CompileConfig, DynamicCache, StaticCache, TextIteratorStreamer
 
 from linconvert.linattn import softmax
+from linconvert.linattn.attention import attention_modules
 from linconvert.linattn.cache import cache_bytes
 from linconvert.linattn.modeling_graph import GraphedStep
+from support.numerics import DEVICE
 from support.students import VARIANTS, assert_same, cache_of, make_student, padded, random_ids
 from support.tiny import make_teacher, make_tokenizer
 
@@ -174,3 +176,16 @@ def test_what_cannot_work_is_refused_by_name():
         with pytest.raises(ValueError, match=message):
             attempt()
     assert cache.get_seq_length() == 20
+
+
+@pytest.mark.parametrize(
+    ("family", "variant"), [("gpt_neox", "gated"), pytest.param("phi3", "loglinear-kept", marks=pytest.mark.slow)]
+)
+def test_the_kernels_take_a_fused_projections_strided_heads(family, variant):
+    student = make_student(teacher=make_teacher(family, num_hidden_layers=1), variant=variant).to(DEVICE)
+    ids, mixer = random_ids(1, 22).to(DEVICE), attention_modules(student)[0].mixer
+    mixer.backend = "torch"
+    expected, cache = student(ids).logits, DynamicCache()
+    mixer.backend = "triton"
+    parts = [student(part, past_key_values=cache).logits for part in ids.split([17, 1, 4], 1)]
+    assert_same(torch.cat(parts, 1), expected, 1e-4)
