@@ -1,0 +1,209 @@
+"""What the kernel benchmark runs: shapes, inputs, and each operation's implementations."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from timing import DEVICE
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import logsigmoid, scaled_dot_product_attention
+
+from linconvert.linattn.exact import exact_attention
+from linconvert.linattn.gated import gated_attention, gated_attention_with_mass
+from linconvert.linattn.loglinear import loglinear_attention, loglinear_attention_with_mass
+from linconvert.linattn.spec import Spec
+
+OPERATIONS = ("loglinear", "scalar", "key", "exact", "softmax")
+OURS = "ours"
+CHECKED_TOKENS = 1024
+
+
+class Shape(NamedTuple):
+    kind: str
+    """"main", "scaling", or "mixer", which has the mass on and the mixer's block and levels."""
+    batch: int
+    length: int
+    query_heads: int
+    kv_heads: int
+    size: int
+
+
+MAIN = [Shape("main", *tokens, 32, 32, size) for size in (64, 128) for tokens in ((8, 2048), (1, 16384), (1, 65536))]
+MIXER = [Shape("mixer", *tokens, *heads) for heads in ((9, 3, 64), (32, 8, 128)) for tokens in ((2, 2048), (1, 16384))]
+SCALING = [Shape("scaling", 1, 1024 * n, 32, 32, 64) for n in (16, 32, 64, 128, 160)]
+TINY = [Shape(kind, 1, length, 2, 2, 16) for kind in ("main", "mixer", "scaling") for length in (128, 2048)]
+
+Function = Callable[..., list[Tensor]]
+
+
+def make_inputs(operation: str, shape: Shape) -> list[Tensor]:
+    """q, k and v in bfloat16, then the operation's own inputs. Decays forget within a few hundred tokens."""
+    torch.manual_seed(0)
+
+    def random(*size: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        return torch.randn(shape.batch, shape.length, *size, dtype=dtype, device=DEVICE)
+
+    inputs = [random(heads, shape.size) for heads in (shape.query_heads, shape.kv_heads, shape.kv_heads)]
+    narrow = torch.float32 if shape.kind == "mixer" else torch.bfloat16
+    if operation in ("loglinear", "scalar"):
+        inputs.append(logsigmoid(random(shape.kv_heads, dtype=torch.float32)) / 16)
+    if operation == "key":
+        inputs.append(logsigmoid(random(shape.kv_heads, shape.size, dtype=narrow)) / 16)
+    if operation == "loglinear":
+        longest = SCALING[-1].length if shape.kind == "scaling" else shape.length
+        levels = Spec.levels if shape.kind == "mixer" else (longest - 1).bit_length() + 1
+        inputs.append(random(shape.query_heads, levels, dtype=narrow).sigmoid())
+    return inputs
+
+
+def _ours(operation: str, shape: Shape, backend: str) -> Function:
+    mixer, options = shape.kind == "mixer", {"backend": backend}
+    function: Callable[..., Any]
+    if operation == "exact":
+        # Random priorities scatter the held tokens, which is the slow case.
+        priority = torch.randn(shape[1:3] + shape[4:5], generator=torch.Generator().manual_seed(0)).to(DEVICE)
+        function = partial(exact_attention, window=Spec.window, sinks=Spec.sinks, hold=Spec.hold, backend=backend)
+        return lambda q, k, v: [function(q, k, v, priority[: q.shape[0], : q.shape[1]])[0]]
+    if operation == "loglinear":
+        function = partial(loglinear_attention_with_mass, block=Spec.block) if mixer else loglinear_attention
+        return lambda *inputs: list(function(*inputs, **options)[: 1 + mixer])
+    function, decay = gated_attention_with_mass if mixer else gated_attention, "gk" if operation == "key" else "g"
+    return lambda q, k, v, g: list(function(q, k, v, **{decay: g}, **options)[: 1 + mixer])
+
+
+def _fla(module: str, name: str) -> Function:
+    function = getattr(import_module(f"fla.ops.{module}"), name)
+    return lambda *inputs: [function(*inputs)[0]]
+
+
+def _softmax(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> list[Tensor]:
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    o = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=q.shape[1] != k.shape[1])
+    return [o.transpose(1, 2)]
+
+
+def _sees(row: object, head: object, t: Tensor, s: Tensor) -> Tensor:
+    """As many keys as the exact part has: the sinks, and a window that the held tokens extend."""
+    return (s <= t) & ((t - s < Spec.window + Spec.hold) | (s < Spec.sinks))
+
+
+def _windowed_softmax(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    positions = torch.arange(q.shape[1], device=q.device)
+    return _softmax(q, k, v, _sees(0, 0, positions.unsqueeze(1), positions))
+
+
+def block_mask(length: int) -> BlockMask:
+    """What `create_block_mask` gives for `_sees`, without its length x length tensors."""
+    number, reach = torch.arange(length // 128, device=DEVICE), (Spec.window + Spec.hold) // 128
+    behind = number.unsqueeze(1) - number
+    full = (behind > 0) & (behind < reach)
+    cut = (behind >= 0) & ~full & ((behind <= reach) | (number == 0))
+    lists = [(x.sum(1), x.int().argsort(dim=1, descending=True, stable=True)) for x in (cut, full)]
+    counts, blocks, full_counts, full_blocks = (x.int()[None, None] for pair in lists for x in pair)
+    return BlockMask.from_kv_blocks(counts, blocks, full_counts, full_blocks, mask_mod=_sees)
+
+
+@cache
+def _compiled_flex() -> Callable[..., Any]:
+    # Every shape is a graph of its own, and past the limit torch would fall back to the uncompiled form.
+    torch._dynamo.config.recompile_limit = 64
+    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
+
+
+def _flex(shape: Shape) -> Function:
+    mask, grouped = block_mask(shape.length), shape.query_heads != shape.kv_heads
+    attend = partial(_compiled_flex(), block_mask=mask, enable_gqa=grouped)
+    return lambda *inputs: [attend(*(x.transpose(1, 2) for x in inputs)).transpose(1, 2)]
+
+
+_FLA = {
+    "chunk_log_linear_attn": ("loglinear", "log_linear_attn"),
+    "chunk_simple_gla": ("scalar", "simple_gla"),
+    "fused_chunk_simple_gla": ("scalar", "simple_gla"),
+    "chunk_gla": ("key", "gla"),
+}
+
+
+@dataclass(frozen=True)
+class Implementation:
+    operation: str
+    name: str
+
+    def takes(self, shape: Shape) -> bool:
+        """fla has neither the mass nor more query heads than key heads, and only ours is scaled up."""
+        return self.name == OURS or shape.kind == "main" or (shape.kind == "mixer" and self.name not in _FLA)
+
+    def function(self, shape: Shape) -> Function:
+        if self.name in _FLA:
+            return _fla(_FLA[self.name][1], self.name)
+        if self.name == OURS:
+            return _ours(self.operation, shape, "triton" if DEVICE == "cuda" else "torch")
+        return _flex(shape) if self.name == "flex_attention" else _softmax
+
+    def reference(self, shape: Shape) -> Function:
+        """The same function for float64 inputs. The tests hold our torch paths to the definitions."""
+        if self.name == "flex_attention":
+            return _windowed_softmax
+        return _softmax if self.operation == "softmax" else _ours(self.operation, shape, "torch")
+
+    def checked_part(self, shape: Shape) -> slice:
+        """Tokens whose second half depends on no others: the last ones where there is a decay, else the first."""
+        start = 0 if self.operation in ("exact", "softmax") else max(shape.length - CHECKED_TOKENS, 0)
+        return slice(start, min(start + CHECKED_TOKENS, shape.length))
+
+
+IMPLEMENTATIONS = [
+    *(Implementation(operation, OURS) for operation in OPERATIONS[:-1]),
+    Implementation("softmax", "scaled_dot_product_attention"),
+    *(Implementation(operation, name) for name, (operation, _) in _FLA.items()),
+    Implementation("exact", "flex_attention"),
+]
+
+
+class Case:
+    """One implementation with its inputs at one shape."""
+
+    def __init__(self, implementation: Implementation, shape: Shape) -> None:
+        self.implementation, self.shape, self.function = implementation, shape, implementation.function(shape)
+        self.inputs = [x.requires_grad_() for x in make_inputs(implementation.operation, shape)]
+        self.upstream = [torch.randn_like(self.inputs[0])]
+        if shape.kind == "mixer" and len(self.inputs) > 3:
+            self.upstream.append(torch.randn(self.inputs[0].shape[:3], device=DEVICE))
+
+    def forward(self) -> list[Tensor]:
+        with torch.no_grad():
+            return self.function(*self.inputs)
+
+    def both(self) -> list[Tensor]:
+        return _with_gradients(self.function, self.inputs, self.upstream)
+
+    def error(self) -> float:
+        """The largest relative RMS error of an output or a gradient, on a part of the first sequence."""
+        part = self.implementation.checked_part(self.shape)
+        half = (part.stop - part.start) // 2
+        upstream = [torch.zeros_like(x) for x in self.upstream]
+        for masked, whole in zip(upstream, self.upstream, strict=True):
+            masked[0, part][half:] = whole[0, part][half:]
+        found = [x[:1, part] for x in _with_gradients(self.function, self.inputs, upstream)]
+        wanted = _with_gradients(
+            self.implementation.reference(self.shape),
+            [x[:1, part].detach().double().requires_grad_() for x in self.inputs],
+            [x[:1, part].double() for x in upstream],
+        )
+        starts = [half] * len(upstream) + [0] * len(self.inputs)
+        errors = [(a - b)[:, t:].norm() / b[:, t:].norm() for a, b, t in zip(found, wanted, starts, strict=True)]
+        return float(torch.stack(errors).max())
+
+    def least_bytes(self) -> tuple[int, int]:
+        """What a forward pass, and both passes, must read and write of q, k, v, o and their gradients."""
+        q, k = self.inputs[0].nbytes, self.inputs[1].nbytes
+        return 2 * q + 2 * k, 5 * q + 6 * k
+
+
+def _with_gradients(function: Function, inputs: list[Tensor], upstream: list[Tensor]) -> list[Tensor]:
+    outputs = function(*inputs)
+    return [*(x.detach() for x in outputs), *torch.autograd.grad(outputs, inputs, upstream)]
