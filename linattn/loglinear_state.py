@@ -73,7 +73,9 @@ class Continuation:
     def recalled(self, q: Tensor, scales: Tensor, scale: float) -> list[Tensor]:
         """What the state adds to the output [T, Hout, V], and to the mass [T, Hout, 1] if it has one."""
         floor = level_between(self.position, self.previous[self.sequence], self.block, self.levels)
-        weights = scales.gather(-1, torch.maximum(floor.view(-1, 1, 1), self.level).expand_as(scales))
+        # Gathering the floor once for each level below it would make the gradient depend on the order of atomic adds.
+        floor = floor.view(-1, 1, 1)
+        weights = torch.where(self.level > floor, scales, scales.gather(-1, floor.expand(-1, scales.shape[1], 1)))
         weights = (weights.unflatten(1, (self.g.shape[1], -1)) * (self.kept * scale)[..., None, None]).flatten(1, 2)
         return [self.sums.read(q, matrices, weights, self.sequences) for matrices in self.matrices]
 

@@ -8,7 +8,7 @@ import torch
 from linconvert.linattn import loglinear_plan
 from linconvert.linattn.loglinear import loglinear_attention_with_mass
 from linconvert.linattn.ops_card import card_of
-from support.loglinear import Case, check
+from support.loglinear import NAMES, Case, check
 
 pytestmark = pytest.mark.gpu
 
@@ -55,7 +55,7 @@ def test_the_tiles_of_a_card_with_less_shared_memory(monkeypatch):
     check(replace(LONG, sizes=(128, 128)), "triton")
 
 
-def test_packed_and_continued_sequences_never_wait_for_the_card():
+def test_packed_and_continued_sequences_never_wait_for_the_card_and_repeat_exactly():
     inputs = [x.requires_grad_() for x in CONTINUED.inputs(1, 900)]
     options = {"block": 128, "output_final_state": True, "cu_seqlens": torch.tensor([0, 1, 900]).int().cuda()}
 
@@ -70,4 +70,4 @@ def test_packed_and_continued_sequences_never_wait_for_the_card():
         second = twice()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert all(torch.equal(a, b) for a, b in zip(first, second, strict=True))
+    assert not [name for name, a, b in zip(NAMES, first, second, strict=True) if not torch.equal(a, b)]

@@ -169,4 +169,7 @@ def test_more_than_65_535_chunks():
 @pytest.mark.gpu
 def test_more_than_65_535_sequences_times_heads():
     inputs = Case(heads=(32, 32, 32), levels=3, dtype=HALF).inputs(2100, 3)
-    check_against_torch(inputs, "triton")
+    found, leaves = results(inputs, backend="triton"), [x.double().requires_grad_() for x in inputs]
+    wanted = with_gradients({"o": loglinear_definition(*leaves)}, dict(zip(NAMES, leaves, strict=True)))
+    for name, value in wanted.items():
+        assert_close(name, found[name], value, TOLERANCE[HALF])
