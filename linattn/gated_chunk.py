@@ -182,3 +182,15 @@ def add_values(
             b_crossing = tl.where(m_level, b_scores, b_none)
             b_out, b_share = _add_pairs(b_out, b_share, b_crossing, faded(b_value, b_fade), b_partner, b_fade, W)
     return b_out, b_share
+
+
+@device_function
+def decay_gradient(b_net: tl.tensor, b_beyond: tl.tensor, b_across: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """For each token, the sum over the pairs that its decay lies between. Tiles are [C] or [C, D].
+
+    b_net is what a token reads, less what the chunk reads from it. b_beyond is what later chunks read from it, and
+    b_across what they read from earlier chunks.
+    """
+    # The last token's b_beyond has passed no decay in this chunk, and can dwarf all that it is subtracted from.
+    b_step = b_beyond.to(tl.float64 if W.exact else tl.float32) - b_net
+    return (tl.cumsum(b_step, 0) - b_step).to(tl.float32) + (tl.sum(b_net, 0) + b_across)

@@ -89,9 +89,9 @@ def _state_pointers(x: tl.tensor, i_state: tl.tensor, o_inner: tl.tensor, o_oute
 
 @device_function
 def load_states(p: tl.tuple, i_state: tl.tensor, o_inner: tl.tensor, o_outer: tl.tensor, W: tl.constexpr) -> Any:
-    """The state [inner, tile] and its mass: [tile] if transposed, else repeated to [inner, 16] for `tl.dot`."""
+    """The state [inner, tile] and its mass, which lies along the keys: [tile] if transposed, else [inner]."""
     b_state = tl.full([W.width, W.tile], 0.0, tl.float32)
-    b_mass = tl.full([W.tile] if W.transposed else [W.width, 16], 0.0, tl.float32)
+    b_mass = tl.full([W.tile] if W.transposed else [W.width], 0.0, tl.float32)
     if p.state_in is not None:
         pointers, mask = _state_pointers(p.state_in, i_state, o_inner, o_outer, W)
         b_state = tl.load(pointers, mask=mask, other=0.0)
@@ -99,7 +99,7 @@ def load_states(p: tl.tuple, i_state: tl.tensor, o_inner: tl.tensor, o_outer: tl
         if W.transposed:
             b_mass = tl.load(p.mass_in + i_state * W.outer + o_outer, mask=o_outer < W.outer, other=0.0)
         else:
-            b_mass += tl.load(p.mass_in + i_state * W.inner + o_inner, mask=o_inner < W.inner, other=0.0)[:, None]
+            b_mass = tl.load(p.mass_in + i_state * W.inner + o_inner, mask=o_inner < W.inner, other=0.0)
     return b_state, b_mass
 
 
@@ -120,7 +120,7 @@ def store_states(
         tl.store(p.mass_out + i_state * W.outer + o_outer, b_mass, mask=o_outer < W.outer)
     elif W.mass:
         m_inner = (o_inner < W.inner) & (i_tile == 0)
-        tl.store(p.mass_out + i_state * W.inner + o_inner, tl.sum(b_mass, 1) / 16, mask=m_inner)
+        tl.store(p.mass_out + i_state * W.inner + o_inner, b_mass, mask=m_inner)
 
 
 @device_function

@@ -25,6 +25,7 @@ from .gated_chunk import (
     accumulate,
     add_values,
     clamp_decay,
+    decay_gradient,
     decayed_scores,
     fade_between,
     faded,
@@ -137,7 +138,9 @@ def _walk(p: tl.tuple, i_tile: tl.tensor, place: tl.tuple, scale: tl.tensor, W: 
                 b_partner = load_rows(p.partner, at, W.partner_heads, o_outer, W.outer, W)
                 b_share = b_out * b_partner
                 b_beyond = per_decay(b_share, W)
-                if not W.reverse:
+                if W.reverse:
+                    b_share = tl.zeros_like(b_share)
+                else:
                     store_chunk_states(p, i_stored, owner, b_state, b_mass, o_inner, o_outer, W)
         b_state, b_mass = _decay_states(b_state, b_mass, total, b_inner_total, b_outer_total, W)
         if W.shares and W.reverse:
@@ -150,14 +153,15 @@ def _walk(p: tl.tuple, i_tile: tl.tensor, place: tl.tuple, scale: tl.tensor, W: 
             b_value = load_rows(p.value, member, W.value_heads, o_outer, W.outer, W)
             if not W.sums_only:
                 b_scores = _scores(p, b_query, b_key, b_sum, b_inner_g, inner_gentle, member, scale, W)
+                if W.mass and not W.transposed:
+                    b_out_mass += tl.sum(b_scores, 1)
+                b_scores = b_scores.to(b_value.dtype)
                 if W.pairwise:
                     b_out, b_share = add_values(
                         b_out, b_share, b_scores, b_value, b_partner, b_outer_g, outer_gentle, W
                     )
                 else:
                     b_out = tl.dot(b_scores, b_value, b_out, input_precision=W.precision)
-                if W.mass and not W.transposed:
-                    b_out_mass += tl.sum(b_scores.to(tl.float32), 1)
                 if W.shares and W.reverse:
                     b_later += load_shares(p, member, i_tile, o_outer, W)
             b_state, b_mass = _write(p, b_state, b_mass, b_key, b_value, b_write, b_inner_g, b_outer_g, member, W)
@@ -169,8 +173,8 @@ def _walk(p: tl.tuple, i_tile: tl.tensor, place: tl.tuple, scale: tl.tensor, W: 
         if W.shares:
             b_own = per_decay(b_share if W.pairwise else b_out * b_partner, W)
             if W.reverse:
-                b_net = b_later - b_own
-                b_gradient = (tl.sum(b_net + b_beyond, 0) + b_across) - (tl.cumsum(b_net, 0) - b_net)
+                b_net = b_later - (b_own if W.pairwise else b_own - b_beyond)
+                b_gradient = decay_gradient(b_net, b_beyond, b_across, W)
                 store_per_decay(p.d_decay, at, i_tile, o_outer, b_gradient, W)
             else:
                 store_per_decay(p.shares, at, i_tile, o_outer, b_own, W)
@@ -221,7 +225,7 @@ def _read(
         b_query = faded(b_query, vector_fade(b_inner_g, b_query.dtype, W.reverse, W))
     b_out, b_out_mass = read_state(b_query, b_state, PRECISION), b_read
     if W.mass and not W.transposed:
-        b_out_mass *= tl.sum(read_state(b_query, b_mass, PRECISION), 1) / 16
+        b_out_mass *= tl.sum(b_query * b_mass[None, :], 1)
     elif W.mass and W.reverse:
         b_out += b_mass[None, :]
     elif W.mass:
@@ -253,7 +257,7 @@ def _scores(
         # The mass is one more channel of v, which holds 1, and of do, which holds the mass's gradient.
         b_d_mass = load_d_mass(p, at, W)
         b_scores += b_d_mass[None, :] if W.reverse else b_d_mass[:, None]
-    return (fade_between(b_scores, b_sum, W) * scale).to(b_key.dtype)
+    return fade_between(b_scores, b_sum, W) * scale
 
 
 @device_function
@@ -271,7 +275,7 @@ def _decay_states(
     if W.inner_decay:
         b_state *= tl.exp(b_inner_total)[:, None]
         if not W.transposed:
-            b_mass *= tl.exp(b_inner_total)[:, None]
+            b_mass *= tl.exp(b_inner_total)
     if W.outer_decay:
         b_state *= tl.exp(b_outer_total)[None, :]
         if W.transposed:
@@ -301,7 +305,7 @@ def _write(
         b_value *= vector_fade(b_outer_g, dtype, not W.reverse, W)
     b_state = accumulate(b_state, tl.trans(b_key), b_value.to(dtype), W)
     if W.mass and not W.transposed:
-        b_mass = accumulate(b_mass, tl.trans(b_key), tl.broadcast_to(b_write.to(dtype)[:, None], W.chunk, 16), W)
+        b_mass += tl.sum(b_key * b_write[:, None], 0)
     elif W.mass and W.reverse:
         b_mass += tl.sum(b_value * load_d_mass(p, at, W)[:, None], 0)
     elif W.mass:

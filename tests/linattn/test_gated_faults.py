@@ -1,8 +1,6 @@
 """Faults that users have met in such kernels, on every schedule."""
 
 import math
-from contextlib import contextmanager
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,35 +8,10 @@ import torch
 from linconvert.linattn import gated_attention
 from support.gated import HALF, PATHS, attend, check, define, draw, in_float64, results
 from support.numerics import DEVICE, assert_close
+from support.poison import among_nans, poisoned_memory
 
-GUARD = 4096
 SCHEDULES = list(PATHS)[1:]
 every_path = pytest.mark.parametrize("path", PATHS)
-
-
-def among_nans(shape, dtype, device):
-    """A tensor of NaN, and the larger one of NaN that it lies in."""
-    memory = torch.full([math.prod(shape) + 2 * GUARD], math.nan, dtype=dtype, device=device)
-    return memory[GUARD:-GUARD].view(shape), memory
-
-
-@contextmanager
-def poisoned_memory():
-    """Fresh tensors hold NaN and lie among NaN, which nothing may overwrite."""
-    allocations, plain = [], torch.Tensor.new_empty
-
-    def new_empty(self, *shape, dtype=None, **options):
-        if options:  # The interpreter's own call.
-            return plain(self, *shape, **options)
-        shape = shape[0] if isinstance(shape[0], tuple) else shape
-        tensor, memory = among_nans(shape, dtype or self.dtype, self.device)
-        allocations.append(memory)
-        return tensor
-
-    with patch.object(torch.Tensor, "new_empty", new_empty):
-        yield allocations
-    for memory in allocations:
-        assert memory[:GUARD].isnan().all() and memory[-GUARD:].isnan().all()
 
 
 @every_path
@@ -114,9 +87,9 @@ def test_packed_sequences_do_not_leak(path):
 )
 def test_a_log_decay_of_minus_20(path, decays):
     x = draw(20, decays=decays)
-    x |= {name: torch.full_like(x[name], -20) for name in decays}
+    x |= {name: torch.full_like(x[name], -20 / len(decays)) for name in decays}
     # The decays' gradients are about 1e-9 of the others, and must still be right.
-    check(x, outputs=["o"], **PATHS[path])
+    check(x, **PATHS[path])
     half = x | {name: x[name].to(HALF) for name in "qkv"}
     assert all(value.isfinite().all() for value in results(attend, half, **PATHS[path]).values())
 
