@@ -1,7 +1,10 @@
 """The configs of converted models, so that vLLM needs no code from their repositories."""
 
+from typing import Any, NoReturn
+
 from transformers import LlamaConfig, MistralConfig, PreTrainedConfig, Qwen2Config, Qwen3Config
 
+from linconvert.linattn.serving import family_refusal
 from linconvert.linattn.spec import Spec
 
 PREFIX = "linconvert_"
@@ -25,6 +28,18 @@ class LinconvertQwen3Config(Qwen3Config):
 
 
 CONFIGS = (LinconvertLlamaConfig, LinconvertMistralConfig, LinconvertQwen2Config, LinconvertQwen3Config)
+
+
+def refuse(reason: str) -> NoReturn:
+    raise ValueError(f"vLLM cannot serve this converted model: {reason}.")
+
+
+class UnservedConfig(PreTrainedConfig):
+    """Stands for every other family, on which vLLM would stop with an assertion that explains nothing."""
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> NoReturn:
+        refuse(family_refusal(config_dict["model_type"].removeprefix(PREFIX)))
 
 
 def spec_of(config: PreTrainedConfig) -> Spec:

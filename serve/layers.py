@@ -14,6 +14,7 @@ from vllm.utils.torch_utils import direct_register_custom_op
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheSpec
 
+from linconvert.linattn.batch import Batch
 from linconvert.linattn.mixer import Mixer
 from linconvert.linattn.rotary import rotate
 from linconvert.linattn.spec import Spec
@@ -75,8 +76,8 @@ def _mix(x: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, layer_name: st
     context = get_forward_context()
     layer = context.no_compile_layers[layer_name]
     if context.attn_metadata is None:
-        # vLLM is measuring memory or tracing, and has no requests.
-        out.zero_()
+        # vLLM has no requests, and may be measuring how much memory a pass takes. The inputs may hold anything.
+        out.copy_(layer.mixer(*map(torch.zeros_like, (x, q, k, v)), Batch.dense(1, len(x), x.device)))
     else:
         context.attn_metadata[layer_name].mix(layer.mixer, layer.memory, x, q, k, v, out)
 

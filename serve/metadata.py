@@ -8,6 +8,7 @@ from vllm.v1.attention.backends.linear_attn import LinearAttentionBackend
 from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor, split_decodes_and_prefills
 from vllm.v1.kv_cache_interface import MambaSpec
 
+from linconvert.linattn.backend import use_triton
 from linconvert.linattn.batch import Batch
 from linconvert.serve.batching import Requests
 
@@ -24,7 +25,12 @@ def _prompts(batch: CommonAttentionMetadata, slots: Tensor, first: int) -> Batch
 
 class RequestsBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
     reorder_batch_threshold = 1
-    _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: MambaSpec) -> AttentionCGSupport:
+        # The torch step reads slots and positions on the host.
+        kernels = use_triton("auto", vllm_config.device_config.device, vllm_config.model_config.dtype)
+        return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE if kernels else AttentionCGSupport.NEVER
 
     def __init__(
         self, kv_cache_spec: MambaSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device

@@ -3,7 +3,7 @@
 from typing import Any
 
 from linconvert.linattn.serving import vllm_refusal
-from linconvert.serve.configs import PREFIX, spec_of
+from linconvert.serve.configs import PREFIX, refuse, spec_of
 
 MIXER_OPERATOR = "linconvert_mixer"
 CHECKPOINT_TOKENS = 128
@@ -32,7 +32,7 @@ class Startup:
         stored = model_config.hf_config
         spec = spec_of(stored)
         if reason := vllm_refusal(stored.model_type.removeprefix(PREFIX), spec):
-            raise ValueError(f"vLLM cannot serve this converted model: {reason}.")
+            refuse(reason)
         # vLLM takes a model whose layers all say "full_attention" to have no state, whatever its class says.
         layers = range(len(spec.layers))
         stored.layer_types = ["linear_attention" if spec.mixed_heads(i) else "full_attention" for i in layers]

@@ -129,7 +129,8 @@ def test_the_next_turn_starts_from_the_cached_prefix(start, tmp_path, kind, kept
         ({"tensor_parallel_size": 2}, "--tensor-parallel-size"),
         ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "--speculative-config"),
-        ({"model_impl": "transformers"}, "--model-impl|not compatible"),
+        # vLLM's own check, on the first of the model's architectures.
+        ({"model_impl": "transformers"}, "Assertion failed"),
     ],
 )
 def test_unsupported_options_are_refused_at_startup(tmp_path, options, message):
@@ -140,7 +141,7 @@ def test_unsupported_options_are_refused_at_startup(tmp_path, options, message):
 
 @pytest.mark.parametrize(
     ("family", "variant", "message"),
-    [("llama", "gated-kept", "cannot keep single heads"), ("gemma2", "gated", "gemma2|not compatible")],
+    [("llama", "gated-kept", "cannot keep single heads"), ("granite", "gated", "this is a granite model")],
 )
 def test_unsupported_models_are_refused_at_startup(tmp_path, family, variant, message):
     _, folder = converted(tmp_path, family, variant)
