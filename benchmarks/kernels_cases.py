@@ -61,7 +61,8 @@ def make_inputs(operation: str, shape: Shape) -> list[Tensor]:
 
 
 def _ours(operation: str, shape: Shape, backend: str) -> Function:
-    mixer, options = shape.kind == "mixer", {"backend": backend}
+    mixer = shape.kind == "mixer"
+    options: dict[str, Any] = {"backend": backend}
     function: Callable[..., Any]
     if operation == "exact":
         # Random priorities scatter the held tokens, which is the slow case.
@@ -71,7 +72,8 @@ def _ours(operation: str, shape: Shape, backend: str) -> Function:
     if operation == "loglinear":
         function = partial(loglinear_attention_with_mass, block=Spec.block) if mixer else loglinear_attention
         return lambda *inputs: list(function(*inputs, **options)[: 1 + mixer])
-    function, decay = gated_attention_with_mass if mixer else gated_attention, "gk" if operation == "key" else "g"
+    function = gated_attention_with_mass if mixer else gated_attention
+    decay = "gk" if operation == "key" else "g"
     return lambda q, k, v, g: list(function(q, k, v, **{decay: g}, **options)[: 1 + mixer])
 
 

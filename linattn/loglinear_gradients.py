@@ -79,16 +79,19 @@ def _query_gradients(
     b_log, b_bits, node = b_gone.to(tl.float32), tl.zeros([32], tl.float32), chunk
     for _ in range(count_earlier(place, chunk)):
         index, level = (place.row + node - 1) * S.H + i_out // (S.HO // S.H), node_level(node, S)
+        total = tl.load(totals + index)
+        if S.MASS:
+            b_node_mass = node_mass(nodes + index * S.NODE, o_k, S)
         b_scale, b_decay = level_scale(scales, level, m_t, S), tl.exp(b_log) * scale
         b_read = times_node(b_do, do, S.HO * S.V, m_t, nodes + index * S.NODE, o_k, False, S)
         if S.MASS:
-            b_read += b_dmass[:, None] * node_mass(nodes + index * S.NODE, o_k, S)[None, :]
+            b_read += b_dmass[:, None] * b_node_mass[None, :]
         b_dq += b_read * (b_scale * b_decay)[:, None]
         b_dscale = tl.sum(b_read * b_q, 1) * b_decay
         b_dscales += tl.where(o_level[None, :] == level, b_dscale[:, None], 0.0)
         b_flows += b_dscale * b_scale
         b_bits += tl.where(o_bit <= lowest_bit(node), tl.sum(b_dscale * b_scale), 0.0)
-        b_log += tl.load(totals + index)
+        b_log += total
         node &= node - 1
 
     store_tile(head_at(dq, token, i_out, S.HO, S.HO, S.K), o_t, m_t, S.HO * S.K, o_k, S.K, b_dq)
@@ -125,7 +128,9 @@ def _written_gradients(
     b_dx, b_bits, log, node = tl.zeros([BX, o_t.numel], tl.float32), tl.zeros([32], tl.float32), 0.0, chunk + 1
     for _ in range(count_later(place, chunk)):
         index = (place.row + node - 1) * S.H + i_head
-        dnode = dnodes + index * S.NODE
+        dnode, across = dnodes + index * S.NODE, tl.load(totals + index)
+        if KEYS and S.MASS:
+            b_node_mass = node_mass(dnode, o_x, S)
         b_sent = tl.dot(node_tile(dnode, o_x, o_y, KEYS, S), b_y, input_precision=S.PRECISION)
         if Y > BY:
             for i_y in range(BY, Y, BY):
@@ -133,11 +138,11 @@ def _written_gradients(
                 b_sent = tl.dot(node_tile(dnode, o_x, i_y + o_y, KEYS, S), b_more, b_sent, input_precision=S.PRECISION)
         if KEYS:
             if S.MASS:
-                b_sent += node_mass(dnode, o_x, S)[:, None]
+                b_sent += b_node_mass[:, None]
             flow = tl.sum(tl.sum(b_sent * b_left[None, :] * b_k, 1)) * tl.exp(log)
             b_bits += tl.where(o_bit <= lowest_bit(node), flow, 0.0)
         b_dx += b_sent * tl.exp(log)
-        log += tl.load(totals + index)
+        log += across
         node += node & -node
     b_dx *= b_left[None, :]
     if KEYS:

@@ -63,12 +63,15 @@ class Chunking(NamedTuple):
         """The first position of `chunk`."""
         return -(-chunk * self.span // (1 << self.halvings))
 
-    def most(self, sequences: Sequences, group: int = 1) -> int:
-        """An upper bound on the chunks, or aligned groups of chunks, that `sequences` touch. It needs no sync."""
-        span, unaligned = self.span * group, int(sequences.starts is not None)
-        if sequences.cu_seqlens is None:
-            return sequences.number * ((sequences.longest - 1) * (1 << self.halvings) // span + 1 + unaligned)
-        return sequences.tokens * (1 << self.halvings) // span + sequences.number * (1 + unaligned)
+    def most(self, number: int, length: int, packed: bool, continued: bool, group: int = 1) -> int:
+        """An upper bound on the chunks, or aligned groups of chunks, that `number` sequences touch.
+
+        `length` is that of each sequence, or of all together if they are packed.
+        """
+        span, spare = self.span * group, 2 if continued else 1
+        if packed:
+            return length * (1 << self.halvings) // span + number * spare
+        return number * ((length - 1) * (1 << self.halvings) // span + spare)
 
 
 def bit_length(x: Tensor, limit: int) -> Tensor:

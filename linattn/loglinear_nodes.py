@@ -10,16 +10,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from .loglinear_device import chunk_tokens, head_at, level_scale, locate, lowest_bit, node_level
+from .loglinear_device import Place, chunk_tokens, head_at, locate, lowest_bit, node_level
 from .ops_device import device_function, kernel, load_tile, store_tile
 
 try:
     import triton.language as tl
 except ImportError:
     tl = None
-
-GROUP = 8
-"""The kernels below are written for this number."""
 
 
 @device_function
@@ -93,17 +90,30 @@ def nodes_kernel(
         _store_node(nodes, totals, index, o_k, o_v, b_state, b_mass, tl.where(whole, whole_total, pair_total), S)
 
 
+@device_function
+def _readers_scales(
+    scales: tl.tensor, place: Place, begin: tl.tensor, i_head: tl.tensor, step: tl.tensor, level: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """One level's scales for the `step`-th pair of a chunk from `begin` on and an output head."""
+    MEMBERS: tl.constexpr = S.HO // S.H
+    o_t = tl.arange(0, S.C)
+    token, m_t = chunk_tokens(place, begin + step // MEMBERS, o_t, S)
+    scales = head_at(scales, token, i_head * MEMBERS + step % MEMBERS, S.HO, S.HO, S.L)
+    return tl.load(scales + level + o_t * (S.HO * S.L), mask=m_t, other=0.0)
+
+
 @kernel("sequences", "length", "rows", "partials")
 def node_gradients_kernel(
     q: tl.tensor, scales: tl.tensor, do: tl.tensor, dmass: tl.tensor, gone: tl.tensor,
     dnodes: tl.tensor, totals: tl.tensor, scale: tl.tensor,
     cu_seqlens: tl.tensor, starts: tl.tensor, sequences: tl.tensor, length: tl.tensor, rows: tl.tensor,
-    partials: tl.tensor, BK: tl.constexpr, BV: tl.constexpr, S: tl.constexpr,
+    partials: tl.tensor, BK: tl.constexpr, BV: tl.constexpr, STAGES: tl.constexpr, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program sums one tile of what a group's queries send back to one node: one of its own 7, or an earlier one.
 
-    Partial sum p of a group belongs to the node that it reads for bit p + 3. A continued sequence can cross one
-    boundary of a higher bit than its length suggests, and the last partial sum takes that node too.
+    Partial sum p of a group belongs to the node that it reads for bit p + 3. The last one also serves all higher bits:
+    those at the last level, or the one boundary that a continued sequence can cross beyond what its length suggests.
     """
     MEMBERS: tl.constexpr = S.HO // S.H
     program, o_k, o_v = _tile_offsets(tl.program_id(0), BK, BV, S)
@@ -123,12 +133,15 @@ def node_gradients_kernel(
 
     o_t, level = tl.arange(0, S.C), node_level(node, S)
     b_state, b_mass, total = tl.zeros([BK, BV], tl.float32), tl.zeros([BK], tl.float32), 0.0
-    for step in range(count * MEMBERS):
+    b_next = _readers_scales(scales, place, begin, i_head, 0, level, S)
+    # Stages named on the loop apply to its small loads too, and not only to those that feed the product.
+    for step in tl.range(count * MEMBERS, num_stages=STAGES):
         chunk, i_out = begin + step // MEMBERS, i_head * MEMBERS + step % MEMBERS
         token, m_t = chunk_tokens(place, chunk, o_t, S)
         p_gone = gone + ((place.row + chunk) * S.H + i_head) * S.C
-        b_weight = level_scale(head_at(scales, token, i_out, S.HO, S.HO, S.L), level, m_t, S)
-        b_weight *= tl.exp(total + tl.load(p_gone + o_t).to(tl.float32)) * scale
+        b_weight = b_next.to(tl.float32) * tl.exp(total + tl.load(p_gone + o_t).to(tl.float32)) * scale
+        # Fetched a step ahead by hand: Triton does not pipeline scattered 16-bit loads.
+        b_next = _readers_scales(scales, place, begin, i_head, step + 1, level, S)
         b_q = load_tile(head_at(q, token, i_out, S.HO, S.HQ, S.K), o_t, m_t, S.HQ * S.K, o_k, S.K)
         b_do = load_tile(head_at(do, token, i_out, S.HO, S.HO, S.V), o_t, m_t, S.HO * S.V, o_v, S.V)
         b_q = tl.trans(b_q) * b_weight[None, :]

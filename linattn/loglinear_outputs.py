@@ -55,15 +55,19 @@ def outputs_kernel(
     b_gone, node = b_gone.to(tl.float32), chunk
     for _ in range(count_earlier(place, chunk)):
         index = (place.row + node - 1) * S.H + i_head
+        # The small loads come first, so that the product hides their latency.
+        total = tl.load(totals + index)
+        if S.MASS:
+            b_node_mass = node_mass(nodes + index * S.NODE, o_k, S)
         b_weight = level_scale(scales, node_level(node, S), m_t, S) * tl.exp(b_gone) * scale
         b_o += b_weight[:, None] * times_node(b_q, q, S.HQ * S.K, m_t, nodes + index * S.NODE, o_v, True, S)
         if S.MASS:
-            b_mass += b_weight * tl.sum(b_q * node_mass(nodes + index * S.NODE, o_k, S)[None, :], 1)
+            b_mass += b_weight * tl.sum(b_q * b_node_mass[None, :], 1)
             if S.K > BK:
                 for i_k in range(BK, S.K, BK):
                     b_more = load_tile(q, o_t, m_t, S.HQ * S.K, i_k + o_k, S.K)
                     b_mass += b_weight * tl.sum(b_more * node_mass(nodes + index * S.NODE, i_k + o_k, S)[None, :], 1)
-        b_gone += tl.load(totals + index)
+        b_gone += total
         node &= node - 1
 
     store_tile(head_at(o, token, i_out, S.HO, S.HO, S.V), o_t, m_t, S.HO * S.V, o_v, S.V, b_o)

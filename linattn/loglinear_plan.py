@@ -1,7 +1,7 @@
-"""What log-linear attention's kernels are compiled for: sizes, and the rule for their tiles."""
+"""How log-linear attention's kernels are launched: the rule for their tiles, their grids and their constants."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,11 @@ from .backend import dot_precision
 from .loglinear_layout import Chunking
 from .ops_card import Card, card_of, padded
 from .ops_chunks import cdiv
+
+GROUP = 8
+"""Chunks in a group. `loglinear_nodes` is written for this number."""
+_MERGE_WIDTH = 1024
+_DECAY_CHUNKS = 32
 
 
 class Tile(NamedTuple):
@@ -22,10 +27,6 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None
-
-    @property
-    def options(self) -> dict[str, int | None]:
-        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
 
 class Tiles(NamedTuple):
@@ -71,12 +72,6 @@ class Sizes(NamedTuple):
     PRECISION: str
 
 
-class Plan(NamedTuple):
-    sizes: Sizes
-    chunking: Chunking
-    tiles: Tiles
-
-
 def fitted(size: int, widest: int) -> tuple[int, int]:
     """The width and the number of the tiles that cover `size` columns."""
     # Below 64, one kernel's products get different instructions, and Triton 3.6 fails to compile the mixture.
@@ -89,17 +84,107 @@ def precision_for(*tensors: Tensor) -> str:
     return dot_precision() if all(x.dtype == torch.float32 for x in tensors) else "tf32"
 
 
-def plan_for(q: Tensor, k: Tensor, v: Tensor, scales: Tensor, block: int, mass: bool) -> Plan:
-    # Under torch.compile these may be symbolic, and a cache needs numbers.
-    shape = tuple(map(int, (q.shape[2], k.shape[2], *v.shape[2:], q.shape[3], *scales.shape[2:], block)))
-    return _plan(shape, mass, q.dtype, precision_for(q), card_of(q))
+class Launch(NamedTuple):
+    programs: int
+    arguments: tuple[Any, ...]
+    """Those that follow the tensors and the scale."""
+    options: dict[str, int | None]
+
+    def __call__(self, kernel: Any, *leading: Tensor | float | None) -> None:
+        if self.programs:
+            kernel[(self.programs,)](*leading, *self.arguments, **self.options)
 
 
-@functools.cache
-def _plan(shape: tuple[int, ...], mass: bool, dtype: torch.dtype, precision: str, card: Card) -> Plan:
-    q_heads, k_heads, v_heads, value_size, key_size, out_heads, levels, block = shape
-    tiles = choose_tiles(dtype, key_size, value_size, card)
-    chunking = Chunking.of(block, tiles.chunk)
-    heads = q_heads, k_heads, v_heads, max(k_heads, v_heads), out_heads
-    node = cdiv(key_size * (value_size + mass), 64) * 64
-    return Plan(Sizes(*heads, key_size, value_size, levels, block, *chunking, mass, node, precision), chunking, tiles)
+class Problem(NamedTuple):
+    """All that the launches depend on."""
+
+    q: tuple[int, ...]
+    k: tuple[int, ...]
+    v: tuple[int, ...]
+    levels: int
+    packed: int | None
+    """How many sequences `cu_seqlens` has."""
+    continued: bool
+    block: int
+    mass: bool
+    dtype: torch.dtype
+    precision: str
+    card: Card
+
+    @classmethod
+    def of(
+        cls, q: Tensor, k: Tensor, v: Tensor, scales: Tensor, cu_seqlens: Tensor | None, starts: Tensor | None,
+        block: int, mass: bool,
+    ) -> "Problem":  # fmt: skip
+        packed = None if cu_seqlens is None else cu_seqlens.shape[0] - 1
+        shapes = q.shape, k.shape, v.shape, scales.shape[3], packed
+        return cls(*shapes, starts is not None, block, mass, q.dtype, precision_for(q), card_of(q))
+
+
+class Rows:
+    """The sizes of the buffers. Under torch.compile, those that follow the lengths are symbolic."""
+
+    def __init__(self, problem: Problem) -> None:
+        batch, self.length, *_ = problem.q
+        q_heads, key_size, k_heads, v_heads, value_size = map(int, (*problem.q[2:], problem.k[2], *problem.v[2:]))
+        self.number = batch if problem.packed is None else problem.packed
+        self.packed, self.continued = problem.packed is not None, problem.continued
+        self.tiles = choose_tiles(problem.dtype, key_size, value_size, problem.card)
+        self.chunking = Chunking.of(int(problem.block), self.tiles.chunk)
+        heads = q_heads, k_heads, v_heads, max(k_heads, v_heads), max(q_heads, k_heads, v_heads)
+        node = cdiv(key_size * (value_size + problem.mass), 64) * 64
+        self.sizes = Sizes(
+            *heads, key_size, value_size, problem.levels, problem.block, *self.chunking, problem.mass, node,
+            problem.precision,
+        )  # fmt: skip
+        self.rows, self.groups = self.pieces(1), self.pieces(GROUP)
+
+    def pieces(self, chunks: int) -> int:
+        return self.chunking.most(self.number, self.length, self.packed, self.continued, chunks)
+
+
+class Plan(Rows):
+    """Every launch of a forward and a backward pass. Working them out costs the host more than making them."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        sizes, tiles, rows, groups = self.sizes, self.tiles, self.rows, self.groups
+        self.partials = partials = self._count_partials()
+
+        tile = tiles.nodes
+        (bk, nk), (bv, nv) = fitted(sizes.K, tile.outer), fitted(sizes.V, tile.inner)
+        self.nodes = self._launch(groups * sizes.H * nk * nv, tile, rows, bk, bv)
+
+        programs = groups * sizes.H * cdiv(sizes.K * (sizes.V + sizes.MASS), _MERGE_WIDTH) if partials else 0
+        self.merge = self._launch(programs, None, rows, partials, False, _MERGE_WIDTH)
+        self.merge_gradients = self._launch(programs, None, rows, partials, True, _MERGE_WIDTH)
+
+        tile = tiles.outputs
+        (bk, _), (bv, nv) = fitted(sizes.K, tile.inner), fitted(sizes.V, tile.outer)
+        self.outputs = self._launch(rows * sizes.HO * nv, tile, bk, bv)
+
+        tile = tiles.node_gradients
+        (bk, nk), (bv, nv) = fitted(sizes.K, tile.outer), fitted(sizes.V, tile.inner)
+        programs = groups * sizes.H * (GROUP - 1 + partials) * nk * nv
+        self.node_gradients = self._launch(programs, tile, rows, partials, bk, bv, tile.stages)
+
+        tile = tiles.gradients
+        (bk, self.key_tiles), (bv, nv) = fitted(sizes.K, tile.outer), fitted(sizes.V, tile.outer)
+        inner = fitted(sizes.K, tile.inner)[0], fitted(sizes.V, tile.inner)[0]
+        self.records = (sizes.HO // sizes.H + 1) * self.key_tiles
+        self.gradients = self._launch(rows * sizes.H * (self.records + nv), tile, bk, bv, *inner, padded(sizes.L))
+        self.decay_gradients = self._launch(self.pieces(_DECAY_CHUNKS) * sizes.H, None, _DECAY_CHUNKS, self.key_tiles)
+
+    def _count_partials(self) -> int:
+        """At how many levels a chunk can read nodes from before its own group."""
+        chunks = self.chunking.most(1, self.length, False, self.continued)
+        by_length = ((chunks - 1) // GROUP).bit_length() + self.continued
+        return min(by_length, max(self.sizes.L - GROUP.bit_length() - self.sizes.SHIFT, 1))
+
+    def _launch(self, programs: int, tile: Tile | None, *arguments: int) -> Launch:
+        warps, stages, registers = (4, 1, None) if tile is None else tile[2:]
+        options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
+        return Launch(programs, (self.number, self.length, *arguments, self.sizes), options)
+
+
+plan_for = functools.lru_cache(maxsize=256)(Plan)

@@ -31,9 +31,6 @@ class LogLinearState:
     """[N, H, L, K], float32: the same sums with v replaced by 1."""
 
 
-torch.export.register_dataclass(LogLinearState, serialized_type_name=f"{__name__}.LogLinearState")
-
-
 class Sums(NamedTuple):
     """A backend's sums over packed tokens, as `loglinear_torch` defines them."""
 

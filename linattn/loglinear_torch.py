@@ -27,8 +27,9 @@ class _Chunks:
         if device.type == "cpu" and not torch.compiler.is_compiling():
             used, longest = int(ends[-1]), int(counts.max())
         else:
-            used = chunking.most(sequences)
-            longest = chunking.most(Sequences(1, sequences.longest, None, sequences.starts))
+            packed, continued = sequences.cu_seqlens is not None, sequences.starts is not None
+            used = chunking.most(sequences.number, sequences.longest, packed, continued)
+            longest = chunking.most(1, sequences.longest, False, continued)
         self.depth = 0
         while 1 << self.depth < longest:
             self.depth += 1
