@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from safetensors.torch import save_file
 from torch import Tensor
 
 from linconvert.convert.errors import UserError
 from linconvert.convert.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
-from linconvert.convert.shards import Shard
+from linconvert.convert.shards import Layout, Shard, write_shard
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -46,8 +45,8 @@ class Adapters:
         # peft records the path that the model was loaded from, and keeps module names in a set.
         fields = replace(self.config, base_model_name_or_path=None, revision=None).to_dict()
         (folder / ADAPTER_CONFIG).write_text(json.dumps(fields, indent=2, sort_keys=True, default=sorted) + "\n")
-        weights = {_PREFIX + n.removeprefix(_PREFIX): t.detach().cpu().contiguous() for n, t in self.weights.items()}
-        save_file(weights, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+        weights = {_PREFIX + n.removeprefix(_PREFIX): t for n, t in self.weights.items()}
+        write_shard(folder / ADAPTER_WEIGHTS, {n: Layout.of(t) for n, t in weights.items()}, weights.__getitem__)
 
 
 def read_adapters(folder: Path) -> Adapters | None:

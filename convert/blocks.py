@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -72,7 +73,7 @@ class Blocks:
             rows, ids = inputs[0].unique(return_inverse=True)
             stored = self.checkpoint.read(self._names[table]["weight"])
             table.weight, table.padding_idx = _frozen(stored[rows.cpu()].to(self.device, empty.dtype)), None
-            return ids.to(self.device)
+            return cast(Tensor, ids.to(self.device))
 
         try:
             with table.register_forward_pre_hook(gather):

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from linconvert.convert.config import parse_config
 from linconvert.convert.errors import UserError
+from linconvert.convert.families import family_of
 from linconvert.convert.folder import CONFIG, SPEC_KEY
 from linconvert.convert.shards import Layout, Shard, shard_names
 from linconvert.convert.source import Source
@@ -29,10 +30,11 @@ def empty_model(
 ) -> PreTrainedModel:
     """A teacher or a student, by its config, with parameters on the meta device and real buffers on the CPU."""
     if model_class is None:
-        model_class = student_class(config) if hasattr(config, SPEC_KEY) else MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        model_class = student_class(config) if hasattr(config, SPEC_KEY) else family_of(config).teacher_class()
     with init_empty_weights(include_buffers=False):
         model: PreTrainedModel = model_class._from_config(deepcopy(config), dtype=dtype, **options)
-    return model.eval()
+    model.eval()
+    return model
 
 
 @dataclass

@@ -17,6 +17,9 @@ from linconvert.convert.source import NETWORK_ERRORS
 from linconvert.convert.stub import MODULE
 from linconvert.convert.terminal import say, warn
 
+# The client wraps a failed upload in a RuntimeError, and a rejected card in a ValueError.
+_PUSH_ERRORS: tuple[type[Exception], ...] = (*NETWORK_ERRORS, RuntimeError, ValueError)
+
 
 def push(folder: Path, repo_id: str, private: bool = False, overwrite: bool = False) -> str:
     """Upload and return the repository's URL. Repeating it sends only what the Hub does not have yet."""
@@ -70,8 +73,7 @@ def _push_errors(repo_id: str) -> Iterator[None]:
         yield
     except errors.OfflineModeIsEnabled as error:
         raise UserError(f"Cannot push to {repo_id}: HF_HUB_OFFLINE is set. Unset it.") from error
-    # The client wraps a failed upload in a RuntimeError, and a rejected card in a ValueError.
-    except (*NETWORK_ERRORS, RuntimeError, ValueError) as error:
+    except _PUSH_ERRORS as error:
         cause = error if isinstance(error, NETWORK_ERRORS) else error.__cause__
         status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
         if status in (401, 403):

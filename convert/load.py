@@ -107,7 +107,7 @@ def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, **op
         **_placement(size, device),
         **options,
     )
-    return model.eval().requires_grad_(False)
+    return model.requires_grad_(False)
 
 
 def _placement(size: int, device: torch.device) -> dict[str, Any]:

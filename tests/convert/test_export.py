@@ -49,6 +49,7 @@ def test_merged_weights_and_shipped_adapters_give_what_peft_gives(family, tmp_pa
     export(folder, find_teacher(folder), read_spec(folder), read_mixers(folder), adapters)
     export(folder, find_teacher(folder), read_spec(folder), read_mixers(folder), read_adapters(folder))
 
+    assert len({path.stat().st_mode for path in folder.rglob("*.[jsp]*")}) == 1
     torch.testing.assert_close(logits(folder, 40), expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(logits(PeftModel.from_pretrained(plain, folder / "adapters"), 40), expected)
 
