@@ -34,10 +34,8 @@ from linconvert.convert.load import pick_device
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.swap import swap
 from linconvert.distill import run
-from linconvert.distill.batches import Batches
 from linconvert.distill.budget import impose_cap
 from linconvert.distill.data import open_corpus
-from linconvert.distill.job import Job
 from linconvert.distill.parallel import Processes
 from linconvert.distill.plan import check_plan
 from linconvert.distill.resume import History, Position
@@ -103,9 +101,10 @@ def layerwise(setting: Setting, name: str, shape: str, layers: int | None, token
     plan = check_plan(recipe, teacher.config, spec)
     corpus = open_corpus(recipe, tokenizer, work_dir(folder), plan.schedule.total_tokens, quiet=True)
     student, alone = Student(teacher, spec, recipe.lora_rank, 0, device, plan.dtype), Processes(device)
-    job = Job(student, recipe, plan, Batches(Rows(corpus, tokenizer, 0), plan.schedule, spec, 0, alone), alone)
-    position = Position({}, [], corpus.fingerprint, "", plan.schedule, History(), [])
     teacher.read("lm_head.weight")
+    with setting.turn("card"):
+        job = run.make_job(student, recipe, plan, Rows(corpus, tokenizer, 0), alone)
+    position = Position({}, [], corpus.fingerprint, "", plan.schedule, History(), [])
     return timed_training(setting, folder, run.Run(job, position, teacher, corpus), run.train)
 
 

@@ -1,7 +1,6 @@
 """How much memory a run may use, and estimates of what it needs, from the teacher's config alone."""
 
 import gc
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
@@ -13,8 +12,8 @@ import torch
 from transformers import PreTrainedConfig
 
 from linconvert.convert.checkpoint import empty_model
-from linconvert.convert.errors import UserError
 from linconvert.convert.families import family_of
+from linconvert.convert.recipe import parse_size
 from linconvert.distill.losses import LOGITS
 from linconvert.linattn.backend import use_triton
 from linconvert.linattn.mixer import Mixer
@@ -43,14 +42,6 @@ class Fit(NamedTuple):
     graph: bool = False
 
 
-def parse_bytes(text: str, flag: str) -> int:
-    """24GB, 1.5 GiB or 500M as a number."""
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) ?([kmgt])(i?)b?", text.strip().lower())
-    if match is None or not float(match[1]):
-        raise UserError(f"{flag}: {text!r} is not a size such as 24GB or 512MiB.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
-
-
 def show_bytes(count: float) -> str:
     unit = next((unit for unit in (3, 2) if count >= 1000**unit), 1)
     return f"{count / 1000**unit:.1f} {' kMG'[unit]}B"
@@ -59,7 +50,7 @@ def show_bytes(count: float) -> str:
 def impose_cap(device: torch.device, max_memory: str | None) -> None:
     """Make torch's allocator refuse more than `max_memory` on a card. A lower cap that is already set stays."""
     if max_memory and device.type == "cuda":
-        fraction = parse_bytes(max_memory, "--max-memory") / torch.cuda.mem_get_info(device)[1]
+        fraction = parse_size(max_memory) / torch.cuda.mem_get_info(device)[1]
         current = torch.cuda.get_per_process_memory_fraction(device)
         torch.cuda.set_per_process_memory_fraction(min(fraction, current), device)
 
@@ -81,7 +72,7 @@ def capacity(device: torch.device, max_memory: str | None, neighbours: int = 1) 
         room = torch.mps.recommended_max_memory()
     else:
         room = _HOST_SHARE * host_memory() / neighbours
-    return int(min(room, parse_bytes(max_memory, "--max-memory")) if max_memory else room)
+    return int(min(room, parse_size(max_memory)) if max_memory else room)
 
 
 def host_memory() -> int:

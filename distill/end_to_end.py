@@ -20,7 +20,7 @@ class EndToEnd(Trainer):
     def __init__(self, job: Job, stage: Stage) -> None:
         super().__init__(job, stage)
         load_whole(job)
-        self._optimizer = Adam(self.student.trainable(), RATES, self.student.dtype, CLIP)
+        self._optimizer = Adam(self.student.trainable(), RATES, job.damping, self.student.dtype, CLIP)
         self._optimizer.to(self.student.device)
         self._stepper = whole_stepper(job, self._compute)
 

@@ -20,6 +20,7 @@ class Job:
     plan: Plan
     batches: Batches
     processes: Processes
+    damping: dict[str, float]
 
 
 class Trainer:

@@ -47,7 +47,7 @@ class Layerwise(Trainer):
 
     def _optimizer(self, layers: range) -> Adam | None:
         parameters = self.student.trainable([layer for layer in layers if layer in self._mixed])
-        return Adam(parameters, RATES, self.student.dtype) if parameters else None
+        return Adam(parameters, RATES, self.job.damping, self.student.dtype) if parameters else None
 
     def state(self) -> dict[str, Tensor]:
         optimizers = (group.optimizer for group in self._groups if group.optimizer)

@@ -20,6 +20,7 @@ from linconvert.distill.end_to_end import EndToEnd
 from linconvert.distill.job import Job, Trainer
 from linconvert.distill.layerwise import Layerwise
 from linconvert.distill.metrics import Metrics
+from linconvert.distill.plan import Plan
 from linconvert.distill.progress import Progress
 from linconvert.distill.resume import Position
 from linconvert.distill.selection import Selection
@@ -40,7 +41,7 @@ class Loop:
         """Every stage that is left. Afterwards the checkpoint holds the final weights."""
         with self._deferring_signals():
             while self.position.stage < len(self.position.schedule.stages):
-                with self._advising():
+                with advising(f"{self.position.schedule.stages[self.position.stage].name} stage", self.job.plan):
                     self._run_stage()
                 self._save({}, stage=self.position.stage + 1, step=0)
                 self._stop_if(self._signal)
@@ -128,20 +129,21 @@ class Loop:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    @contextmanager
-    def _advising(self) -> Iterator[None]:
-        try:
-            yield
-        except (RuntimeError, MemoryError) as error:
-            # Only CUDA's allocator has an exception of its own.
-            told = "out of memory" in str(error) or "can't allocate memory" in str(error)
-            if not (told or isinstance(error, torch.OutOfMemoryError | MemoryError)):
-                raise
-            name, plan = self.position.schedule.stages[self.position.stage].name, self.job.plan
-            shorter = f"--restart --seq-len {plan.schedule.longest // 2}"
-            if name == "layerwise":
-                cure = f"--activation-memory 1GB or {shorter}" if plan.streamed else "--placement streamed"
-            else:
-                cure = shorter if plan.whole == "streamed" else f"--placement streamed (slow), or {shorter}"
-                cure += ", or --restart --layerwise-share 1" if name == "end to end" else ""
-            raise UserError(f"The {name} stage ran out of memory. Pass {cure}.") from error
+
+@contextmanager
+def advising(work: str, plan: Plan) -> Iterator[None]:
+    """Turn running out of memory into advice."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # Only CUDA's allocator has an exception of its own.
+        told = "out of memory" in str(error) or "can't allocate memory" in str(error)
+        if not (told or isinstance(error, torch.OutOfMemoryError | MemoryError)):
+            raise
+        shorter = f"--restart --seq-len {plan.schedule.longest // 2}"
+        if work in ("selection stage", "end to end stage"):
+            cure = shorter if plan.whole == "streamed" else f"--placement streamed (slow), or {shorter}"
+            cure += ", or --restart --layerwise-share 1" if work == "end to end stage" else ""
+        else:
+            cure = f"--activation-memory 1GB or {shorter}" if plan.streamed else "--placement streamed"
+        raise UserError(f"The {work} ran out of memory. Pass {cure}.") from error

@@ -1,7 +1,7 @@
 """Adam that never waits for the device, skips a step that is not finite, and moves along with its block."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,13 +28,18 @@ def loss_scale(dtype: torch.dtype) -> Tensor:
 class Adam:
     """Trains named float32 parameters. With `clip`, each of the three groups' gradients has at most that norm.
 
-    Gradients stay at one address, as a CUDA graph needs.
+    `damping` has a factor on each parameter's rate. Gradients stay at one address, as a CUDA graph needs.
     """
 
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], rates: Rates, dtype: torch.dtype, clip: float | None = None
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        rates: Rates,
+        damping: Mapping[str, float],
+        dtype: torch.dtype,
+        clip: float | None = None,
     ) -> None:
-        self.parameters, self.rates, self.clip = dict(parameters), rates, clip
+        self.parameters, self.rates, self.damping, self.clip = dict(parameters), rates, damping, clip
         self.scale = loss_scale(dtype)
         self.gradients: list[Tensor] = []
         self._groups: dict[str, list[str]] = {}
@@ -73,20 +78,25 @@ class Adam:
         for group, names in () if on_host and skipped.item() else self._groups.items():
             divisor = self.scale if self.clip is None else self.scale.maximum(norms[group] / self.clip)
             torch._foreach_div_(groups[group], divisor)
-            means, squares, counts = ([self.state[f"{name}:{moment}"] for name in names] for moment in _MOMENTS)
-            adam(
-                [self.parameters[name] for name in names],
-                *(groups[group], means, squares, [], counts),
-                fused=True,
-                found_inf=None if on_host else skipped,
-                lr=factor * getattr(self.rates, group),
-                beta1=BETAS[0],
-                beta2=BETAS[1],
-                eps=1e-8,
-                weight_decay=0.0,
-                amsgrad=False,
-                maximize=False,
-            )
+            for damping in dict.fromkeys(self.damping[name] for name in names):
+                alike = [name for name in names if self.damping[name] == damping]
+                self._update(alike, factor * damping * getattr(self.rates, group), None if on_host else skipped)
         # In fp16, a scale that is too large is the usual cause.
         self.scale.div_(1 + 3 * skipped).clamp_(min=1)
         return skipped
+
+    def _update(self, names: list[str], rate: float, skipped: Tensor | None) -> None:
+        parameters: list[Any] = [self.parameters[name] for name in names]
+        means, squares, counts = ([self.state[f"{name}:{moment}"] for name in names] for moment in _MOMENTS)
+        adam(
+            *(parameters, [parameter.grad for parameter in parameters], means, squares, [], counts),
+            fused=True,
+            found_inf=skipped,
+            lr=rate,
+            beta1=BETAS[0],
+            beta2=BETAS[1],
+            eps=1e-8,
+            weight_decay=0.0,
+            amsgrad=False,
+            maximize=False,
+        )

@@ -11,9 +11,9 @@ from transformers import PreTrainedConfig
 
 from linconvert.convert.errors import UserError
 from linconvert.convert.load import pick_device, pick_dtype
-from linconvert.convert.recipe import Recipe
+from linconvert.convert.recipe import Recipe, parse_size
 from linconvert.convert.terminal import plain, short_count
-from linconvert.distill.budget import Fit, Footprint, Relief, capacity, host_memory, parse_bytes, show_bytes
+from linconvert.distill.budget import Fit, Footprint, Relief, capacity, host_memory, show_bytes
 from linconvert.distill.parallel import launched_count, launched_with_fsdp
 from linconvert.distill.resume import History, read_history
 from linconvert.distill.schedule import Schedule, Stage, default_share, make_schedule, step_shapes
@@ -155,7 +155,7 @@ def make_plan(
         dtype=dtype,
         processes=processes,
         capacity=room,
-        buffer=min(parse_bytes(recipe.activation_memory, "--activation-memory"), host_memory() // (4 * neighbours())),
+        buffer=min(parse_size(recipe.activation_memory), host_memory() // (4 * neighbours())),
         streamed=crowded or whole == "sharded" if recipe.placement == "auto" else recipe.placement != "resident",
         whole=whole,
         graphs=recipe.cuda_graphs and processes == 1 and use_triton("auto", device, dtype),

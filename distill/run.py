@@ -7,7 +7,7 @@ from typing import NamedTuple
 from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.commit import writing
 from linconvert.convert.errors import UserError
-from linconvert.convert.export import export, export_bytes, parse_size
+from linconvert.convert.export import export, export_bytes
 from linconvert.convert.folder import mark_finished, require_converted, require_disk, work_dir
 from linconvert.convert.load import (
     find_teacher,
@@ -21,14 +21,14 @@ from linconvert.convert.load import (
 from linconvert.convert.provenance import require_same_shape, save_recipe
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.terminal import say, short_count
-from linconvert.distill import resume
+from linconvert.distill import damping, resume
 from linconvert.distill.batches import Batches
 from linconvert.distill.budget import capacity, impose_cap, release_memory
 from linconvert.distill.data import Corpus, check_sources, open_corpus
 from linconvert.distill.data_sources import parse_source
 from linconvert.distill.evaluate import evaluate
 from linconvert.distill.job import Job
-from linconvert.distill.loop import Loop
+from linconvert.distill.loop import Loop, advising
 from linconvert.distill.metrics import Metrics, check_trackers
 from linconvert.distill.parallel import Processes, joining
 from linconvert.distill.plan import Plan, make_plan, neighbours
@@ -88,7 +88,6 @@ def prepare(folder: Path, recipe: Recipe, teacher_name: str | None, processes: P
         spec, history = read_spec(folder), stored.history if stored else resume.read_history(folder)
         schedule = stored.schedule if stored else None
         plan = make_plan(recipe, teacher_config(folder), spec, processes.device, room, history, schedule)
-        parse_size(recipe.max_shard_size)
         check_trackers(recipe.report_to)
         check_sources(recipe)
         require_disk(folder, export_bytes(folder) + plan.working_bytes, "checkpoints and the new weights")
@@ -107,8 +106,15 @@ def prepare(folder: Path, recipe: Recipe, teacher_name: str | None, processes: P
         )
         if processes.writes:
             _begin(folder, recipe, position, stored is not None, hardware)
-    batches = Batches(rows, plan.schedule, spec, recipe.seed, processes)
-    return Run(Job(student, recipe, plan, batches, processes), position, teacher, corpus)
+    return Run(make_job(student, recipe, plan, rows, processes), position, teacher, corpus)
+
+
+def make_job(student: Student, recipe: Recipe, plan: Plan, rows: Rows, processes: Processes) -> Job:
+    ids, _ = rows.batch(0, plan.schedule.longest, 1)
+    with advising("first pass", plan):
+        factors = damping.measure_damping(student, ids[:, : damping.TOKENS], plan.streamed)
+    batches = Batches(rows, plan.schedule, student.spec, recipe.seed, processes)
+    return Job(student, recipe, plan, batches, processes, factors)
 
 
 def _student(folder: Path, recipe: Recipe, teacher: Checkpoint, plan: Plan, stored: Position | None) -> Student:

@@ -92,7 +92,7 @@ def test_huge_first_tokens_do_not_shrink_the_relative_error():
 def test_adam_equals_torchs_with_clipping_and_skips_what_is_not_finite(dtype):
     torch.manual_seed(0)
     ours, theirs = torch.nn.Parameter(torch.ones(9)), torch.nn.Parameter(torch.ones(9, device=DEVICE))
-    optimizer = Adam({"a.lora_A": ours}, Rates(mixer=9, priority=9, lora=0.1), dtype, clip=1.0)
+    optimizer = Adam({"a.lora_A": ours}, Rates(mixer=9, priority=9, lora=0.4), {"a.lora_A": 0.25}, dtype, clip=1.0)
     optimizer.to(torch.device(DEVICE))
     reference = torch.optim.Adam([theirs], 0.05, (0.9, 0.95))
     for size, loss in [(0.1, 1), (torch.nan, 1), (5, 1), (torch.inf, 1), (1, torch.nan), (0.01, 1)]:

@@ -11,7 +11,7 @@ from linconvert.convert.errors import UserError
 from linconvert.convert.families import make_spec
 from linconvert.convert.recipe import Recipe
 from linconvert.distill import budget, plan
-from linconvert.distill.budget import Relief, parse_bytes
+from linconvert.distill.budget import Relief
 from linconvert.distill.resume import History
 from linconvert.distill.schedule import Stage, step_shapes
 from support.tiny import SHAPE, teacher_config
@@ -122,10 +122,6 @@ def test_whole_kept_layers_are_outside_the_share_and_chosen_heads_inside_it():
 def test_the_rate_warms_up_holds_and_falls():
     rates = [Stage("layerwise", 0, 100).rate(step) for step in (0, 4, 50, 75, 99)]
     assert rates == pytest.approx([0.2, 1, 1, 0.5, 0.02])
-
-
-def test_sizes():
-    assert [parse_bytes(text, "") for text in ("24GB", "24g", " 1.5 GiB")] == [24e9, 24e9, 1.5 * 2**30]
 
 
 def test_a_dry_run_needs_only_the_config_and_writes_nothing(tmp_path, capsys):

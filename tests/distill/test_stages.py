@@ -10,7 +10,7 @@ from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.errors import UserError
 from linconvert.convert.folder import is_finished
 from linconvert.convert.load import load_student, read_spec
-from linconvert.distill import layerwise, resume, run, whole
+from linconvert.distill import damping, layerwise, resume, run, whole
 from linconvert.distill.budget import Fit, Relief
 from linconvert.distill.plan import Plan
 from linconvert.distill.student import Student
@@ -83,6 +83,22 @@ def test_every_shape_of_mixer_trains_all_its_parts(tmp_path, settings):
     folder, recipe = swapped(tmp_path, tokens=512, device=DEVICE, **settings)
     before, after = prepared(folder, recipe).job.student.state(), trained(folder, recipe)
     assert [name for name in before if torch.equal(before[name], after[name])] == []
+
+
+def test_a_teacher_with_huge_queries_is_not_wrecked(tmp_path, monkeypatch):
+    """As in Pythia's last layers: one dimension of the queries is huge, and the keys hardly vary along it."""
+    teacher = make_teacher("gpt_neox")
+    projection = teacher.gpt_neox.layers[1].attention.query_key_value.requires_grad_(False)
+    projection.bias.view(4, 3, 16)[:, 0, -1] = 3000
+    projection.weight.view(4, 3, 16, 64)[:, 1, -1] /= 3000
+    monkeypatch.setattr("support.tiny.make_teacher", lambda *_: teacher)
+    folder, recipe = swapped(tmp_path, "gpt_neox", layerwise_share=1)
+    trained(folder, recipe)
+    monkeypatch.setattr(damping, "USUAL", damping.Sizes(*[torch.inf] * 4))
+    trained(folder, recipe)
+    errors = losses_of(folder, "layerwise")
+    damped, undamped = errors[:8], errors[8:]
+    assert damped[-1] < 0.7 * damped[0] and sum(damped[1:]) < 0.9 * sum(undamped[1:])
 
 
 def test_fp16_learns_what_float32_does(tmp_path):
@@ -165,7 +181,7 @@ def test_a_loss_that_is_not_finite_never_reaches_the_weights(tiny, monkeypatch, 
     folder, recipe, before, _ = tiny
     recipe = replace(recipe, layerwise_share=float(stage == "layerwise"), restart=True)
     calls, embed = iter(range(100)), Student.embed
-    monkeypatch.setattr(Student, "embed", lambda *args: embed(*args) * (torch.nan if next(calls) == 2 else 1))
+    monkeypatch.setattr(Student, "embed", lambda *args: embed(*args) * (torch.nan if next(calls) == 3 else 1))
     assert all(tensor.isfinite().all() for tensor in trained(folder, recipe).values())
     assert f"Skipped 1 of the {stage} steps up to 3" in capsys.readouterr().err
 

@@ -137,7 +137,7 @@ def one_of_two(folder, recipe, rank, port, sharded):
     torch.set_num_threads(1)
     read, shards, batch, finish = set(), set(), Rows.batch, end_to_end.EndToEnd.finish
 
-    def reading(self, step, length, count, rows):
+    def reading(self, step, length, count, rows=None):
         read.add((count, rows))
         return batch(self, step, length, count, rows)
 
@@ -147,5 +147,5 @@ def one_of_two(folder, recipe, rank, port, sharded):
 
     Rows.batch, end_to_end.EndToEnd.finish = reading, finishing
     run.distill(folder, recipe, report=False)
-    assert read == {(4, range(2 * rank, 2 * rank + 2)), (2, range(rank, rank + 1))}
+    assert read - {(1, None)} == {(4, range(2 * rank, 2 * rank + 2)), (2, range(rank, rank + 1))}
     assert shards == {sharded}

@@ -1,0 +1,77 @@
+"""Lowers the learning rate of weights whose inputs are unusually large.
+
+Adam moves each weight by about the rate, so a step changes an output in proportion to the inputs. Those differ by
+orders of magnitude between teachers: Pythia's last layers have queries of 200 and attention logits of 70,000, and steps
+at SmolLM2's rates wreck them.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from linconvert.distill.student import Student
+from linconvert.linattn.spec import Spec
+
+TOKENS = 256
+_FIRST = 4  # The first tokens are unlike the rest.
+
+
+class Sizes(NamedTuple):
+    """Root mean squares in one attention layer of the teacher, each for the head where it is largest."""
+
+    inputs: float
+    """Of the layer's input, times its width."""
+    heads: float
+    """Of queries or keys."""
+    logits: float
+    leverage: float
+    """What a step of the query and key projections does to a logit."""
+
+
+USUAL = Sizes(inputs=256, heads=3, logits=16, leverage=1.5)
+"""A little above SmolLM2-135M's, on which the rates were chosen."""
+
+
+def measure_damping(student: Student, ids: Tensor, streamed: bool) -> dict[str, float]:
+    """A factor on the rate of each trainable weight, from the teacher's pass over `ids` [1, T]."""
+    with student.weights.filled(student.inlet):
+        hidden = student.embed(ids.to(student.device))
+    damping, keywords = {}, student.keywords(hidden)
+    for layer, block in enumerate(student.blocks):
+        student.weights.fill(block)
+        with student.as_teacher(layer) as seen:
+            hidden = block(hidden, **keywords)
+        if streamed:
+            student.weights.free(block)
+        x, q, k, _ = (tensor[0, _FIRST:].float() for tensor in seen)
+        factors = Sizes(*map(_factor, _sizes(x, q, k, student.spec, layer), USUAL))
+        damping |= {name: _choose(name, factors, student) for name in student.trainable([layer])}
+    return damping
+
+
+def _sizes(x: Tensor, q: Tensor, k: Tensor, spec: Spec, layer: int) -> Sizes:
+    scale, size = spec.layers[layer].scale, float(x.square().mean().sqrt())
+    logits = torch.einsum("thgd,thd->thg", q.unflatten(1, (-1, spec.group)), k).flatten(1).unsqueeze(-1) * scale
+    q_size, k_size, logit_size = (float(y.square().mean((0, 2)).sqrt().max()) for y in (q, k, logits))
+    heads = max(q_size, k_size)
+    return Sizes(size * spec.hidden_size, heads, logit_size, size * heads * scale * spec.head_size**0.5)
+
+
+def _factor(size: float, usual: float) -> float:
+    """usual / size, at most 1. Powers of two leave the optimiser few groups."""
+    return 2.0 ** -round(math.log2(size / usual)) if usual < size < math.inf else 1.0
+
+
+def _choose(name: str, factors: Sizes, student: Student) -> float:
+    if name.endswith(("gates.weight", "priority.hidden_weight")):
+        return factors.inputs
+    if name.endswith(("features.weight", "merge.query_weight", "decay.weight")):
+        return factors.heads
+    if name.endswith("merge.coefficients"):
+        return factors.logits
+    # Values and outputs do not reach the logits. A needs no damping of its own, since it acts through B.
+    harmless = ("v_proj", student.family.projections[-1])
+    projection, is_b, _ = name.partition(".lora_B.")
+    return factors.leverage if is_b and not projection.endswith(harmless) else 1.0
