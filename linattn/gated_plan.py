@@ -118,7 +118,9 @@ def plan_walk(problem: Problem, job: str, *, reverse: bool, transposed: bool, sh
     if transposed:
         inner, outer = outer, inner
     query, key, value, partner = assign_roles(*heads, heads.out, reverse=reverse, transposed=transposed)
-    tile = min(tile, padded(outer[0]))
+    # With Hopper's 64-row products, ptxas miscompiles some narrower operands (see tests/support/compiling.py).
+    narrowest = 64 if chunk >= 64 else 16
+    tile = min(tile, padded(max(outer[0], narrowest)))
     return Walk(
         reverse=reverse,
         transposed=transposed,
@@ -134,7 +136,7 @@ def plan_walk(problem: Problem, job: str, *, reverse: bool, transposed: bool, sh
         precision=problem.precision,
         inner=inner[0],
         outer=outer[0],
-        width=padded(inner[0]),
+        width=padded(max(inner[0], narrowest)),
         tile=tile,
         tiles=cdiv(outer[0], tile),
         chunk=chunk,

@@ -33,15 +33,36 @@ class Compiled:
     seconds: float
 
 
+def _unset_reads(sass):
+    """Instructions that read a uniform register which nothing before them has written.
+
+    The ptxas of Triton 3.6 emits such code for some wgmma operands that are 16 columns wide. On the card it gives
+    wrong results or an illegal memory access.
+    """
+    written, found = set(), []
+    for operation, operands in re.findall(r"/\*[0-9a-f]{4,5}\*/\s+(?:@!?U?P\w\s+)?(\S+)\s+(.*?);", sass):
+        target = re.match(r"(?:U?P\w, )?UR(\d+)\b", operands)
+        sources = re.findall(r"(?<!gdesc\[)UR(\d+)", operands[target.end() :] if target else operands)
+        if not written.issuperset(map(int, sources)):
+            found.append(f"{operation} {operands}")
+        if target:
+            written |= {int(target[1]), int(target[1]) + (".64" in operation or "WIDE" in operation)}
+    return found
+
+
 def _describe(kernel, capability, seconds):
     import triton
 
+    meta, wgmma = kernel.metadata, "wgmma.mma_async" in kernel.asm["ptx"]
     with TemporaryDirectory() as folder:
         cubin = Path(folder) / "kernel.cubin"
         cubin.write_bytes(kernel.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+        dump = triton.knobs.nvidia.cuobjdump.path
+        usage = subprocess.check_output([dump, "-res-usage", cubin], text=True)
+        if wgmma:
+            unset = _unset_reads(subprocess.check_output([dump, "-sass", cubin], text=True, stderr=subprocess.DEVNULL))
+            assert not unset, f"ptxas miscompiled {kernel.name}: {unset}"
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    meta, wgmma = kernel.metadata, "wgmma.mma_async" in kernel.asm["ptx"]
     return Compiled(kernel.name, capability, meta.num_warps, meta.shared, registers, stack, wgmma, round(seconds, 1))
 
 
