@@ -95,7 +95,7 @@ def draw(students: dict[str, Figures]) -> bytes:
     # Pure linear attention can be far worse than the rest, which differ by a few hundredths.
     left.set_yscale("function", functions=(lambda y: (y - 0.97).clip(1e-9) ** 0.25, lambda y: y**4 + 0.97))
     ticks = (1, 1.02, 1.05, 1.1, 1.2, 1.5, 2, 3, 5, 10, 30, 100)
-    top = max(line.get_xydata()[:, 1].max() for line in left.lines)  # type: ignore[call-overload, index]
+    top = left.dataLim.ymax
     left.set(yticks=ticks, yticklabels=[f"{tick:g}" for tick in ticks], ylim=(0.99, 1.25 * top - 0.24))
     left.set_ylabel("perplexity over the teacher's")
 

@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import random
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -89,6 +90,7 @@ def measure(model: str, options: argparse.Namespace) -> dict[str, float]:
         figures["fit with prefix caching, at worst"] = worst_case(engine)
         if not options.fit_only:
             figures |= speeds(engine, options.length, int(figures["fit"]))
+    print(model, figures, file=sys.stderr)
     return figures
 
 
