@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from linconvert.distill.batches import StepRows
-from linconvert.distill.budget import Relief
+from linconvert.distill.budget import Fit
 from linconvert.distill.job import Job, Trainer
 from linconvert.distill.optimizer import Adam, Rates
 from linconvert.distill.schedule import Stage
@@ -33,5 +33,5 @@ class EndToEnd(Trainer):
         skipped = self._optimizer.step(self.stage.rate(steps.start), losses)
         return torch.cat([losses, skipped.view(1)]).unsqueeze(0)
 
-    def _compute(self, rows: StepRows, relief: Relief) -> Tensor:
-        return backward_whole(self.job, rows, relief, self._optimizer.scale, priorities=RATES.priority > 0)
+    def _compute(self, rows: StepRows, fit: Fit) -> Tensor:
+        return backward_whole(self.job, rows, fit, self._optimizer.scale, priorities=RATES.priority > 0)

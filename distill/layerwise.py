@@ -5,15 +5,18 @@ A resident model is one group, and a round is one step. A streamed model has a g
 many steps as the buffer of activations holds. Both give the same weights.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from linconvert.distill import lanes
 from linconvert.distill.batches import StepRows
-from linconvert.distill.budget import Relief
+from linconvert.distill.budget import Fit, Relief
 from linconvert.distill.job import Job, Trainer
 from linconvert.distill.losses import relative_error
 from linconvert.distill.optimizer import Adam, Rates
@@ -117,16 +120,20 @@ class Layerwise(Trainer):
         if self._group.optimizer:
             self._group.optimizer.zero()
 
-    def _compute(self, rows: StepRows, _: Relief) -> Tensor:
+    def _compute(self, rows: StepRows, fit: Fit) -> Tensor:
         hidden = self.student.embed(rows.inputs) if self._group.layers.start == 0 else rows.inputs
-        losses, keywords = torch.zeros(2, device=hidden.device), self.student.keywords(hidden)
-        for layer in self._group.layers:
-            hidden, target, seen = self._teach(layer, hidden, keywords)
-            if layer in self._mixed:
-                losses += self._learn(layer, target, seen, rows, keywords)
+        # Each stream has its own index tables, since they are built on first use.
+        theirs, ours = self.student.keywords(hidden), defaultdict[int, Any](partial(self.student.keywords, hidden))
+        losses = [torch.zeros(2, device=hidden.device)]
+        with lanes.Lanes(hidden.device, lanes.LAYERWISE * fit.graph) as beside:
+            for layer in self._group.layers:
+                hidden, target, seen = self._teach(layer, hidden, theirs)
+                if layer in self._mixed:
+                    with beside.fork(layer, target, seen):
+                        losses.append(self._learn(layer, target, seen, rows, ours[beside.lane(layer)]))
         if self._group is not self._groups[-1]:
             self._outputs.append(hidden)
-        return losses
+        return torch.stack(losses).sum(0)
 
     def _teach(self, layer: int, hidden: Tensor, keywords: dict[str, Any]) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The teacher's block's output, its attention's output, and what that attention saw."""

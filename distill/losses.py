@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from linconvert.linattn.backend import use_triton
+
 LOGITS = 2**25
 """Logits at a time."""
 _FIRST = 4  # The outputs of the first tokens are huge.
@@ -17,7 +19,15 @@ def relative_error(student: Tensor, teacher: Tensor) -> Tensor:
 
 
 def _mean_square(x: Tensor) -> Tensor:
-    return x.float().square().mean((1, 2))
+    squares: Tensor = torch.linalg.vector_norm(x, dim=2, dtype=torch.float32).square()
+    return squares.mean(1) / x.shape[2]
+
+
+def kl_torch(student: Tensor, teacher: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
+    """KL(teacher || student) [N] from logits [N, vocabulary], and its gradient times `factors` [N]."""
+    log_p, log_q = (x.log_softmax(-1, dtype=torch.float32) for x in (teacher, student))
+    p = log_p.exp()
+    return log_p.sub_(log_q).mul_(p).sum(-1), log_q.exp_().sub_(p).mul_(factors.unsqueeze(-1)).to(student.dtype)
 
 
 def backward_kl(
@@ -27,16 +37,17 @@ def backward_kl(
 
     Both are final hidden states [rows, T, hidden], which the frozen `head` turns into logits a chunk at a time.
     """
-    size = max(1, LOGITS // vocabulary)
+    size, kl = max(1, LOGITS // vocabulary), kl_torch
+    if use_triton("auto", student.device, student.dtype):
+        from linconvert.distill.losses_kernels import kl_triton
+
+        kl = kl_triton
     chunks = (x.detach().flatten(0, 1).split(size) for x in (student, teacher, weights))
     losses, gradients = [], []
     for ours, theirs, weight in zip(*chunks, strict=True):
         logits = head(ours.requires_grad_())
-        with torch.no_grad():
-            log_p, log_q = (x.log_softmax(-1, dtype=torch.float32) for x in (head(theirs), logits))
-            p = log_p.exp()
-            losses.append(log_p.sub_(log_q).mul_(p).sum(-1) @ weight)
-            slope = log_q.exp_().sub_(p).mul_((weight * scale).unsqueeze(-1)).to(logits.dtype)
+        divergence, slope = kl(logits.detach(), head(theirs), weight * scale)
+        losses.append(divergence @ weight)
         gradients.append(torch.autograd.grad(logits, ours, slope)[0])
     student.backward(torch.cat(gradients).view(student.shape))
     return torch.stack(losses).sum()

@@ -13,6 +13,7 @@ from linconvert.convert.errors import UserError
 from linconvert.convert.load import pick_device, pick_dtype
 from linconvert.convert.recipe import Recipe, parse_size
 from linconvert.convert.terminal import plain, short_count
+from linconvert.distill import lanes
 from linconvert.distill.budget import Fit, Footprint, Relief, capacity, host_memory, show_bytes
 from linconvert.distill.parallel import launched_count, launched_with_fsdp
 from linconvert.distill.resume import History, read_history
@@ -23,8 +24,8 @@ from linconvert.linattn.spec import Spec
 
 Placement = Literal["resident", "sharded", "streamed"]
 
-# Graphs keep a pool of their own beside the memory of the eager pass that precedes each capture.
-_GRAPH_COST = 2
+# The eager pass before the longest row's capture needs its memory beside the shorter rows' graphs.
+_GRAPH_COST = 1.5
 _ROOMY = 0.85
 
 
@@ -54,7 +55,9 @@ class Plan:
     def layerwise_fit(self, rows: int, length: int) -> Fit:
         while rows > 1 and self.footprint.layerwise(rows * length, self.streamed) > self.capacity:
             rows = math.ceil(rows / 2)
-        roomy = self.footprint.layerwise(_GRAPH_COST * rows * length, self.streamed) <= self.capacity
+        roomy = (
+            self.footprint.layerwise(int(_GRAPH_COST * lanes.LAYERWISE * rows * length), self.streamed) <= self.capacity
+        )
         return Fit(rows, graph=self.graphs and roomy and not self.streamed)
 
     def whole_fit(self, rows: int, length: int) -> Fit:
@@ -64,7 +67,7 @@ class Plan:
         relief = next((relief for relief in reliefs if self._whole_bytes(length, relief) <= room), Relief.OFFLOAD)
         while rows > 1 and self._whole_bytes(rows * length, relief) > room:
             rows = math.ceil(rows / 2)
-        roomy = relief == Relief.NONE and self._whole_bytes(_GRAPH_COST * rows * length, relief) <= self.capacity
+        roomy = relief == Relief.NONE and self._whole_bytes(int(_GRAPH_COST * rows * length), relief) <= self.capacity
         return Fit(rows, relief, self.graphs and roomy)
 
     def _whole_bytes(self, tokens: int, relief: Relief) -> int:

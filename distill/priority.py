@@ -1,14 +1,15 @@
 """Teaches each KV head which tokens to hold: those that the teacher attends to after they have left the window."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from linconvert.linattn.backend import use_triton
 from linconvert.linattn.mixer import Mixer
 from linconvert.linattn.rotary import rotate
-from linconvert.linattn.spec import Spec
+from linconvert.linattn.spec import Layer, Spec
 
 QUERIES = 512
 """The most queries that are sampled from a row."""
@@ -45,64 +46,68 @@ def sample_queries(weights: Tensor, first: int, random: np.random.Generator) -> 
     strata = [(answers, asked), (others, count - asked)]
     positions = torch.from_numpy(np.concatenate([random.choice(pool, n, replace=False) for pool, n in strata]))
     stands_for = torch.cat([torch.full((n,), len(pool) / max(n, 1)) for pool, n in strata])
+    # In order, a block of queries can stop at its last one's position.
+    positions, order = positions.sort()
     chosen = weights[positions].float()
-    return Queries(positions, torch.where(chosen > 1, chosen * ANSWER_BOOST, chosen), stands_for)
+    return Queries(positions, torch.where(chosen > 1, chosen * ANSWER_BOOST, chosen), stands_for[order])
 
 
 @torch.no_grad()
-def priority_target(q: Tensor, k: Tensor, v: Tensor, queries: Queries, spec: Spec, layer: int, pooling: str) -> Target:
+def priority_target(
+    q: Tensor, k: Tensor, v: Tensor, queries: Queries, spec: Spec, layer: int, pooling: str, backend: str = "auto"
+) -> Target:
     """From the teacher's q [B, T, Hq, D], k and v [B, T, H, D] before RoPE, for the heads that the mixer covers.
 
     With "sum" pooling a token is worth all the attention that it receives. With "peak" it is worth the most that one
     query gives it, times the size of its value, so that a fact asked for once can outrank a token glanced at often.
     """
-    settings, (rows, length) = spec.layers[layer], k.shape[:2]
+    settings, (rows, length), pool = spec.layers[layer], k.shape[:2], pool_torch
+    if use_triton(backend, k.device, k.dtype):
+        from linconvert.distill.priority_kernels import pool_triton
+
+        pool = pool_triton
     rotation, positions = spec.rotations[settings.rotation], torch.arange(length, device=k.device)
-    q = q.take_along_dim(queries.positions[..., None, None], 1)
-    q = rotate(q.flatten(0, 1), queries.positions.flatten(), rotation).view(q.shape) * settings.scale
+    q = q.gather(1, queries.positions[..., None, None].expand(-1, -1, *q.shape[2:]))
+    q = rotate(q.flatten(0, 1), queries.positions.flatten(), rotation).view(q.shape)
     k = rotate(k.flatten(0, 1), positions.repeat(rows), rotation).view(k.shape)
-    q, k, v = q.unflatten(2, (-1, spec.group)).permute(0, 2, 3, 1, 4), k.transpose(1, 2), v.transpose(1, 2)
 
-    asking = queries.positions[:, None, :, None]
-    unseen = positions > asking
-    if settings.reach:
-        unseen |= positions <= asking - settings.reach
-    weights = queries.weights * queries.stands_for if pooling == "sum" else queries.weights
-    far = ((positions <= asking - spec.window) & (positions >= spec.sinks)) * weights[:, None, :, None]
-
-    pool, parts = _pool_sum if pooling == "sum" else _pool_peak, []
-    for heads in _runs(spec.mixed_heads(layer), max(1, _SCORES // (far.numel() * spec.group))):
-        scores = (q[:, heads].flatten(2, 3) @ k[:, heads].mT).unflatten(2, (spec.group, -1))
-        if settings.softcap:
-            scores = settings.softcap * torch.tanh(scores / settings.softcap)
-        attention = scores.masked_fill_(unseen.unsqueeze(2), -torch.inf).softmax(-1, dtype=torch.float32)
-        parts.append(pool(attention, far, v[:, heads]))
-    given, received = (torch.cat(marginal, 1) for marginal in zip(*parts, strict=True))
+    if pooling == "sum":
+        received, given = pool(q, k, queries.positions, queries.weights * queries.stands_for, spec, settings, False)
+    else:
+        peak, asker = pool(q, k, queries.positions, queries.weights, spec, settings, True)
+        size = torch.linalg.vector_norm(v, dim=-1, dtype=torch.float32).mT
+        received = peak * size / size.mean(-1, keepdim=True).clamp_min(1e-20)
+        given = received.new_zeros(rows, spec.kv_heads, q.shape[1]).scatter_add_(2, asker, received)
+    if settings.kept:
+        # Indexing by a list would copy it to the device, and wait.
+        given, received = (torch.stack([x[:, head] for head in spec.mixed_heads(layer)], 1) for x in (given, received))
     total = given.sum((1, 2), keepdim=True).clamp_min(1e-20)
     return Target(given / total, received / total)
 
 
-def _pool_sum(attention: Tensor, far: Tensor, _: Tensor) -> Target:
-    worth = attention.sum(2).mul_(far)
-    return Target(worth.sum(3), worth.sum(2))
+def pool_torch(
+    q: Tensor, k: Tensor, positions: Tensor, weights: Tensor, spec: Spec, layer: Layer, peak: bool
+) -> tuple[Tensor, Tensor]:
+    """Pools the far attention of q [B, n, Hq, D] at `positions` [B, n] to k [B, T, H, D], times `weights` [B, n].
 
+    Returns what each token receives [B, H, T], and what each query gives [B, H, n]. With `peak`, the most that each
+    token receives, and from which query [B, H, T].
+    """
+    tokens, asking = torch.arange(k.shape[1], device=k.device), positions[:, None, :, None]
+    unseen = (tokens > asking) | (tokens <= asking - (layer.reach or len(tokens)))
+    far = ((tokens <= asking - spec.window) & (tokens >= spec.sinks)) * weights[:, None, :, None]
+    q, k = (q * layer.scale).unflatten(2, (-1, spec.group)).permute(0, 2, 3, 1, 4), k.transpose(1, 2)
 
-def _pool_peak(attention: Tensor, far: Tensor, v: Tensor) -> Target:
-    peak, asker = attention.amax(2).mul_(far).max(2)
-    size = torch.linalg.vector_norm(v, dim=-1, dtype=torch.float32)
-    worth = peak * size / size.mean(-1, keepdim=True).clamp_min(1e-20)
-    return Target(worth.new_zeros(*worth.shape[:2], far.shape[2]).scatter_add_(2, asker, worth), worth)
-
-
-def _runs(heads: tuple[int, ...], longest: int) -> list[slice]:
-    """`heads` as slices. Indexing by a list would copy it to the device, and wait."""
-    runs: list[slice] = []
-    for head in heads:
-        if runs and runs[-1].stop == head and head - runs[-1].start < longest:
-            runs[-1] = slice(runs[-1].start, head + 1)
-        else:
-            runs.append(slice(head, head + 1))
-    return runs
+    heads, parts = max(1, _SCORES // (far.numel() * spec.group)), list[Any]()
+    for q_part, k_part in zip(q.split(heads, 1), k.split(heads, 1), strict=True):
+        scores = (q_part.flatten(2, 3) @ k_part.mT).unflatten(2, (spec.group, -1))
+        if layer.softcap:
+            scores = layer.softcap * torch.tanh(scores / layer.softcap)
+        attention = scores.masked_fill_(unseen.unsqueeze(2), -torch.inf).softmax(-1, dtype=torch.float32)
+        worth = (attention.amax(2) if peak else attention.sum(2)).mul_(far)
+        parts.append(worth.max(2) if peak else (worth.sum(2), worth.sum(3)))
+    first, second = (torch.cat(x, 1) for x in zip(*parts, strict=True))
+    return first, second
 
 
 def priority_loss(mixer: Mixer, x: Tensor, queries: Queries, target: Target) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from linconvert.convert.terminal import say
 from linconvert.distill.batches import StepRows
-from linconvert.distill.budget import Relief
+from linconvert.distill.budget import Fit
 from linconvert.distill.job import Job, Trainer
 from linconvert.distill.optimizer import loss_scale
 from linconvert.distill.plan import heads_to_choose
@@ -70,7 +70,7 @@ class Selection(Trainer):
     def _begin(self) -> None:
         self._gradient.zero_()
 
-    def _compute(self, rows: StepRows, relief: Relief) -> Tensor:
+    def _compute(self, rows: StepRows, fit: Fit) -> Tensor:
         attentions = self.student.attentions
         table = self._blends.new_ones(len(attentions) * self.student.spec.kv_heads).scatter(
             0, self._places, self._blends
@@ -78,7 +78,7 @@ class Selection(Trainer):
         try:
             for attention, blend in zip(attentions, table.view(len(attentions), -1), strict=True):
                 attention.controller.blend = blend
-            return backward_whole(self.job, rows, relief, self._scale, priorities=False)
+            return backward_whole(self.job, rows, fit, self._scale, priorities=False)
         finally:
             for attention in attentions:
                 attention.controller.blend = None

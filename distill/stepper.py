@@ -1,7 +1,6 @@
 """Computes a step's gradients in micro-batches, and makes them smaller when memory runs out."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from linconvert.distill.batches import StepRows
 from linconvert.distill.budget import Fit, Relief, release_memory
 from linconvert.distill.graphs import Graphs
 
-Compute = Callable[[StepRows, Relief], Tensor]
+Compute = Callable[[StepRows, Fit], Tensor]
 """Adds a micro-batch's gradients to those there are, and returns its losses."""
 
 
@@ -42,9 +41,9 @@ class Stepper:
     def _run(self, rows: StepRows, length: int) -> Tensor:
         fit = self._fits[length]
         if not fit.graph:
-            return self._compute(rows.to(self._device), fit.relief)
+            return self._compute(rows.to(self._device), fit)
         if self._graphs is None:
-            self._graphs = Graphs(partial(_without_relief, self._compute), self._device)
+            self._graphs = Graphs(self._compute_for_graph, self._device)
         return self._graphs(rows)
 
     def _retreat(self, length: int) -> bool:
@@ -63,6 +62,5 @@ class Stepper:
             return False
         return True
 
-
-def _without_relief(compute: Compute, rows: StepRows) -> Tensor:
-    return compute(rows, Relief.NONE)
+    def _compute_for_graph(self, rows: StepRows) -> Tensor:
+        return self._compute(rows, self._fits[rows.inputs.shape[1]])

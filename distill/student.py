@@ -9,7 +9,7 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, rms_norm
 
 from linconvert.convert.adapters import Adapters
 from linconvert.convert.checkpoint import Checkpoint, empty_model
@@ -23,6 +23,11 @@ from linconvert.linattn.modeling_pass import Pass
 from linconvert.linattn.spec import Spec
 
 _ADAPTER = "default"
+
+
+def _normalise(norm: Any, x: Tensor) -> Tensor:
+    """One kernel, where transformers' RMSNorm takes eight."""
+    return rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon)
 
 
 class Student:
@@ -42,6 +47,10 @@ class Student:
         self.outlet = self._parts(self.family.final_norm, self.family.head)
         self.sharded = False
         self._adapted = True
+        for module in self.model.modules():
+            # Gemma's, whose weight is an offset from 1, call their constant `eps`.
+            if type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
+                module.forward = partial(_normalise, module)
         self._add_adapters(rank, torch.Generator().manual_seed(seed))
         for layer, attention in enumerate(self.attentions):
             set_mixer(attention, spec, Mixer(spec, layer) if spec.mixed_heads(layer) else None)
@@ -62,11 +71,11 @@ class Student:
 
     def _project(self, base: nn.Module, down: nn.Linear, up: nn.Linear, x: Tensor) -> Tensor:
         """LoRA with alpha equal to its rank. peft's own forward would cast every activation to float32 and back."""
-        out: Tensor = base(x)
-        if not self._adapted:
-            return out
-        low = linear(x, down.weight.to(x.dtype)).flatten(0, -2)
-        return torch.addmm(out.flatten(0, -2), low, up.weight.to(x.dtype).T).view(out.shape)
+        tokens = x.flatten(0, -2)
+        out: Tensor = base(tokens)
+        if self._adapted:
+            out.addmm_(linear(tokens, down.weight.to(x.dtype)), up.weight.to(x.dtype).T)
+        return out.unflatten(0, x.shape[:-1])
 
     def embed(self, ids: Tensor) -> Tensor:
         """The first block's input [rows, T, hidden]."""

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
+from linconvert.distill import lanes
 from linconvert.distill.batches import StepRows
-from linconvert.distill.budget import Relief
+from linconvert.distill.budget import Fit, Relief
 from linconvert.distill.job import Job
 from linconvert.distill.losses import backward_kl
 from linconvert.distill.priority import priority_loss, priority_target
@@ -42,30 +43,30 @@ def whole_stepper(job: Job, compute: Compute) -> Stepper:
     return Stepper(compute, job.plan.whole_fit, most, job.student.device)
 
 
-def backward_whole(job: Job, rows: StepRows, relief: Relief, scale: Tensor, priorities: bool) -> Tensor:
+def backward_whole(job: Job, rows: StepRows, fit: Fit, scale: Tensor, priorities: bool) -> Tensor:
     """Add `scale` times the gradients of the KL and, if asked, of the priorities' mean loss. Returns both losses."""
     student, spec = job.student, job.student.spec
     layers = range(len(student.blocks))
     taught = [layer for layer in layers if priorities and spec.hold and spec.mixed_heads(layer)]
-
     hidden = expected = student.embed(rows.inputs)
-    run_block, targets = partial(_run_block, job, student.keywords(hidden)), {}
-    for layer in layers:
-        with student.as_teacher(layer) as seen:
-            expected = run_block(layer, expected)
-        if layer in taught:
-            _, q, k, v = seen
-            targets[layer] = priority_target(q, k, v, rows.queries, spec, layer, job.recipe.priority_target)
-
+    # Each stream has its own index tables, since they are built on first use.
+    ours, theirs = student.keywords(hidden), student.keywords(hidden)
     holding = torch.zeros((), device=hidden.device)
-    for layer in layers:
-        with student.observing(layer) as seen:
-            hidden = _relieved(partial(run_block, layer), hidden, relief)
-        if layer in taught:
-            loss = priority_loss(student.attentions[layer].mixer, seen[0], rows.queries, targets.pop(layer))
-            loss = loss @ rows.share / len(taught)
-            loss.backward(scale)
-            holding += loss.detach()
+
+    with lanes.Lanes(hidden.device, lanes.END_TO_END * fit.graph) as beside:
+        for layer in layers:
+            with student.observing(layer) as inputs:
+                hidden = _relieved(partial(_run_block, job, ours, layer), hidden, fit.relief)
+            with beside.fork(0, expected, *inputs[:1]):
+                with student.as_teacher(layer) as seen:
+                    expected = _run_block(job, theirs, layer, expected)
+                if layer in taught:
+                    _, q, k, v = seen
+                    target = priority_target(q, k, v, rows.queries, spec, layer, job.recipe.priority_target)
+                    loss = priority_loss(student.attentions[layer].mixer, inputs[0], rows.queries, target)
+                    loss = loss @ rows.share / len(taught)
+                    loss.backward(scale)
+                    holding += loss.detach()
     divergence = backward_kl(hidden, expected, rows.weights, student.logits, student.config.vocab_size, scale)
     return torch.stack([divergence, holding])
 

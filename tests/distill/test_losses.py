@@ -1,15 +1,20 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from linconvert.convert.families import make_spec
 from linconvert.distill import losses, priority
+from linconvert.distill.losses_kernels import kl_triton
 from linconvert.distill.optimizer import Adam, Rates
 from linconvert.distill.priority import Queries, priority_loss, priority_target, sample_queries
+from linconvert.distill.priority_kernels import pool_triton
 from linconvert.distill.selection import project
 from linconvert.linattn.mixer import Mixer
 from linconvert.linattn.rotary import rotate
-from support.numerics import DEVICE, assert_close
+from support.compiling import compile_for
+from support.numerics import DEVICE, DTYPES, TOLERANCE, assert_close
 from support.tiny import SHAPE, teacher_config
 
 
@@ -25,12 +30,15 @@ def far_attention(q, k, spec):
     return attention * ((age >= spec.window) & (t >= spec.sinks))
 
 
+@pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("pooling", ["sum", "peak"])
 @pytest.mark.parametrize(("family", "kept", "scores"), [("llama", (), 2**25), ("gemma2", (), 1), ("gpt2", (1,), 2**25)])
-def test_priority_loss_is_a_cross_entropy_over_the_teachers_far_attention(monkeypatch, pooling, family, kept, scores):
+def test_priority_loss_is_a_cross_entropy_over_the_teachers_far_attention(
+    monkeypatch, backend, pooling, family, kept, scores
+):
     monkeypatch.setattr(priority, "_SCORES", scores)
     torch.manual_seed(0)
-    spec, length = make_spec(teacher_config(family), **SHAPE).keeping({0: kept}), 60
+    spec, length = make_spec(teacher_config(family), **SHAPE).keeping({0: kept}), 150
     mixer, first = Mixer(spec, 0), spec.sinks + spec.window
     torch.nn.init.normal_(mixer.priority.weight)
     x, q = torch.randn(2, length, 64), torch.randn(2, length, spec.query_heads, spec.head_size)
@@ -51,7 +59,7 @@ def test_priority_loss_is_a_cross_entropy_over_the_teachers_far_attention(monkey
 
     everyone = t[first:].expand(2, -1), weights[:, first:], torch.ones(2, length - first)
     queries, (x, q, k, v) = Queries(*(y.to(DEVICE) for y in everyone)), (y.to(DEVICE) for y in (x, q, k, v))
-    loss = priority_loss(mixer.to(DEVICE), x, queries, priority_target(q, k, v, queries, spec, 0, pooling))
+    loss = priority_loss(mixer.to(DEVICE), x, queries, priority_target(q, k, v, queries, spec, 0, pooling, backend))
     assert_close("loss", loss, expected, 1e-5)
     assert_close("gradient", torch.autograd.grad(loss.sum(), mixer.priority.weight)[0], expected_gradient, 1e-4)
 
@@ -80,6 +88,49 @@ def test_chunked_kl_equals_the_whole(monkeypatch):
     actual = losses.backward_kl(student, teacher, weights, head, 50, torch.tensor(4.0, device=DEVICE))
     assert_close("KL", actual, expected, 1e-5)
     assert_close("gradient", student.grad, 4 * torch.autograd.grad(expected, student)[0], 1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("vocabulary", [50, 9001])
+def test_the_kl_kernel_equals_its_torch_twin(dtype, vocabulary):
+    torch.manual_seed(0)
+    teacher = 4 * torch.randn(5, vocabulary, device=DEVICE) - 60
+    arguments = (teacher + torch.randn_like(teacher)).to(dtype), teacher.to(dtype), 50 * torch.rand(5, device=DEVICE)
+    (divergence, slope), expected = kl_triton(*arguments), losses.kl_torch(*arguments)
+    assert_close("KL", divergence, expected[0], 1e-5)
+    assert_close("slope", slope, expected[1], TOLERANCE[dtype])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pooling", ["sum", "peak"])
+@pytest.mark.parametrize("size", [64, 80, 128, 256])
+def test_the_priority_kernels_in_bf16_at_real_sizes(pooling, size):
+    torch.manual_seed(0)
+    spec = replace(make_spec(teacher_config("gpt2")), head_size=size, query_heads=6, kv_heads=2)
+    q, k, v = (torch.randn(2, 2000, heads, size, device=DEVICE).bfloat16() for heads in (6, 2, 2))
+    queries = sample_queries(torch.ones(2000), 132, np.random.default_rng(0))
+    queries = Queries(*(field.repeat(2, 1).to(DEVICE) for field in queries))
+    actual = priority_target(q, k, v, queries, spec, 0, pooling, "triton")
+    expected = priority_target(q.float(), k.float(), v.float(), queries, spec, 0, pooling, "torch")
+    assert_close("received", actual.received, expected.received, 1e-3)
+    assert_close("given", actual.given, expected.given, 2e-2)
+
+
+def launch_kernels(shapes):
+    for dtype, size, peak in shapes:
+        x = torch.zeros(1, 64, 2, size, dtype=getattr(torch, dtype))
+        spec = replace(make_spec(teacher_config("gemma2")), query_heads=2)
+        layer = spec.layers[0] if peak else replace(spec.layers[0], softcap=None)
+        pool_triton(x, x, torch.zeros(1, 64, dtype=torch.int64), torch.ones(1, 64), spec, layer, peak)
+        kl_triton(*torch.zeros(2, 2, 50257, dtype=x.dtype), torch.ones(2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_the_kernels_compile_without_a_card(capability):
+    shapes = [("bfloat16", 64, False), ("bfloat16", 128, True), ("float32", 256, False), ("bfloat16", 16, False)]
+    names = {kernel.name for kernel in compile_for(capability, launch_kernels, shapes)}
+    assert names == {"given_kernel", "received_kernel", "kl_kernel"}
 
 
 def test_huge_first_tokens_do_not_shrink_the_relative_error():
