@@ -31,8 +31,9 @@ class NoRotation(nn.Module):
 class BaseHooks:
     """`before` and `after` wrap the base model's forward."""
 
-    piece_tokens = 16384
-    """Without gradients, more tokens than this are taken in pieces. A CPU takes a quarter of it."""
+    piece_values = 2**26
+    """Without gradients, a pass with more hidden values is taken in pieces. Smaller ones would leave a card idle."""
+    cpu_piece_tokens = 4096
     shortest_piece = 512
 
     def __init__(self, base: Any, controllers: list[Controller]) -> None:
@@ -65,7 +66,8 @@ class BaseHooks:
             cache = None
         kwargs |= {"use_cache": cache is not None, self.cache_name: cache}
 
-        piece = max(self.piece_tokens // (1 if inputs.is_cuda else 4) // rows, self.shortest_piece)
+        tokens = self.piece_values // self.spec.hidden_size
+        piece = max((tokens if inputs.is_cuda else min(tokens, self.cpu_piece_tokens)) // rows, self.shortest_piece)
         if columns > piece and current.documents is None and self._may_split(base, kwargs):
             kwargs[self.cache_name] = cache = _first(cache, StudentCache(self.spec))
             kwargs, real = self._run_all_but_last(base, kwargs, real, columns, piece, keep)

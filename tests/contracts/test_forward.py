@@ -85,7 +85,7 @@ def test_a_long_prompt_is_taken_in_pieces(family, variant, use_cache, monkeypatc
     ids, mask = padded([random_ids(1, length)[0] for length in (49, 20)], "left")
     whole = student(ids, attention_mask=mask).logits
 
-    monkeypatch.setattr(BaseHooks, "piece_tokens", 0)
+    monkeypatch.setattr(BaseHooks, "piece_values", 0)
     monkeypatch.setattr(BaseHooks, "shortest_piece", 16)
     columns = []
     attention_modules(student)[0].register_forward_hook(lambda _, __, output: columns.append(output[0].shape[1]))
