@@ -5,7 +5,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal
+from typing import Any, Literal, ParamSpec
 
 import torch
 
@@ -22,6 +22,7 @@ else:
         tl.store(out, 1.0)
 
 
+P = ParamSpec("P")
 Backend = Literal["auto", "triton", "torch"]
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -36,6 +37,23 @@ def operator(mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], torc
     return lambda launcher: torch.library.custom_op(
         f"{_NAMESPACE}::{launcher.__name__.strip('_')}", launcher, mutates_args=tuple(mutates)
     )
+
+
+def opaque(*mutates: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
+    """Decorates a launcher that writes to its arguments `mutates`: an operator when compiling, and else a plain call.
+
+    Dispatching an operator costs as much as a small kernel, and only the compiler needs it.
+    """
+
+    def decorate(launcher: Callable[P, None]) -> Callable[P, None]:
+        registered = operator(mutates)(launcher)
+
+        def launch(*args: P.args, **kwargs: P.kwargs) -> None:
+            (registered if torch.compiler.is_compiling() else launcher)(*args, **kwargs)
+
+        return launch
+
+    return decorate
 
 
 def _probe(device: torch.device) -> bool:
@@ -77,6 +95,11 @@ def use_triton(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
 def on_card(x: torch.Tensor) -> AbstractContextManager[Any]:
     """Makes x's card the current one, which is where Triton launches."""
     return torch.cuda.device(x.device) if x.is_cuda and x.get_device() != torch.cuda.current_device() else nullcontext()
+
+
+def without_autocast(x: torch.Tensor) -> AbstractContextManager[Any]:
+    device = x.device.type
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
 def dot_precision() -> str:

@@ -13,7 +13,7 @@ from .exact_view import UNLIMITED, View
 from .held import choose_held
 from .rotary import rotate
 from .spec import Rotation
-from .tokens import join_rows, pick
+from .tokens import Tokens, join_rows, pick
 
 
 class _Attend(torch.autograd.Function):
@@ -25,17 +25,17 @@ class _Attend(torch.autograd.Function):
 
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         o, lse = launch_forward(q, k, v, view, scale, softcap)
-        ctx.save_for_backward(q, k, v, o, lse, view.queries, view.rows, view.ages)
-        ctx.constants = view.window, view.reach, scale, softcap
+        ctx.save_for_backward(q, k, v, o, lse, *view[:-1])
+        ctx.constants = view.window, scale, softcap
         return o, lse
 
     @staticmethod
     def backward(ctx: Any, do: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
         from .exact_kernels import launch_backward
 
-        q, k, v, o, lse, queries, rows, ages = ctx.saved_tensors
-        window, reach, scale, softcap = ctx.constants
-        view = View(queries, rows, ages, window, reach)
+        q, k, v, o, lse, queries, rows, since, until = ctx.saved_tensors
+        window, scale, softcap = ctx.constants
+        view = View(queries, rows, since, until, window)
         return *launch_backward(q, k, v, o, lse, do, dlse, view, scale, softcap), None, None, None
 
 
@@ -50,26 +50,29 @@ def attend(
 def view_of(layout: Layout, held: Tensor, position: Tensor, reach: int | None) -> View:
     """Every block's keys, given its `held` rows [blocks, H, hold] and each row's `position` [R, H]."""
     rows = join_rows(layout.sink_rows, held, layout.near)
-    ages = layout.start[:, None, None] - pick(position, rows)
-    return View(layout.queries, rows.int(), ages.int(), layout.window, reach or UNLIMITED)
+    key_position, (since, until) = pick(position, rows), layout.spans(reach or UNLIMITED)
+    since = (key_position + since).masked_fill_(rows < 0, layout.window)
+    return View(layout.queries, rows.int(), since.int(), (key_position + until).int(), layout.window)
 
 
 def bring_closer(
-    keys: Tensor, values: Tensor, view: View, start: Tensor, max_age: int, rotation: Rotation, backend: str
+    tokens: Tokens, view: View, earliest: Tensor, rotation: Rotation, backend: str
 ) -> tuple[Tensor, Tensor, View]:
-    """Gives every block its own copy of its far keys, rotated as if none were older than `max_age`.
+    """Gives every block its own copy of its far keys, rotated as if none stood before its position `earliest` [blocks].
 
-    `keys` [R, H, D] are before RoPE and `start` is each block's first position. Returns the rows to append to the
-    rotated keys and to the values, and the view that names them.
+    Returns the rows to append to the rotated keys and to the values, and the view that names them.
     """
-    blocks, heads, far = len(view.rows), keys.shape[1], view.far
-    rows, ages = (x[..., :far].transpose(1, 2).flatten(0, 1) for x in (view.rows, view.ages))
-    entry = (rows.clamp_min(0) * heads + torch.arange(heads, device=rows.device)).flatten()
-    keys_far, values_far = (x.flatten(0, 1).index_select(0, entry).unflatten(0, (-1, heads)) for x in (keys, values))
-    keys_far = rotate(keys_far, start.repeat_interleave(far)[:, None] - ages.clamp_max(max_age), rotation, backend)
-    copies = len(keys) + torch.arange(blocks * far, device=rows.device, dtype=torch.int32).view(blocks, 1, far)
+    (blocks, heads, _), far = view.rows.shape, view.far
+    rows = view.rows[..., :far].clamp_min(0).mT
+    entry = (rows * heads + torch.arange(heads, device=rows.device)).flatten()
+    keys, values, position = (
+        x.flatten(0, 1).index_select(0, entry).unflatten(0, (-1, heads))
+        for x in (tokens.keys, tokens.values, tokens.position)
+    )
+    keys = rotate(keys, torch.maximum(position.view(blocks, -1), earliest[:, None]).view(-1, heads), rotation, backend)
+    copies = len(tokens.keys) + torch.arange(blocks * far, device=rows.device, dtype=torch.int32).view(blocks, 1, far)
     renamed = torch.cat([torch.where(view.rows[..., :far] < 0, -1, copies), view.rows[..., far:]], -1)
-    return keys_far, values_far, view._replace(rows=renamed)
+    return keys, values, view._replace(rows=renamed)
 
 
 def exact_attention(

@@ -24,18 +24,34 @@ LOG2E = tl.constexpr(1.4426950408889634)
 
 
 @device_function
+def tanh(b_x: tl.tensor) -> tl.tensor:
+    b_x2 = b_x * b_x
+    # Near 0 the exponential form cancels, and a cap would multiply its error.
+    b_series = b_x * (1 + b_x2 * (-1 / 3 + b_x2 * (2 / 15 + b_x2 * (-17 / 315 + b_x2 * (62 / 2835)))))
+    return tl.where(b_x2 < 0.1, b_series, 2 / (1 + tl.exp2(tl.minimum(-2 * LOG2E * b_x, 64.0))) - 1)
+
+
+@device_function
 def cap_scores(b_dot: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Scores in base 2 from q . k, and the derivative of the natural score by q . k."""
+    """q . k after the softcap, still to be multiplied by `scale`, and its derivative by q . k."""
     if SOFTCAP > 0:
-        b_x = b_dot * (scale / SOFTCAP)
-        b_x2 = b_x * b_x
-        # Near 0 the exponential form cancels, and the cap then multiplies its error.
-        b_series = b_x * (1 + b_x2 * (-1 / 3 + b_x2 * (2 / 15 + b_x2 * (-17 / 315 + b_x2 * (62 / 2835)))))
-        b_tanh = tl.where(b_x2 < 0.1, b_series, 2 / (1 + tl.exp2(tl.minimum(-2 * LOG2E * b_x, 64.0))) - 1)
-        b_s, b_slope = b_tanh * (SOFTCAP * LOG2E), (1 - b_tanh * b_tanh) * scale
+        b_tanh = tanh(b_dot * (scale / SOFTCAP))
+        b_s, b_slope = b_tanh * (SOFTCAP / scale), 1 - b_tanh * b_tanh
     else:
-        b_s, b_slope = b_dot * (scale * LOG2E), scale
+        b_s, b_slope = b_dot, 1.0
     return b_s, b_slope
+
+
+@device_function
+def add_keys(
+    b_s: tl.tensor, b_v: tl.tensor, b_o: tl.tensor, b_top: tl.tensor, b_total: tl.tensor, scale: tl.tensor,
+    PRECISION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """One tile of a running softmax: the weighted sum, the largest score in base 2, and the sum of weights."""
+    b_new_top = tl.maximum(b_top, tl.max(b_s, 1) * (scale * LOG2E))
+    b_p, b_fade = tl.exp2(b_s * (scale * LOG2E) - b_new_top[:, None]), tl.exp2(b_top - b_new_top)
+    b_o = tl.dot(b_p.to(b_v.dtype), b_v, b_o * b_fade[:, None], input_precision=PRECISION)
+    return b_o, b_new_top, b_total * b_fade + tl.sum(b_p, 1)
 
 
 @device_function
@@ -56,21 +72,24 @@ def _queries(
 
 @device_function
 def _keys(
-    rows: tl.tensor, ages: tl.tensor, o_c: tl.tensor, i_h: tl.tensor, reach: tl.tensor,
+    rows: tl.tensor, since: tl.tensor, until: tl.tensor, i_list: tl.tensor, o_c: tl.tensor,
     H: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Each column's row among [rows x heads], whether it has a key, and the query offsets [from, until) that see it."""
-    b_row = tl.load(rows + o_c, o_c < FAR + 2 * W, -1)
-    b_age = tl.load(ages + o_c, o_c < FAR + 2 * W, 0)
-    b_from = tl.where(b_row < 0, W, tl.where(o_c < FAR, W, 0) - b_age)
-    b_until = tl.where(o_c < FAR, reach, tl.minimum(reach, W)) - b_age
-    return b_row.to(tl.int64) * H + i_h, b_row >= 0, b_from, b_until
+    """Each column's row of k and v, whether it has one, and the query offsets [since, until) that see it."""
+    o_view, m_c = i_list * (FAR + 2 * W) + o_c, o_c < FAR + 2 * W
+    b_row = tl.load(rows + o_view, m_c, -1)
+    return (
+        b_row.to(tl.int64) * H + i_list % H,
+        b_row >= 0,
+        tl.load(since + o_view, m_c, 0),
+        tl.load(until + o_view, m_c, 0),
+    )
 
 
-@kernel("reach")
+@kernel()
 def forward_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, o: tl.tensor, lse: tl.tensor,
-    queries: tl.tensor, rows: tl.tensor, ages: tl.tensor, scale: tl.tensor, reach: tl.tensor,
+    queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -81,8 +100,6 @@ def forward_kernel(
     if tl.maximum(first, begin * G) >= tl.minimum(first + BQ, end * G):
         return
     o_i, o_q, m_q = _queries(first + tl.arange(0, BQ), token, begin, end, i_h, H, G)
-    rows += i_list * (FAR + 2 * W)
-    ages += i_list * (FAR + 2 * W)
 
     b_q = load_tile(q, o_q, m_q, D, o_d, D)
     b_o = tl.zeros([BQ, BD], tl.float32)
@@ -90,25 +107,21 @@ def forward_kernel(
     for i_c in range(0, FAR + W + (BQ + G - 2) // G, BK):
         # The near keys that lie before every window of this tile are stepped over.
         o_c = i_c + tl.arange(0, BK)
-        o_k, m_k, b_from, b_until = _keys(rows, ages, o_c + (o_c >= FAR) * (first // G + 1), i_h, reach, H, FAR, W)
+        o_k, m_k, b_since, b_until = _keys(rows, since, until, i_list, o_c + (o_c >= FAR) * (first // G + 1), H, FAR, W)
         b_dot = tl.dot(b_q, tl.trans(load_tile(k, o_k, m_k, D, o_d, D)), input_precision=PRECISION)
         b_s, _ = cap_scores(b_dot, scale, SOFTCAP)
-        b_s = tl.where((o_i[:, None] >= b_from[None, :]) & (o_i[:, None] < b_until[None, :]), b_s, float("-inf"))
-        b_new_top = tl.maximum(b_top, tl.max(b_s, 1))
-        b_p, b_fade = tl.exp2(b_s - b_new_top[:, None]), tl.exp2(b_top - b_new_top)
-        b_v = load_tile(v, o_k, m_k, D, o_d, D)
-        b_o = tl.dot(b_p.to(b_v.dtype), b_v, b_o * b_fade[:, None], input_precision=PRECISION)
-        b_top, b_total = b_new_top, b_total * b_fade + tl.sum(b_p, 1)
+        b_s = tl.where((o_i[:, None] >= b_since[None, :]) & (o_i[:, None] < b_until[None, :]), b_s, float("-inf"))
+        b_o, b_top, b_total = add_keys(b_s, load_tile(v, o_k, m_k, D, o_d, D), b_o, b_top, b_total, scale, PRECISION)
     b_total = tl.where(m_q, b_total, 1.0)
     store_tile(o, o_q, m_q, D, o_d, D, b_o / b_total[:, None])
     tl.store(lse + o_q, (b_top + tl.log2(b_total)) / LOG2E, m_q)
 
 
-@kernel("reach")
+@kernel()
 def query_gradient_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, o: tl.tensor, lse: tl.tensor,
     do: tl.tensor, dlse: tl.tensor, dq: tl.tensor, delta: tl.tensor,
-    queries: tl.tensor, rows: tl.tensor, ages: tl.tensor, scale: tl.tensor, reach: tl.tensor,
+    queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -120,8 +133,6 @@ def query_gradient_kernel(
     if tl.maximum(first, begin * G) >= tl.minimum(first + BQ, end * G):
         return
     o_i, o_q, m_q = _queries(first + tl.arange(0, BQ), token, begin, end, i_h, H, G)
-    rows += i_list * (FAR + 2 * W)
-    ages += i_list * (FAR + 2 * W)
 
     b_q, b_do = load_tile(q, o_q, m_q, D, o_d, D), load_tile(do, o_q, m_q, D, o_d, D)
     b_delta = tl.sum(b_do.to(tl.float32) * load_tile(o, o_q, m_q, D, o_d, D), 1) - tl.load(dlse + o_q, m_q, 0)
@@ -130,33 +141,33 @@ def query_gradient_kernel(
     b_dq = tl.zeros([BQ, BD], tl.float32)
     for i_c in range(0, FAR + W + (BQ + G - 2) // G, BK):
         o_c = i_c + tl.arange(0, BK)
-        o_k, m_k, b_from, b_until = _keys(rows, ages, o_c + (o_c >= FAR) * (first // G + 1), i_h, reach, H, FAR, W)
+        o_k, m_k, b_since, b_until = _keys(rows, since, until, i_list, o_c + (o_c >= FAR) * (first // G + 1), H, FAR, W)
         b_k = load_tile(k, o_k, m_k, D, o_d, D)
         b_s, b_slope = cap_scores(tl.dot(b_q, tl.trans(b_k), input_precision=PRECISION), scale, SOFTCAP)
-        m_s = (o_i[:, None] >= b_from[None, :]) & (o_i[:, None] < b_until[None, :])
-        b_p = tl.exp2(tl.where(m_s, b_s - b_lse[:, None], float("-inf")))
+        m_s = (o_i[:, None] >= b_since[None, :]) & (o_i[:, None] < b_until[None, :])
+        b_p = tl.exp2(tl.where(m_s, b_s * (scale * LOG2E) - b_lse[:, None], float("-inf")))
         b_dp = tl.dot(b_do, tl.trans(load_tile(v, o_k, m_k, D, o_d, D)), input_precision=PRECISION)
         b_ds = b_p * (b_dp - b_delta[:, None]) * b_slope
         b_dq = tl.dot(b_ds.to(b_k.dtype), b_k, b_dq, input_precision=PRECISION)
-    store_tile(dq, o_q, m_q, D, o_d, D, b_dq)
+    store_tile(dq, o_q, m_q, D, o_d, D, b_dq * scale)
 
 
-@kernel("reach")
+@kernel()
 def key_gradient_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, lse: tl.tensor,
     do: tl.tensor, delta: tl.tensor, dk: tl.tensor, dv: tl.tensor,
-    queries: tl.tensor, rows: tl.tensor, ages: tl.tensor, scale: tl.tensor, reach: tl.tensor,
+    queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
     """Scores are computed as [keys, queries]: on Hopper, some Triton releases miscompile a transposed product."""
     TILES: tl.constexpr = (FAR + 2 * W + BK - 1) // BK
     i_list, o_c = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES * BK + tl.arange(0, BK)
-    i_h, o_list, o_d = i_list % H, i_list * (FAR + 2 * W), tl.arange(0, BD)
+    i_h, o_d = i_list % H, tl.arange(0, BD)
     token, begin, end = _block(queries, i_list // H)
-    o_k, m_k, b_from, b_until = _keys(rows + o_list, ages + o_list, o_c, i_h, reach, H, FAR, W)
-    m_k &= tl.maximum(b_from, begin) < tl.minimum(b_until, end)
-    first = tl.maximum(tl.min(tl.where(m_k, b_from, W)), begin) * G
+    o_k, m_k, b_since, b_until = _keys(rows, since, until, i_list, o_c, H, FAR, W)
+    m_k &= tl.maximum(b_since, begin) < tl.minimum(b_until, end)
+    first = tl.maximum(tl.min(tl.where(m_k, b_since, W)), begin) * G
     last = tl.minimum(tl.max(tl.where(m_k, b_until, 0)), end) * G
     if first >= last:
         return
@@ -167,8 +178,9 @@ def key_gradient_kernel(
         o_i, o_q, m_q = _queries(i_entry + tl.arange(0, BQ), token, begin, end, i_h, H, G)
         b_q, b_do = load_tile(q, o_q, m_q, D, o_d, D), load_tile(do, o_q, m_q, D, o_d, D)
         b_s, b_slope = cap_scores(tl.dot(b_k, tl.trans(b_q), input_precision=PRECISION), scale, SOFTCAP)
-        m_s = (o_i[None, :] >= b_from[:, None]) & (o_i[None, :] < b_until[:, None])
-        b_p = tl.exp2(tl.where(m_s, b_s - tl.load(lse + o_q, m_q, 0)[None, :] * LOG2E, float("-inf")))
+        m_s = (o_i[None, :] >= b_since[:, None]) & (o_i[None, :] < b_until[:, None])
+        b_lse = tl.load(lse + o_q, m_q, 0) * LOG2E
+        b_p = tl.exp2(tl.where(m_s, b_s * (scale * LOG2E) - b_lse[None, :], float("-inf")))
         b_dv = tl.dot(b_p.to(b_do.dtype), b_do, b_dv, input_precision=PRECISION)
         b_dp = tl.dot(b_v, tl.trans(b_do), input_precision=PRECISION)
         b_ds = b_p * (b_dp - tl.load(delta + o_q, m_q, 0)[None, :]) * b_slope
@@ -176,7 +188,7 @@ def key_gradient_kernel(
 
     # Many blocks see one row.
     o_out, m_out = o_k[:, None] * D + o_d[None, :], m_k[:, None] & (o_d < D)[None, :]
-    tl.atomic_add(dk + o_out, b_dk, m_out, sem="relaxed")
+    tl.atomic_add(dk + o_out, b_dk * scale, m_out, sem="relaxed")
     tl.atomic_add(dv + o_out, b_dv, m_out, sem="relaxed")
 
 
@@ -185,19 +197,21 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None
 
 
 def tiles(name: str, width: int, element_bytes: int, shared_bytes: int) -> Tiles:
     """The launch rule, for a head padded to `width` on a card with `shared_bytes` for each program."""
     if element_bytes == 4:
         return Tiles(32, 32, 4, 1) if width <= 128 else Tiles(16, 16, 4, 1)
-    if width > 128:
+    if not 64 <= width <= 128:  # Narrow tiles beside 64 rows are miscompiled for Hopper (see docs/kernels.md).
         return Tiles(32, 32, 4, 2)
     if shared_bytes < 200_000 and width == 128:
         return Tiles(32, 64, 4, 2) if name == "keys" else Tiles(64, 32, 4, 2)
     if name == "keys":
         return Tiles(64, 64, 4, 2)
-    return Tiles(128, 64, 8 if width == 128 else 4, 3)
+    # A gathered load gets half of the stages, and its row the other half.
+    return Tiles(128, 64, 8, 5) if shared_bytes > 200_000 else Tiles(64, 64, 4, 3)
 
 
 def _launch(
@@ -210,9 +224,10 @@ def _launch(
     count = cdiv(view.rows.shape[-1], tile.keys) if name == "keys" else cdiv(view.window * group, tile.queries)
     with on_card(q):
         function[(len(view.rows) * heads * count,)](
-            *tensors, view.queries, view.rows.contiguous(), view.ages.contiguous(), float(scale), view.reach,
+            *tensors, *(x.contiguous() for x in (view.queries, view.rows, view.since, view.until)), float(scale),
             H=heads, G=group, D=size, FAR=view.far, W=view.window, SOFTCAP=softcap or 0.0, PRECISION=dot_precision(),
             BQ=tile.queries, BK=tile.keys, BD=width, num_warps=tile.warps, num_stages=tile.stages,
+            maxnreg=tile.registers,
         )  # fmt: skip
 
 

@@ -23,6 +23,7 @@ class Layout:
         self.capacity = sinks + hold + window
         # No reference to the batch, which holds this layout: a cycle would keep both on the card until a collection.
         self._offsets, self._before, self._after = batch.offsets, batch.before, batch.after
+        self._spans: dict[int, tuple[Tensor, Tensor]] = {}
         continued = batch.starts is not None
         self.remembered = batch.sequences * self.capacity * continued
         self.most_blocks = batch.longest // window + 1 + continued
@@ -43,7 +44,8 @@ class Layout:
         self.near = self.rows(owner, self.near_positions)
         self.sink_rows = self.rows(owner, self._range(sinks))
         # The row that leaves the window with each token. Where none does, the token's own, which is sure to be finite.
-        self.leaving = self.rows(batch.owners, batch.positions - window * (batch.positions >= window))
+        self.leaves = batch.positions >= window
+        self.leaving = self.rows(batch.owners, batch.positions - window * self.leaves)
 
     @staticmethod
     def of(batch: Batch, window: int, sinks: int, hold: int) -> "Layout":
@@ -64,6 +66,13 @@ class Layout:
             old = torch.where(since >= -self.window, (sequence + 1) * self.capacity + since, sink)
             row = torch.where(since >= 0, row, old)
         return torch.where((position >= 0) & (position < self._after[sequence]), row, -1)
+
+    def spans(self, reach: int) -> tuple[Tensor, Tensor]:
+        """[blocks, 1, columns]: what to add to a key's position for a `View`'s `since` and `until`."""
+        if reach not in self._spans:
+            far, start = self._range(self.capacity + self.window) < self.sinks + self.hold, self.start[:, None, None]
+            self._spans[reach] = far * self.window - start, torch.where(far, reach, min(reach, self.window)) - start
+        return self._spans[reach]
 
     @cached_property
     def candidates(self) -> Tensor:

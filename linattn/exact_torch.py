@@ -11,13 +11,10 @@ _SCORES = {"cpu": 2**20}  # Scores at a time: on a CPU, what stays in its cache.
 _HIDDEN = -1e30  # Finite, so that the rows that pad a block, which may see nothing, give no NaN.
 
 
-def _bias(view: View, rows: Tensor, ages: Tensor, dtype: torch.dtype) -> Tensor:
+def _bias(since: Tensor, until: Tensor, window: int, dtype: torch.dtype) -> Tensor:
     """[blocks, H, window, 1, columns]: 0 where a query sees a key."""
-    far = torch.arange(rows.shape[-1], device=rows.device) < view.far
-    begin = torch.where(rows < 0, view.window, torch.where(far, view.window, 0) - ages).int()
-    end = (torch.where(far, view.reach, min(view.window, view.reach)) - ages).int()
-    offset = torch.arange(view.window, device=rows.device, dtype=torch.int32)[:, None]
-    return ((offset < begin.unsqueeze(2)) | (offset >= end.unsqueeze(2))).to(dtype).mul_(_HIDDEN).unsqueeze(3)
+    offset = torch.arange(window, device=since.device, dtype=torch.int32)[:, None]
+    return ((offset < since.unsqueeze(2)) | (offset >= until.unsqueeze(2))).to(dtype).mul_(_HIDDEN).unsqueeze(3)
 
 
 class _SoftmaxAttend(torch.autograd.Function):
@@ -48,10 +45,10 @@ def attend_torch(
     """See `exact.attend`."""
     (tokens, query_heads, size), heads, window = q.shape, k.shape[1], view.window
     dtype = torch.promote_types(q.dtype, torch.float32)
-    queries, rows, ages = view.queries.long(), view.rows.long(), view.ages
+    queries, rows, since, until = view.queries.long(), view.rows.long(), view.since, view.until
     if q.device.type == "cpu":  # Where looking costs no wait, skip the blocks without queries.
         used = queries[:, 1] < queries[:, 2]
-        queries, rows, ages = queries[used], rows[used], ages[used]
+        queries, rows, since, until = (x[used] for x in (queries, rows, since, until))
 
     offset = torch.arange(window, device=q.device)
     real = (offset >= queries[:, 1:2]) & (offset < queries[:, 2:])
@@ -65,11 +62,11 @@ def attend_torch(
 
     count = max(1, _SCORES.get(q.device.type, 2**26) // (query_heads * window * rows.shape[-1]))
     parts = []
-    for q_part, k_part, v_part, row, age in zip(*(x.split(count) for x in (blocked, k, v, rows, ages)), strict=True):
+    for q_part, k_part, v_part, *span in zip(*(x.split(count) for x in (blocked, k, v, since, until)), strict=True):
         scores = q_part @ k_part.mT
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
-        scores = (scores.unflatten(2, (window, -1)) + _bias(view, row, age, dtype)).flatten(2, 3)
+        scores = (scores.unflatten(2, (window, -1)) + _bias(span[0], span[1], window, dtype)).flatten(2, 3)
         parts.append(softmax_attend(scores, v_part))
 
     place = token.new_empty(tokens + 1).scatter_(0, token, torch.arange(len(token), device=q.device))[:tokens]

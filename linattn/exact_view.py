@@ -10,19 +10,19 @@ UNLIMITED = 2**30
 class View(NamedTuple):
     """A block's columns are its far keys (sinks and held tokens), then the previous block and the block itself.
 
-    The query at offset i of the block stands i + age behind a key. It sees a far key at distances in [window, reach)
-    and a near one in [0, min(window, reach)), so no token counts twice. As a column may name any row, a caller can
-    substitute a key that is rotated otherwise.
+    A query sees a far key at distances in [window, reach) and a near one in [0, min(window, reach)), so no token counts
+    twice. As a column may name any row, a caller can substitute a key that is rotated otherwise. All tensors are int32.
     """
 
     queries: Tensor
-    """[blocks, 3] int32: the token at the block's offset 0, and the offsets at which its queries begin and end."""
+    """[blocks, 3]: the token at the block's offset 0, and the offsets at which its queries begin and end."""
     rows: Tensor
-    """[blocks, H, far + 2 * window] int32: each column's row of k and v, or -1."""
-    ages: Tensor
-    """Like `rows`: the block's first position less the key's."""
+    """[blocks, H, far + 2 * window]: each column's row of k and v, or -1."""
+    since: Tensor
+    """Like `rows`: the first offset in the block from which queries see the column. Without a row, beyond the last."""
+    until: Tensor
+    """The first offset from which they no longer do."""
     window: int
-    reach: int
 
     @property
     def far(self) -> int:

@@ -39,12 +39,11 @@ def choose_held(priority: Tensor, layout: Layout, triton: bool) -> Tensor:
     rows, heads = priority.shape
     if not layout.hold:
         return layout.near.new_empty(len(layout.near), heads, 0)
-    ranks = rank(priority, torch.arange(rows, device=priority.device)[:, None])
-    ranks = torch.nn.functional.pad(ranks, (0, 0, 0, 1))
-    ranks[-1].fill_(NOBODY)
-    first, candidates = ranks[layout.held_before], ranks[layout.candidates]
     if triton and layout.hold + layout.window <= _LARGEST_SORT:
         from .held_kernels import launch_scan
 
-        return launch_scan(first, candidates, layout.block_offsets)
-    return _scan(first.mT, candidates.mT, layout).int().long()
+        return launch_scan(priority, layout)
+    ranks = rank(priority, torch.arange(rows, device=priority.device)[:, None])
+    ranks = torch.nn.functional.pad(ranks, (0, 0, 0, 1))
+    ranks[-1].fill_(NOBODY)
+    return _scan(ranks[layout.held_before].mT, ranks[layout.candidates].mT, layout).int().long()

@@ -22,7 +22,7 @@ class Memory:
     """[sinks + hold + window, head size], before RoPE."""
     values: Tensor
     gates: Tensor
-    """[window, 2]: the logits of decay and write strength, which a token needs when it enters the state."""
+    """[window, 2]: the log decay and write strength, which a token needs when it enters the state."""
     priority: Tensor
     """[hold + window]"""
     position: Tensor

@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor, nn
 
-from .backend import on_card, use_triton
+from .backend import on_card, use_triton, without_autocast
 from .batch import Batch
 from .exact import attend, bring_closer, view_of
 from .exact_layout import Layout
 from .held import choose_held
 from .memory import Memory
-from .mixer_parts import Gates, Merge, Priority
-from .mixer_state import Arrivals, StatePart
+from .mixer_gates import Gated, Gates, Priority
+from .mixer_parts import Merge
+from .mixer_state import StatePart
 from .rotary import rotate
 from .spec import Spec
 from .step import exact_step
@@ -30,9 +31,10 @@ class Mixer(nn.Module):
         self.spec, self.layer, self.settings = spec, layer, spec.layers[layer]
         self.backend = "auto"
         self.use_state = True
-        heads = len(spec.mixed_heads(layer))
-        self.gates = Gates(spec, heads)
-        self.state = StatePart(spec, layer)
+        heads, reach = len(spec.mixed_heads(layer)), self.settings.reach
+        least_decay = spec.reach_decay / max(reach - spec.window, 1) if reach else 0.0
+        self.gates = Gates(spec, heads, least_decay)
+        self.state = StatePart(spec, heads, least_decay)
         if spec.window:
             self.merge = Merge(spec, heads)
         if spec.hold:
@@ -77,20 +79,18 @@ class Mixer(nn.Module):
         if not batch.tokens:
             return v.new_empty(q.shape)
         batch = batch.to(q.device)
-        with torch.autocast(q.device.type, enabled=False), on_card(q):
-            x, q, k = x.to(v.dtype), q.to(v.dtype), k.to(v.dtype)
-            token_gates, query_gates = self.gates(x)
-            live = self._live(batch.positions)
-            exact = None
+        with without_autocast(q), on_card(q):
+            x, q, k, positions = x.to(v.dtype), q.to(v.dtype).contiguous(), k.to(v.dtype), batch.positions
+            gates = self.gates(x, positions, self.backend)
+            token_gates, exact = gates.token, None
             if self.spec.window:
-                position = batch.positions[:, None].expand(k.shape[:2])
-                tokens = Tokens(k, v, token_gates, self._priority(x, batch.positions, token_gates), position)
+                priority = self._priority(x, positions, gates)
+                tokens = Tokens(k, v, gates.token, priority, positions[:, None].expand_as(priority))
                 exact, (k, v, token_gates) = self._exact(q, tokens, batch, memory)
             if not self.use_state:
                 return exact[0] if exact else torch.zeros_like(q)
-            operands = self.state.operands(q, Arrivals(k, v, token_gates, live), query_gates[..., 1:])
-            recalled = self.state.scan(operands, batch, memory, self.backend)
-            return self._combine(q, exact, recalled, query_gates[..., 0], live)
+            operands = self.state.operands(q, k, v, token_gates, gates.levels, self.backend)
+            return self._combine(q, exact, self.state.scan(operands, batch, memory, self.backend), gates, positions)
 
     def step(
         self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, memory: Memory, slots: Tensor, positions: Tensor
@@ -99,28 +99,25 @@ class Mixer(nn.Module):
 
         Shapes are fixed and nothing waits for the device, so it can be captured in a CUDA graph. It has no gradient.
         """
-        with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
-            x, q, k = x.to(v.dtype), q.to(v.dtype), k.to(v.dtype)
-            token_gates, query_gates = self.gates(x)
-            live = self._live(positions)
-            exact = None
+        with torch.no_grad(), without_autocast(q):
+            x, q, k = x.to(v.dtype), q.to(v.dtype).contiguous(), k.to(v.dtype)
+            gates = self.gates(x, positions, self.backend)
+            token_gates, exact = gates.token, None
             if self.spec.window:
-                tokens = Tokens(k, v, token_gates, self._priority(x, positions, token_gates), positions)
+                tokens = Tokens(k, v, token_gates, self._priority(x, positions, gates), positions)
                 o, lse, k, v, token_gates = exact_step(q, tokens, memory, slots, self.spec, self.settings, self.backend)
                 exact = o, lse
             if not self.use_state:
                 return exact[0] if exact else torch.zeros_like(q)
-            operands = self.state.operands(q, Arrivals(k, v, token_gates, live), query_gates[..., 1:])
+            operands = self.state.operands(q, k, v, token_gates, gates.levels, self.backend)
             recalled = self.state.step(operands, memory, slots, positions, self.backend)
-            return self._combine(q, exact, recalled, query_gates[..., 0], live)
+            return self._combine(q, exact, recalled, gates, positions)
 
-    def _live(self, positions: Tensor) -> Tensor:
-        """[T, 1]: whether the state holds anything yet."""
-        return (positions >= self.spec.sinks + self.spec.window).unsqueeze(1)
-
-    @torch.no_grad()
-    def _priority(self, x: Tensor, positions: Tensor, token_gates: Tensor) -> Tensor:
-        return self.priority(x, positions) if self.spec.hold else torch.zeros_like(token_gates[..., 0])
+    def _priority(self, x: Tensor, positions: Tensor, gates: Gated) -> Tensor:
+        with torch.no_grad():
+            return (
+                self.priority(x, positions, self.backend) if self.spec.hold else torch.zeros_like(gates.token[..., 0])
+            )
 
     def _exact(
         self, q: Tensor, tokens: Tokens, batch: Batch, memory: Memory | None
@@ -140,25 +137,23 @@ class Mixer(nn.Module):
         view = view_of(layout, held, tokens.position, layer.reach)
         k, v = rotate(tokens.keys, key_positions, rotation, self.backend), tokens.values
         if view.far and rotation.frequencies and batch.may_exceed((spec.max_age // spec.window + 1) * spec.window):
-            k_far, v_far, view = bring_closer(tokens.keys, v, view, layout.start, spec.max_age, rotation, self.backend)
+            k_far, v_far, view = bring_closer(tokens, view, layout.start - spec.max_age, rotation, self.backend)
             k, v = torch.cat([k, k_far]), torch.cat([v, v_far])
         q = rotate(q, batch.positions, rotation, self.backend)
         exact = attend(q, k, v, view, layer.scale, layer.softcap, triton)
-        return exact, [x.index_select(0, layout.leaving) for x in (tokens.keys, tokens.values, tokens.gates)]
+        k, v, gates = (x.index_select(0, layout.leaving) for x in (tokens.keys, tokens.values, tokens.gates))
+        return exact, [k, v, gates * layout.leaves.view(-1, 1, 1)]
 
     def _combine(
         self,
         q: Tensor,
         exact: tuple[Tensor, Tensor] | None,
         recalled: tuple[Tensor, Tensor],
-        gate: Tensor,
-        live: Tensor,
+        gates: Gated,
+        positions: Tensor,
     ) -> Tensor:
-        """exact + share * (state / mass - exact), where the share is 0 while the state is empty."""
-        total, mass = recalled[0], recalled[1] + self.spec.mass_floor
+        total, mass = recalled
         if exact is None:
-            return (total / mass.unsqueeze(-1)).to(q.dtype)
-        o, lse = exact
-        share = self.merge(q, mass, lse, gate) * live
-        rest, factor = (w.unsqueeze(-1).to(total.dtype) for w in (1 - share, share / mass))
-        return torch.addcmul(o * rest, total, factor).to(q.dtype)
+            return (total / (mass + self.spec.mass_floor).unsqueeze(-1)).to(q.dtype)
+        merged: Tensor = self.merge(q, exact[0], total, mass, exact[1], gates.merge, positions, self.backend)
+        return merged

@@ -1,14 +1,14 @@
-"""The mixer's learned pieces.
+"""The mixer's learned functions of queries and keys.
 
-They hold bare parameters, not `nn.Linear`, so that quantisers and LoRA's "all-linear" leave them alone. A parameter
-that belongs to heads has the KV head as its first dimension. Each is read only in its own module's `forward`, around
-which offloading brings it to the device.
+Its modules hold bare parameters, not `nn.Linear`, so that quantisers and LoRA's "all-linear" leave them alone. A
+parameter that belongs to heads has the KV head as its first dimension. Each is read only in its own module's
+`forward`, around which offloading brings it to the device.
 """
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, silu, softplus
 
+from .backend import use_triton
 from .spec import Spec
 
 
@@ -18,104 +18,78 @@ def parameter(*shape: int) -> nn.Parameter:
 
 def wide(x: Tensor) -> Tensor:
     """x in float32, or in float64 if it is already."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-class Gates(nn.Module):
-    """gain * W x + b. Per KV head: decay and write strength, then each query head's merge gate and level scales."""
-
-    def __init__(self, spec: Spec, heads: int) -> None:
-        super().__init__()
-        self.gain, self.query_heads = spec.gate_gain, heads * spec.group
-        count = 2 + spec.group * (1 + spec.levels * (spec.kind == "loglinear"))
-        self.weight = parameter(heads, count, spec.hidden_size)
-        self.bias = parameter(heads, count)
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits of each token of x [T, hidden] as a key [T, H, 2], and as a query [T, Hq, 1 + levels]."""
-        logits = wide(linear(x, self.weight.flatten(0, 1).to(x.dtype))).unflatten(1, self.bias.shape)
-        logits = torch.add(self.bias, logits, alpha=self.gain)
-        return logits[..., :2], logits[..., 2:].reshape(len(x), self.query_heads, -1)
-
-
-class Decay(nn.Module):
-    """The logarithm of the share of the state that outlives a token: -softplus(logit - offset)."""
-
-    def __init__(self, spec: Spec, heads: int, reach: int | None) -> None:
-        super().__init__()
-        self.spec = spec
-        self.least = spec.reach_decay / max(reach - spec.window, 1) if reach else 0.0
-        if spec.decay == "key":
-            # Computed from the key when it leaves the window, so that the cache need not hold a decay per feature.
-            self.weight = parameter(heads, spec.head_size, spec.feature_size)
-            self.bias = parameter(heads, spec.feature_size)
-        elif spec.decay == "constant":
-            self.bias = parameter(heads)
-
-    def _log(self, logit: Tensor) -> Tensor:
-        return -self.least - softplus(logit - self.spec.decay_offset)
-
-    def forward(self, keys: Tensor, logit: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """g [T, H] and gk [T, H, features], from keys [T, H, D] and the decay's logit [T, H]."""
-        match self.spec.decay:
-            case "scalar":
-                return self._log(logit), None
-            case "constant":
-                return self._log(self.bias.to(logit.dtype)).expand_as(logit), None
-            case "key":
-                own = wide(torch.einsum("thd,hdf->thf", keys, self.weight.to(keys.dtype)))
-                return None, self._log(logit.unsqueeze(-1) + self.spec.gate_gain * own + self.bias)
-        needed = self.least or self.spec.kind == "loglinear"
-        return (torch.full_like(logit, -self.least) if needed else None), None
-
-
-class Priority(nn.Module):
-    """How much each KV head wants to hold a token: a small MLP of the layer's input, plus a bonus for being recent."""
-
-    SHARED = ("hidden_weight", "hidden_bias")
-
-    def __init__(self, spec: Spec, heads: int) -> None:
-        super().__init__()
-        self.slope = spec.priority_slope
-        self.hidden_weight = parameter(spec.priority_width, spec.hidden_size)
-        self.hidden_bias = parameter(spec.priority_width)
-        self.weight = parameter(heads, spec.priority_width)
-
-    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
-        """[..., heads] in float32, from x [..., hidden] and positions [...]."""
-        with torch.autocast(x.device.type, enabled=False):
-            hidden = silu(linear(x, self.hidden_weight.to(x.dtype)).float() + self.hidden_bias.float())
-            return torch.add(linear(hidden, self.weight.float()), positions.unsqueeze(-1), alpha=self.slope)
+    return x if x.element_size() >= 4 else x.float()
 
 
 class Features(nn.Module):
-    """[softmax(xA + b), softmax(-xA - b)], with A and b for each head."""
+    """strength * [softmax(xA + b), softmax(-xA - b)], with A and b for each head."""
 
     def __init__(self, spec: Spec, heads: int, group: int) -> None:
         super().__init__()
         self.weight = parameter(heads, group, spec.head_size, spec.feature_size // 2)
         self.bias = parameter(heads, group, 1, spec.feature_size // 2)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """[T, heads * group, features] from x [T, heads * group, head size]."""
-        weight, bias = (p.flatten(0, 1).to(x.dtype) for p in (self.weight, self.bias))
-        z = torch.baddbmm(bias, x.transpose(0, 1), weight).transpose(0, 1)
-        return torch.stack([z, -z], 2).softmax(-1).flatten(2)
+    def forward(self, x: Tensor, strength: Tensor | None, backend: str) -> Tensor:
+        """[T, heads * group, features] from x [T, heads * group, head size] and strength [T, heads * group]."""
+        weight, bias = self.weight.flatten(0, 1), self.bias.flatten(0, 1)
+        if use_triton(backend, x.device, x.dtype):
+            from .mixer_features_kernels import features
+
+            return features(x, weight, bias, strength)
+        z = torch.baddbmm(bias.to(x.dtype), x.transpose(0, 1), weight.to(x.dtype)).transpose(0, 1)
+        both = torch.stack([z, -z], 2).softmax(-1).flatten(2)
+        return both if strength is None else both * strength.unsqueeze(-1).to(x.dtype)
+
+
+class KeyDecay(nn.Module):
+    """Each feature's multiple of a token's log decay: a function of the key, so that the cache need not hold it."""
+
+    def __init__(self, spec: Spec, heads: int, least_decay: float) -> None:
+        super().__init__()
+        self.gain, self.limit, self.least_decay = spec.gate_gain, spec.level_limit, least_decay
+        self.weight = parameter(heads, spec.head_size, spec.feature_size)
+        self.bias = parameter(heads, spec.feature_size)
+
+    def forward(self, keys: Tensor, g: Tensor) -> Tensor:
+        """[T, H, features] from keys [T, H, D] and g [T, H]."""
+        own = self.bias + self.gain * wide(torch.einsum("thd,hdf->thf", keys, self.weight.to(keys.dtype)))
+        return (g.unsqueeze(-1) * own.clamp(-self.limit, self.limit).exp()).clamp_max(-self.least_decay)
 
 
 class Merge(nn.Module):
-    """Weighs the state's answer against the exact part's, for each query head."""
+    """exact + sigmoid(a) * (total / mass - exact), or just exact while the state is empty.
+
+    a = c0 log(mass) + c1 lse + c2 + gate + gain u.q. Some heads have queries and scores in the hundreds, where one step
+    of training would saturate the sigmoid, so q is shrunk to a root mean square of 1 and lse is clamped.
+    """
 
     START = (0.3, 0.0, -3.0)
 
     def __init__(self, spec: Spec, heads: int) -> None:
         super().__init__()
-        self.gain = spec.gate_gain
+        self.spec = spec
         self.coefficients = parameter(heads, spec.group, 3)
         self.query_weight = parameter(heads, spec.group, spec.head_size)
 
-    def forward(self, q: Tensor, mass: Tensor, lse: Tensor, gate: Tensor) -> Tensor:
-        """The state's share, sigmoid(c0 log(mass) + c1 lse + c2 + gate + gain u.q), as [T, Hq]; q is [T, Hq, D]."""
-        c0, c1, c2 = self.coefficients.flatten(0, 1).to(mass.dtype).unbind(-1)
-        asked = (q * self.query_weight.flatten(0, 1).to(q.dtype)).sum(-1, dtype=mass.dtype)
-        return (gate + c2).addcmul(c0, mass.log()).addcmul(c1, lse).add(asked, alpha=self.gain).sigmoid()
+    def forward(
+        self,
+        q: Tensor,
+        exact: Tensor,
+        total: Tensor,
+        mass: Tensor,
+        lse: Tensor,
+        gate: Tensor,
+        positions: Tensor,
+        backend: str,
+    ) -> Tensor:
+        """q, exact and total are [T, Hq, D]; mass, lse and gate are [T, Hq]; positions is [T]."""
+        spec, c, u = self.spec, self.coefficients.flatten(0, 1), self.query_weight.flatten(0, 1)
+        if use_triton(backend, q.device, q.dtype):
+            from .mixer_merge_kernels import merge
+
+            return merge(q, exact, total, mass, lse, gate, c, u, positions, spec)
+        (c0, c1, c2), mass, asking = c.to(mass.dtype).unbind(-1), mass + spec.mass_floor, wide(q)
+        asked = (asking * u).sum(-1) * (asking * asking).mean(-1).clamp_min(1).rsqrt()
+        a = (gate + c2).addcmul(c0, mass.log()).addcmul(c1, lse.clamp(-spec.lse_limit, spec.lse_limit))
+        share = a.add(asked, alpha=spec.gate_gain).sigmoid() * (positions >= spec.sinks + spec.window).unsqueeze(1)
+        return torch.lerp(wide(exact), total / mass.unsqueeze(-1), share.unsqueeze(-1)).to(q.dtype)

@@ -9,20 +9,8 @@ from .batch import Batch
 from .gated import gated_attention_with_mass, gated_step
 from .loglinear import LogLinearState, loglinear_attention_with_mass, loglinear_step
 from .memory import Memory
-from .mixer_parts import Decay, Features
+from .mixer_parts import Features, KeyDecay
 from .spec import Spec
-
-
-class Arrivals(NamedTuple):
-    """For each query, the token that enters the state with it: the one `window` positions back."""
-
-    keys: Tensor
-    """[T, H, D], before RoPE."""
-    values: Tensor
-    gates: Tensor
-    """[T, H, 2]: the logits of decay and write strength."""
-    live: Tensor
-    """[T, 1]: false where there is no such token or it is a sink. The others must still be finite there."""
 
 
 class Operands(NamedTuple):
@@ -37,26 +25,26 @@ class Operands(NamedTuple):
 
 
 class StatePart(nn.Module):
-    def __init__(self, spec: Spec, layer: int) -> None:
+    def __init__(self, spec: Spec, heads: int, least_decay: float) -> None:
         super().__init__()
         self.spec = spec
-        heads = len(spec.mixed_heads(layer))
+        self.decays = spec.decay != "none" or least_decay > 0 or spec.kind == "loglinear"
         self.query_features = Features(spec, heads, spec.group)
         self.key_features = Features(spec, heads, 1)
-        self.decay = Decay(spec, heads, spec.layers[layer].reach)
+        if spec.decay == "key":
+            self.key_decay = KeyDecay(spec, heads, least_decay)
 
-    def operands(self, q: Tensor, arrivals: Arrivals, level_logits: Tensor) -> Operands:
-        """From q [T, Hq, D] before RoPE and each query's `level_logits` [T, Hq, levels]."""
-        spec = self.spec
-        # The unnormalised sums overflow float16.
-        dtype = torch.float32 if q.dtype == torch.float16 else q.dtype
-        keys = arrivals.keys.to(dtype)
-        decay_logit, strength_logit = arrivals.gates.unbind(-1)
-        strength = (spec.strength_limit * torch.tanh(strength_logit / spec.strength_limit)).exp() * arrivals.live
-        k = self.key_features(keys) * strength.unsqueeze(-1).to(dtype)
-        scales = level_logits.clamp(-spec.level_limit, spec.level_limit).exp() if spec.kind == "loglinear" else None
-        g, gk = self.decay(keys, decay_logit)
-        return Operands(self.query_features(q.to(dtype)), k, arrivals.values.to(dtype), g, gk, scales)
+    def operands(self, q: Tensor, k: Tensor, v: Tensor, gates: Tensor, level_scales: Tensor, backend: str) -> Operands:
+        """From each query q [T, Hq, D] before RoPE and the key, value and gates that enter the state with it."""
+        if q.dtype == torch.float16:  # The unnormalised sums would overflow.
+            q, k, v = q.float(), k.float(), v.float()
+        g, strength = gates.unbind(-1)
+        features = self.query_features(q, None, backend), self.key_features(k, strength, backend)
+        if self.spec.decay == "key":
+            return Operands(*features, v, None, self.key_decay(k, g), None)
+        return Operands(
+            *features, v, g if self.decays else None, None, level_scales if level_scales.shape[-1] else None
+        )
 
     def scan(self, operands: Operands, batch: Batch, memory: Memory | None, backend: str) -> tuple[Tensor, Tensor]:
         """The unnormalised output [T, Hq, D] and the mass [T, Hq]. Continues from `memory`, and updates it."""

@@ -66,6 +66,7 @@ class Spec:
     decay_offset: float = 6.0
     strength_limit: float = 6.0
     level_limit: float = 12.0
+    lse_limit: float = 30.0
     mass_floor: float = 1e-9
     reach_decay: float = 32.0
     """In a layer with a `reach`, the nats that the state forgets at least before a token passes out of it."""

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from .backend import dot_precision, on_card
-from .exact_kernels import LOG2E, cap_scores
+from .exact_kernels import LOG2E, add_keys, cap_scores
+from .held_kernels import load_rank
 from .ops_card import card_of, padded
 from .ops_device import device_function, kernel
 from .rotary_kernels import cos_sin, pairs
@@ -20,14 +21,6 @@ _LOWEST = tl.constexpr(-(2**63))
 
 
 @device_function
-def _rank(priority: tl.tensor, b_position: tl.tensor, m_used: tl.tensor) -> tl.tensor:
-    """As `held.rank`."""
-    b_bits = tl.load(priority, m_used, 0).to(tl.int32, bitcast=True)
-    b_rank = ((b_bits ^ ((b_bits >> 31) & 0x7FFFFFFF)).to(tl.int64) << 32) + b_position
-    return tl.where(m_used, b_rank, _LOWEST)
-
-
-@device_function
 def _renew(
     keys: tl.tensor, values: tl.tensor, priority: tl.tensor, position: tl.tensor, start: tl.tensor,
     SINKS: tl.constexpr, HOLD: tl.constexpr, W: tl.constexpr, D: tl.constexpr, BS: tl.constexpr, BD: tl.constexpr,
@@ -36,7 +29,7 @@ def _renew(
     o_s, o_d = tl.arange(0, BS), tl.arange(0, BD)
     m_held = (o_s < HOLD) & (o_s < start - SINKS)
     b_position = tl.where(o_s < HOLD, tl.load(position + o_s, m_held, 0), start + o_s - HOLD)
-    b_rank = _rank(priority + o_s, b_position, m_held | ((o_s >= HOLD) & (o_s < HOLD + W) & (b_position >= SINKS)))
+    b_rank = load_rank(priority + o_s, b_position, m_held | ((o_s >= HOLD) & (o_s < HOLD + W) & (b_position >= SINKS)))
     # The HOLD-th best rank, found bit by bit from the sign down.
     bar = tl.full([], _LOWEST, tl.int64)
     for bit in range(64):
@@ -49,7 +42,7 @@ def _renew(
     for i_w in range(0, W, 8):
         o_w = i_w + tl.arange(0, 8)
         m_in = (o_w < W) & (start + o_w >= SINKS)
-        m_in &= _rank(priority + HOLD + o_w, start + o_w, m_in) >= bar
+        m_in &= load_rank(priority + HOLD + o_w, start + o_w, m_in) >= bar
         # The n-th winner takes the n-th free entry.
         o_to = tl.sum((b_free[None, :] < (placed + tl.cumsum(m_in.to(tl.int32)))[:, None]).to(tl.int32), 1)
         placed += tl.sum(m_in.to(tl.int32))
@@ -134,11 +127,8 @@ def step_kernel(
         b_dot = tl.dot(b_qb, tl.trans(b_b.to(b_qa.dtype)), b_dot, input_precision=PRECISION)
         b_s, _ = cap_scores(b_dot, scale, SOFTCAP)
         b_s = tl.where(m_seen[None, :], b_s, float("-inf"))
-        b_new_top = tl.maximum(b_top, tl.max(b_s, 1))
-        b_p, b_fade = tl.exp2(b_s - b_new_top[:, None]), tl.exp2(b_top - b_new_top)
         b_values = tl.load(values + o_c[:, None] * D + o_d[None, :], m_used[:, None] & m_d[None, :], 0).to(b_qa.dtype)
-        b_o = tl.dot(b_p.to(b_qa.dtype), b_values, b_o * b_fade[:, None], input_precision=PRECISION)
-        b_top, b_total = b_new_top, b_total * b_fade + tl.sum(b_p, 1)
+        b_o, b_top, b_total = add_keys(b_s, b_values, b_o, b_top, b_total, scale, PRECISION)
     b_total = tl.where(active, b_total, 1.0)
     tl.store(
         o + (i_row * G + o_g)[:, None] * D + o_d[None, :], b_o / b_total[:, None], (o_g < G)[:, None] & m_d[None, :]

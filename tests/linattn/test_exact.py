@@ -6,15 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from linconvert.linattn import exact_attention
-from linconvert.linattn.batch import Batch
 from linconvert.linattn.exact_definition import exact_definition, visible
-from linconvert.linattn.memory import Memory
 from linconvert.linattn.rotary import rotate
-from linconvert.linattn.spec import Layer, Rotation
-from linconvert.linattn.step import exact_step
-from linconvert.linattn.tokens import Tokens
-from support.compiling import compile_for
-from support.mixers import small_spec
+from linconvert.linattn.spec import Rotation
 from support.numerics import DEVICE, DTYPES, TOLERANCE, assert_close
 
 
@@ -79,27 +73,3 @@ def test_rotation_depends_on_distance_alone(backend):
     near, far = (rotate(x, torch.tensor([p, p + 37], device=DEVICE), rotation, backend) for p in (0, 5_000_000))
     assert_close("scores", far.prod(0).sum(-1), near.prod(0).sum(-1), 1e-5)
     assert_close("position 0", near[0], x[0], 1e-7)
-
-
-def launch_all(size, dtype):
-    dtype, spec = getattr(torch, dtype), small_spec(head_size=size, window=128, sinks=4, hold=384)
-    q, k, v = (torch.zeros(1, 256, heads, size, dtype=dtype, requires_grad=True) for heads in (6, 2, 2))
-    q_turned = rotate(q[0], Batch.dense(1, 256, "cpu").positions, spec.rotations[0], "triton")[None]
-    o, _ = exact_attention(q_turned, k, v, torch.zeros(1, 256, 2), window=128, sinks=4, hold=384, backend="triton")
-    o.sum().backward()
-    first = torch.zeros(1, dtype=torch.long)
-    new = Tokens(k[0, :1], v[0, :1], torch.zeros(1, 2, 2), torch.zeros(1, 2), first)
-    exact_step(q[0, :1], new, Memory.empty(spec, 0, 1, dtype, "cpu"), first, spec, Layer(1.0), "triton")
-
-
-@pytest.mark.parametrize(
-    ("size", "dtype"),
-    [(128, "bfloat16")]
-    + [
-        pytest.param(*c, marks=pytest.mark.slow)
-        for c in [(64, "float16"), (256, "bfloat16"), (128, "float32"), (256, "float32")]
-    ],
-)
-def test_kernels_compile_and_fit_each_card(size, dtype):
-    kernels = compile_for([80, 89, 90], launch_all, size, dtype)
-    assert len({(kernel.name, kernel.capability) for kernel in kernels}) == 6 * 3

@@ -12,7 +12,7 @@ from support.numerics import DEVICE, assert_close
 SPECS = {
     "gated": small_spec(),
     "loglinear": small_spec("loglinear"),
-    "capped distance": small_spec(max_distance=24, decay="constant"),
+    "capped distance": small_spec(max_distance=24, decay="constant", lse_limit=3.0),
     "key decay, partial rope": small_spec(decay="key", rotated=2, gain=1.2, features=32),
     "softcap and reach": small_spec("loglinear", softcap=1.5, reach=27, decay="none"),
     "no rope, nothing held": small_spec(rotated=0, hold=0, decay="none", query_heads=2),

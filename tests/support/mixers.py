@@ -46,7 +46,10 @@ def _scores(spec, q, k, distance):
     n = len(rotation.frequencies)
     angle = distance[..., None] * torch.tensor(rotation.frequencies, dtype=torch.float64, device=q.device)
     q_turning, k_turning = (torch.complex(x[..., :n], x[..., n : 2 * n]) for x in (q, k))
-    turned = torch.einsum("thn,shn,tsn->hts", q_turning, k_turning.conj(), torch.exp(1j * angle)).real
+    turned = sum(
+        (q_turning[..., i].T[:, :, None] * k_turning[..., i].T[:, None].conj() * torch.exp(1j * angle[..., i])).real
+        for i in range(n)
+    )
     return rotation.gain**2 * turned + torch.einsum("thd,shd->hts", q[..., 2 * n :], k[..., 2 * n :])
 
 
@@ -57,21 +60,23 @@ def _features(x, module):
 
 def _state_weights(mixer, q, k, gates, level_logits):
     """[Hq, T, T]: the weight of token s in the state's answer to query t."""
-    spec, decay, t = mixer.spec, mixer.state.decay, torch.arange(len(q), device=q.device)
-    logit = gates[..., :1].expand(-1, -1, spec.feature_size)
-    if spec.decay == "key":
-        logit = logit + 0.1 * torch.einsum("thd,hdf->thf", k, decay.weight.double()) + decay.bias
-    elif spec.decay == "constant":
-        logit = decay.bias.double()[:, None].expand_as(logit)
-    reach = spec.layers[0].reach
+    spec, t, reach = mixer.spec, torch.arange(len(q), device=q.device), mixer.spec.layers[0].reach
+    logit = mixer.gates.bias[:, :1].double().expand(len(q), -1, -1) if spec.decay == "constant" else gates[..., :1]
     g = -softplus(logit - 6) * (spec.decay != "none") - (32 / (reach - spec.window) if reach else 0)
+    if spec.decay == "key":
+        decay = mixer.state.key_decay
+        g = g * (0.1 * torch.einsum("thd,hdf->thf", k, decay.weight.double()) + decay.bias).exp()
     newest = t - spec.window
     written = (t >= spec.sinks) & (t <= newest[:, None])
     total = g.cumsum(0)
     fade = (total[newest.clamp_min(0)][:, None] - total).masked_fill(~written[..., None, None], -torch.inf).exp()
     keys = _features(k, mixer.state.key_features) * (6 * torch.tanh(gates[..., 1:2] / 6)).exp()
-    faded = (keys * fade).repeat_interleave(spec.group, 2)
-    weights = torch.einsum("thf,tshf->hts", _features(q, mixer.state.query_features), faded)
+    queries = _features(q, mixer.state.query_features)
+    keys, fade = keys.repeat_interleave(spec.group, 1), fade.repeat_interleave(spec.group, 2)
+    if spec.decay == "key":
+        weights = torch.einsum("thf,tshf->hts", queries, keys * fade)
+    else:
+        weights = torch.einsum("thf,shf->hts", queries, keys) * fade[..., 0].permute(2, 0, 1)
     if spec.kind == "loglinear":
         level = torch.frexp(((t // spec.block)[:, None] ^ ((t + spec.window) // spec.block)).double()).exponent
         scales = level_logits.clamp(-12, 12).exp().transpose(0, 1)
@@ -106,6 +111,12 @@ def mixer_definition(mixer, x, q, k, v):
     exact = torch.einsum("hts,shd->thd", scores.softmax(-1), v)
 
     c0, c1, c2 = mixer.merge.coefficients.double().flatten(0, 1).T
-    asked = (q * mixer.merge.query_weight.flatten(0, 1)).sum(-1)
-    share = (c0 * mass.log() + c1 * scores.logsumexp(-1).T + c2 + query_gates[..., 0] + 0.1 * asked).sigmoid()
+    asked = (q * mixer.merge.query_weight.flatten(0, 1)).sum(-1) / q.square().mean(-1).sqrt().clamp_min(1)
+    share = (
+        c0 * mass.log()
+        + c1 * scores.logsumexp(-1).T.clamp(-spec.lse_limit, spec.lse_limit)
+        + c2
+        + query_gates[..., 0]
+        + 0.1 * asked
+    ).sigmoid()
     return exact + (share * (t >= spec.sinks + spec.window)[:, None])[..., None] * (recalled - exact)
