@@ -24,7 +24,7 @@ import vllm
 
 BLOCK = 128
 """The prompt ends this far before the full length, where every model can cache a prefix."""
-STEPS = 16
+STEPS = 8
 
 
 @contextmanager
