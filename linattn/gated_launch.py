@@ -1,23 +1,25 @@
 """Allocates and launches the forward and backward passes of gated attention. Tensors are contiguous."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .backend import dot_precision
+from .gated_channels import fade_kernel
 from .gated_inputs import Inputs, Outputs
 from .gated_plan import Problem, Walk, assign_roles, plan_walk, split_span
 from .gated_scan import scan_kernel
 from .gated_walk import walk_kernel
-from .ops_arguments import sum_heads
+from .ops_arguments import repeat_heads, sum_heads
 from .ops_card import card_of, padded
 from .ops_chunks import cdiv, count_pieces
 
 States = tuple[Tensor | None, Tensor | None]
 """A state and its mass. None stands for zeros."""
 
-Roles = tuple[Any, Any, Any, Any, Any, Any, Any, Any]
+Roles = tuple[Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any]
 
 
 class Operands(NamedTuple):
@@ -31,6 +33,11 @@ class Operands(NamedTuple):
     g_gamma: Tensor | None
     inner_decay: Tensor | None
     outer_decay: Tensor | None
+    """Both hold running sums. With either, the four tensors above are faded and those below are not."""
+    raw_query: Tensor | None
+    raw_key: Tensor | None
+    raw_value: Tensor | None
+    raw_partner: Tensor | None
     mass: Tensor | None = None
     """Per token: the mass, or in a transposed walk its gradient."""
     out: Tensor | None = None
@@ -45,10 +52,28 @@ class Operands(NamedTuple):
     d_decay: Tensor | None = None
 
 
-class Launcher:
-    """One call's inputs, and how its sequences are split."""
+class Side(NamedTuple):
+    """q and k, or do and v: as the walks multiply them and, if they have a decay per channel, as they came."""
 
-    def __init__(self, x: Inputs, cu_seqlens: Tensor | None, scale: float, with_mass: bool, schedule: str) -> None:
+    late: Tensor | None
+    early: Tensor
+    running_sums: Tensor | None = None
+    raw_late: Tensor | None = None
+    raw_early: Tensor | None = None
+
+
+class Launcher:
+    """One pass's inputs, and how its sequences are split. The backward pass also has `do`, the gradient of o."""
+
+    def __init__(
+        self,
+        x: Inputs,
+        cu_seqlens: Tensor | None,
+        scale: float,
+        with_mass: bool,
+        schedule: str,
+        do: Tensor | None = None,
+    ) -> None:
         self.x, self.cu_seqlens, self.scale = x, cu_seqlens, scale
         batch, self.length, _, key_size = x.q.shape
         self.packed = cu_seqlens is not None
@@ -59,28 +84,29 @@ class Launcher:
         span = split_span(self.problem, schedule, self.sequences, batch * self.length, self.packed)
         self.fused, self.span = span is None, span or self.length + 1
         self.splits = count_pieces(self.sequences, self.length, self.span, self.packed)
+        self.keys, self.values = self._side_of(x.gk, x.q, x.k), self._side_of(x.gv, do, x.v)
 
     def starts(self) -> States:
         """The states that the splits start from."""
         walk = plan_walk(self.problem, "sums", reverse=False, transposed=False)
-        return self._scan(walk, (self.x.state, self.x.mass), None, None)
+        return self._scan(walk, (self.x.state, self.x.mass), None)
 
     def forward(self, starts: States, with_state: bool) -> Outputs:
         walk = plan_walk(self.problem, "forward", reverse=False, transposed=False)
         o = self._per_token(walk.heads, walk.outer, self.problem.dtype)
         mass = o.new_empty(o.shape[:-1], dtype=torch.float32) if walk.mass else None
         final = self._new_states(self.sequences) if with_state else (None, None)
-        self._launch((walk, Operands(*self._roles(walk, None), mass, o, *starts, *final)))
+        self._launch((walk, Operands(*self._roles(walk), mass, o, *starts, *final)))
         return Outputs(o, mass, *final)
 
-    def backward(self, starts: States, d: Outputs, needs: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
+    def backward(self, starts: States, d: Outputs, needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
         """The gradients of `Inputs`, from those of `Outputs`. `needs` says which decays want one."""
         x, heads = self.x, self.problem.heads
         needs_g, needs_gk, needs_gv, needs_gamma = needs[3:7]
-        ends = self._scan(plan_walk(self.problem, "sums", reverse=True, transposed=True), d[2:], d.o, d.mass)
+        ends = self._scan(plan_walk(self.problem, "sums", reverse=True, transposed=True), d[2:], d.mass)
         d_initial = (None, None) if x.state is None and x.mass is None else self._new_states(self.sequences)
-        dq, dk = self._side(True, needs_g or needs_gk or needs_gamma, d, starts, ends, d_initial)
-        again, dv = self._side(False, needs_gv, d, (starts[0], None), (ends[0], None), (None, None))
+        dq, dk = self._walk_pair(True, needs_g or needs_gk or needs_gamma, d, starts, ends, d_initial)
+        again, dv = self._walk_pair(False, needs_gv, d, (starts[0], None), (ends[0], None), (None, None))
         self._launch(dq, again if needs_gv else None)
         self._launch(dk, dv)
 
@@ -101,7 +127,7 @@ class Launcher:
             None if x.mass is None else d_initial[1],
         )
 
-    def _side(
+    def _walk_pair(
         self, keys: bool, shares: bool, d: Outputs, starts: States, ends: States, d_initial: States
     ) -> tuple[tuple[Walk, Operands], tuple[Walk, Operands]]:
         """The forward and reverse walks for dq and dk, or for o and dv. With `shares` they make a decay's gradient."""
@@ -122,25 +148,29 @@ class Launcher:
         mass = d.mass if keys else None
         dq = self._per_token(forward.heads, forward.outer, dtype) if keys else None
         out = self._per_token(reverse.heads, reverse.outer, dtype)
-        p_forward = Operands(*self._roles(forward, d.o), mass, dq, *starts, None, None, None, *between)
-        p_reverse = Operands(*self._roles(reverse, d.o), mass, out, *ends, *d_initial, None, *between, d_decay)
+        p_forward = Operands(*self._roles(forward), mass, dq, *starts, None, None, None, *between)
+        p_reverse = Operands(*self._roles(reverse), mass, out, *ends, *d_initial, None, *between, d_decay)
         return (forward, p_forward), (reverse, p_reverse)
 
-    def _roles(self, walk: Walk, do: Tensor | None) -> Roles:
-        """The first eight `Operands`."""
-        x = self.x
-        query, key, value, partner = assign_roles(x.q, x.k, x.v, do, reverse=walk.reverse, transposed=walk.transposed)
-        decays = (x.gv, x.gk) if walk.transposed else (x.gk, x.gv)
-        return None if walk.sums_only else query, key, value, partner if walk.shares else None, x.g, x.g_gamma, *decays
+    def _roles(self, walk: Walk) -> Roles:
+        """The `Operands` that are inputs."""
+        keys, values, reverse, transposed = self.keys, self.values, walk.reverse, walk.transposed
+        query, key, value, partner = assign_roles(keys.late, keys.early, values.early, values.late, reverse, transposed)
+        inner, outer = (values, keys) if transposed else (keys, values)
+        decays = self.x.g, self.x.g_gamma, inner.running_sums, outer.running_sums
+        if walk.sums_only:
+            return None, key, value, None, *decays, None, None, None, None
+        raw = assign_roles(keys.raw_late, keys.raw_early, values.raw_early, values.raw_late, reverse, transposed)
+        return query, key, value, partner if walk.shares else None, *decays, *raw
 
-    def _scan(self, walk: Walk, initial: States, do: Tensor | None, d_mass: Tensor | None) -> States:
+    def _scan(self, walk: Walk, initial: States, d_mass: Tensor | None) -> States:
         """The states that the splits start from, in the direction of `walk`."""
         if self.fused:
             return initial
         heads, key_size, value_size = self.problem.heads.state, self.problem.key_size, self.problem.value_size
         sums, starts = self._new_states(self.splits), self._new_states(self.splits)
         totals = self.x.q.new_empty(self.splits, heads, key_size + value_size, dtype=torch.float32)
-        self._launch((walk, Operands(*self._roles(walk, do), d_mass, None, None, None, *sums, totals)))
+        self._launch((walk, Operands(*self._roles(walk), d_mass, None, None, None, *sums, totals)))
         rows = min(padded(key_size), 1024 // padded(value_size))
         sizes = heads, key_size, value_size, rows, padded(value_size), walk.reverse
         grid = (self.sequences * heads * cdiv(key_size, rows),)
@@ -153,6 +183,20 @@ class Launcher:
         sizes = self.cu_seqlens, self.sequences, self.length, self.span
         options = {"num_warps": walk.warps, "num_stages": walk.stages, "maxnreg": walk.registers}
         walk_kernel[grid](operands, other_operands, *sizes, self.scale, walk, other, **options)
+
+    def _side_of(self, decay: Tensor | None, late: Tensor | None, early: Tensor) -> Side:
+        if decay is None:
+            return Side(late, early)
+        walk, heads = plan_walk(self.problem, "forward", reverse=False, transposed=False), self.problem.heads
+        raw = None if late is None else repeat_heads(late, heads.out), repeat_heads(early, heads.state)
+        faded = None if raw[0] is None else raw[0].new_empty(raw[0].shape), early.new_empty(decay.shape)
+        # Differences of running sums lose digits that float32 inputs cannot spare.
+        sums = decay.new_empty(decay.shape, dtype=torch.float64 if walk.exact else torch.float32)
+        size, tile = decay.shape[-1], min(padded(decay.shape[-1]), 64)
+        grid = (count_pieces(self.sequences, self.length, walk.chunk, self.packed) * heads.state * cdiv(size, tile),)
+        sizes = self.sequences, self.length, heads.state, heads.group, size, tile, walk.chunk, walk.gentle
+        fade_kernel[grid](decay, *raw, sums, *faded, self.cu_seqlens, *sizes)
+        return Side(*faded, sums, *raw)
 
     def _per_token(self, heads: int, size: int, dtype: torch.dtype) -> Tensor:
         return self.x.q.new_empty(self.x.q.shape[0], self.length, heads, size, dtype=dtype)

@@ -56,8 +56,8 @@ class Walk:
     """There are no queries: the result is what each split adds to the state."""
     shares: bool
     """The walk takes part in a decay's gradient."""
-    pairwise: bool
-    """A chunk's own values are read through `add_values`."""
+    apart: bool
+    """The terms of that gradient are never added to larger ones and then subtracted again, as float32 needs."""
     mass: bool
     scalar_decay: bool
     inner_decay: bool
@@ -93,18 +93,19 @@ class Walk:
 
 
 def tiling(problem: Problem, job: str) -> Tiling:
-    """Tile sizes for the "forward" or "backward" walks, or for the "sums" of the splits."""
+    """Tile sizes for the "forward" or "backward" walks, or for the "sums" of the splits. All have one chunk size."""
     width = padded(max(problem.key_size, problem.value_size))
     vector = problem.key_decay or problem.value_decay
     if problem.dtype == torch.float32:
         return Tiling(16, 32, 4 if width <= 64 else 8, 1)
     if width > 128:
         return Tiling(32, 32, 8, 1)
-    roomy = problem.card.shared_memory > 160 * 1024
-    return Tiling(64, 64, 4, 2 if roomy and not vector else 1)
+    if vector or problem.card.shared_memory < 160 * 1024:
+        return Tiling(64, 64, 4, 1, prefetch=True)
+    return Tiling(64, 64, 4, 3 if width <= 64 and job == "forward" else 2)
 
 
-def assign_roles(q: T, k: T, v: T, do: T, *, reverse: bool, transposed: bool) -> tuple[T, T, T, T]:
+def assign_roles(q: T, k: T, v: T, do: T, reverse: bool, transposed: bool) -> tuple[T, T, T, T]:
     """A walk's query, key and value, and the partner that its output is the gradient of (for o: the gradient)."""
     query, key, value, partner = (do, v, k, q) if transposed else (q, k, v, do)
     return (key, query, partner, value) if reverse else (query, key, value, partner)
@@ -117,7 +118,10 @@ def plan_walk(problem: Problem, job: str, *, reverse: bool, transposed: bool, sh
     inner, outer = (problem.key_size, problem.key_decay), (problem.value_size, problem.value_decay)
     if transposed:
         inner, outer = outer, inner
-    query, key, value, partner = assign_roles(*heads, heads.out, reverse=reverse, transposed=transposed)
+    # Tensors that a decay per channel fades have a head for each of its heads.
+    q, k = (heads.out, heads.state) if problem.key_decay else (heads.q, heads.k)
+    counts = q, k, heads.state if problem.value_decay else heads.v
+    query, key, value, partner = assign_roles(*counts, heads.out, reverse, transposed)
     # With Hopper's 64-row products, ptxas miscompiles some narrower operands (see tests/support/compiling.py).
     narrowest = 64 if chunk >= 64 else 16
     tile = min(tile, padded(max(outer[0], narrowest)))
@@ -126,12 +130,12 @@ def plan_walk(problem: Problem, job: str, *, reverse: bool, transposed: bool, sh
         transposed=transposed,
         sums_only=job == "sums",
         shares=shares,
-        pairwise=outer[1] or (shares and exact),
+        apart=shares and exact,
         mass=problem.mass and (transposed or (job != "backward" and not reverse)),
         scalar_decay=problem.scalar_decay,
         inner_decay=inner[1],
         outer_decay=outer[1],
-        gentle=_GENTLE[problem.dtype],
+        gentle=_GENTLE[problem.dtype] / (2 if problem.key_decay and problem.value_decay else 1),
         exact=exact,
         precision=problem.precision,
         inner=inner[0],

@@ -29,7 +29,7 @@ def scan_kernel(
     BV: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> None:
-    """A program carries BK rows of one state. `totals` [splits, H, K + V] holds each split's log decays."""
+    """A program carries BK rows of one state. `totals` [splits, H, K + V] holds each split's decays, as powers of 2."""
     TILES: tl.constexpr = (K + BK - 1) // BK
     i_tile, i_head = tl.program_id(0) % TILES, tl.program_id(0) // TILES % H
     i_sequence = tl.program_id(0) // (TILES * H)
@@ -50,8 +50,8 @@ def scan_kernel(
     i_first = (first_piece(cu_seqlens, i_sequence, length, span) + (steps if REVERSE else 0)) * H + i_head
     for step in tl.range(steps + 1, num_stages=4):
         i_split, more = i_first + step * STRIDE, step < steps
-        b_keys = tl.exp(tl.load(totals + i_split * (K + V) + o_k, mask=m_k & more, other=0.0))
-        b_values = tl.exp(tl.load(totals + i_split * (K + V) + K + o_v, mask=m_v & more, other=0.0))
+        b_keys = tl.exp2(tl.load(totals + i_split * (K + V) + o_k, mask=m_k & more, other=0.0))
+        b_values = tl.exp2(tl.load(totals + i_split * (K + V) + K + o_v, mask=m_v & more, other=0.0))
         b_sum = tl.load(sums + i_split * K * V + o_state, mask=m_state & more, other=0.0)
         tl.store(states + i_split * K * V + o_state, b_state, mask=m_state)
         b_state = b_state * b_keys[:, None] * b_values[None, :] + b_sum

@@ -1,13 +1,12 @@
 """Where a walk finds things in memory. `p` is a `gated_launch.Operands` and `W` a `gated_plan.Walk`.
 
-`at` names a chunk: its first token (int64), an output head, and the mask of its real tokens.
+`at` names a chunk: its first token (int64), an output head, the mask of its real tokens and the last one's row.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from .gated_chunk import clamp_decay
 from .ops_device import device_function, load_tile, store_tile
 
 try:
@@ -17,7 +16,7 @@ except ImportError:
 
 
 @device_function
-def _first_row(x: tl.tensor, at: tl.tuple, HEADS: tl.constexpr, SIZE: tl.constexpr, W: tl.constexpr) -> tl.tensor:
+def first_row(x: tl.tensor, at: tl.tuple, HEADS: tl.constexpr, SIZE: tl.constexpr, W: tl.constexpr) -> tl.tensor:
     return x + (at[0] * HEADS + at[1] // (W.out_heads // HEADS)) * SIZE
 
 
@@ -26,7 +25,7 @@ def load_rows(
     x: tl.tensor, at: tl.tuple, HEADS: tl.constexpr, o_column: tl.tensor, SIZE: tl.constexpr, W: tl.constexpr
 ) -> tl.tensor:
     """A chunk of x [tokens, HEADS, SIZE]."""
-    return load_tile(_first_row(x, at, HEADS, SIZE, W), tl.arange(0, W.chunk), at[2], HEADS * SIZE, o_column, SIZE)
+    return load_tile(first_row(x, at, HEADS, SIZE, W), tl.arange(0, W.chunk), at[2], HEADS * SIZE, o_column, SIZE)
 
 
 @device_function
@@ -39,13 +38,13 @@ def store_rows(
     b_x: tl.tensor,
     W: tl.constexpr,
 ) -> None:
-    store_tile(_first_row(x, at, HEADS, SIZE, W), tl.arange(0, W.chunk), at[2], HEADS * SIZE, o_column, SIZE, b_x)
+    store_tile(first_row(x, at, HEADS, SIZE, W), tl.arange(0, W.chunk), at[2], HEADS * SIZE, o_column, SIZE, b_x)
 
 
 @device_function
 def column(x: tl.tensor, at: tl.tuple, HEADS: tl.constexpr, SIZE: tl.constexpr, W: tl.constexpr) -> tl.tensor:
     """Pointers [C] to the first column of a chunk of x [tokens, HEADS, SIZE]."""
-    return _first_row(x, at, HEADS, SIZE, W) + tl.arange(0, W.chunk) * (HEADS * SIZE)
+    return first_row(x, at, HEADS, SIZE, W) + tl.arange(0, W.chunk) * (HEADS * SIZE)
 
 
 @device_function
@@ -64,17 +63,6 @@ def load_scalar_decay(
         m_t = (i_chunk >= 0) & (tl.arange(0, W.chunk) < tokens - i_chunk * W.chunk)
         b_g = tl.load(column(p.g, (start + i_chunk * W.chunk, i_head), W.state_heads, 1, W), mask=m_t, other=0.0)
     return b_g
-
-
-@device_function
-def load_vector_decay(x: tl.tensor, at: tl.tuple, o_column: tl.tensor, SIZE: tl.constexpr, W: tl.constexpr) -> Any:
-    """A chunk of gk or gv [C, D], and its sum [D]."""
-    if x is None:
-        b_g, b_total = 0.0, tl.zeros(o_column.shape, tl.float32)
-    else:
-        b_g = clamp_decay(load_rows(x, at, W.state_heads, o_column, SIZE, W))
-        b_total = tl.sum(b_g.to(tl.float32), 0)
-    return b_g, b_total
 
 
 @device_function
@@ -135,7 +123,7 @@ def store_totals(
     o_outer: tl.tensor,
     W: tl.constexpr,
 ) -> None:
-    """A split's log decays, into totals [..., K + V]. The scalar decay counts with the keys'."""
+    """A split's decays as powers of two, into totals [..., K + V]. The scalar decay counts with the keys'."""
     totals += i_state * (W.inner + W.outer)
     m_inner, m_outer = (o_inner < W.inner) & (i_tile == 0), o_outer < W.outer
     if W.transposed:
@@ -229,7 +217,7 @@ def _prefetch_rows(
         PARTS: tl.constexpr = max(2, COLUMNS * x.dtype.element_ty.primitive_bitwidth // 1024)
         o_part = tl.arange(0, W.chunk * PARTS)
         o_column = tl.minimum(first + o_part % PARTS * (COLUMNS // PARTS), SIZE - 1)
-        _prefetch(_first_row(x, at, HEADS, SIZE, W) + (tl.minimum(o_part // PARTS, at[2]) * (HEADS * SIZE) + o_column))
+        _prefetch(first_row(x, at, HEADS, SIZE, W) + (tl.minimum(o_part // PARTS, at[3]) * (HEADS * SIZE) + o_column))
 
 
 @device_function
@@ -246,13 +234,12 @@ def prefetch_chunk(
     """Asks the L2 cache for what a chunk will load. Unlike a deeper pipeline, this takes no shared memory."""
     i_chunk = tl.minimum(tl.maximum(i_chunk, 0), (tokens - 1) // W.chunk)
     i_token, last_row, first = start + i_chunk * W.chunk, tokens - 1 - i_chunk * W.chunk, i_tile * W.tile
-    at = (i_token, i_head, last_row)
+    at = (i_token, i_head, last_row, last_row)
     _prefetch_rows(p.query, at, W.query_heads, 0, W.inner, W.width, W)
-    _prefetch_rows(p.inner_decay, at, W.state_heads, 0, W.inner, W.width, W)
     _prefetch_rows(p.outer_decay, at, W.state_heads, first, W.outer, W.tile, W)
     _prefetch_rows(p.partner, at, W.partner_heads, first, W.outer, W.tile, W)
     for i_member in range(W.members):
-        member = (i_token, i_head + i_member, last_row)
+        member = (i_token, i_head + i_member, last_row, last_row)
         _prefetch_rows(p.key, member, W.key_heads, 0, W.inner, W.width, W)
         _prefetch_rows(p.value, member, W.value_heads, first, W.outer, W.tile, W)
         if W.shares and W.reverse and W.outer_decay:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .backend import operator
 from .gated_inputs import Inputs, Outputs
-from .gated_launch import Launcher
+from .gated_launch import Launcher, States
 
 
 def gated_triton(
@@ -27,8 +27,8 @@ class _GatedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
         cu_seqlens, scale, with_mass, with_state, schedule = arguments[9:]
-        launcher = Launcher(Inputs(*arguments[:9]), cu_seqlens, scale, with_mass, schedule)
-        with torch.cuda.device_of(launcher.x.q):
+        with torch.cuda.device_of(arguments[0]):
+            launcher = Launcher(Inputs(*arguments[:9]), cu_seqlens, scale, with_mass, schedule)
             starts = launcher.starts()
             outputs = launcher.forward(starts, with_state)
         ctx.save_for_backward(*arguments[:10], *starts)
@@ -40,9 +40,7 @@ class _GatedAttention(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         *x, cu_seqlens, state, mass = ctx.saved_tensors
-        launcher = Launcher(Inputs(*x), cu_seqlens, *ctx.options)
-        with torch.cuda.device_of(launcher.x.q):
-            gradients = launcher.backward((state, mass), _complete(launcher, d_outputs), ctx.needs_input_grad)
+        gradients = _backward(Inputs(*x), cu_seqlens, (state, mass), d_outputs, ctx.needs_input_grad, *ctx.options)
         return *gradients, None, None, None, None, None
 
 
@@ -50,15 +48,24 @@ def _contiguous(tensors: Sequence[Tensor | None]) -> list[Any]:
     return [None if x is None else x.contiguous() for x in tensors]
 
 
-def _complete(launcher: Launcher, d_outputs: Sequence[Tensor | None]) -> Outputs:
-    """The outputs' gradients as the kernels need them: zeros stand in for an unused output or mass."""
-    do, d_mass, *d_states = _contiguous(d_outputs)
-    q, problem = launcher.x.q, launcher.problem
+def _backward(
+    x: Inputs,
+    cu_seqlens: Tensor | None,
+    starts: States | None,
+    d_outputs: Sequence[Tensor | None],
+    needs: Sequence[bool],
+    scale: float,
+    with_mass: bool,
+    schedule: str,
+) -> tuple[Tensor | None, ...]:
+    do, d_mass, d_state, d_mass_state = _contiguous(d_outputs)
     if do is None:
-        do = q.new_zeros(*q.shape[:2], problem.heads.out, problem.value_size)
-    if d_mass is None and problem.mass:
-        d_mass = q.new_zeros(do.shape[:-1], dtype=torch.float32)
-    return Outputs(do, d_mass, *d_states)
+        do = x.q.new_zeros(*x.q.shape[:2], x.heads.out, x.v.shape[-1])
+    if d_mass is None and with_mass:
+        d_mass = do.new_zeros(do.shape[:-1], dtype=torch.float32)
+    with torch.cuda.device_of(do):
+        launcher = Launcher(x, cu_seqlens, scale, with_mass, schedule, do)
+        return launcher.backward(starts or launcher.starts(), Outputs(do, d_mass, d_state, d_mass_state), needs)
 
 
 def _returned(with_mass: bool, with_state: bool) -> list[bool]:
@@ -89,8 +96,8 @@ def _gated_forward(
     schedule: str,
 ) -> list[Tensor]:
     *x, cu_seqlens = _contiguous([q, k, v, g, gk, gv, g_gamma, state, mass, cu_seqlens])
-    launcher = Launcher(Inputs(*x), cu_seqlens, scale, with_mass, schedule)
     with torch.cuda.device_of(q):
+        launcher = Launcher(Inputs(*x), cu_seqlens, scale, with_mass, schedule)
         return [output for output in launcher.forward(launcher.starts(), with_state) if output is not None]
 
 
@@ -109,10 +116,8 @@ def _gated_backward(
 ) -> list[Tensor]:
     """`tensors` holds the `Inputs`, cu_seqlens and the gradients of the `Outputs`. Returns the gradients needed."""
     *x, cu_seqlens = _contiguous(tensors[:10])
-    launcher = Launcher(Inputs(*x), cu_seqlens, scale, with_mass, schedule)
     # The number of splits depends on the length, so their states are computed again rather than given a traced shape.
-    with torch.cuda.device_of(launcher.x.q):
-        gradients = launcher.backward(launcher.starts(), _complete(launcher, tensors[10:]), tuple(needs))
+    gradients = _backward(Inputs(*x), cu_seqlens, None, tensors[10:], needs, scale, with_mass, schedule)
     return [d.to(x[i].dtype) for i, d in enumerate(gradients) if d is not None and needs[i]]
 
 

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from linconvert.linattn.gated import gated_attention_with_mass
 from support.gated import PATHS, attend, check, draw, in_float64, results
+from support.numerics import TOLERANCE, assert_close
 
 pytestmark = pytest.mark.gpu
 
@@ -24,6 +26,7 @@ CASES = {
     "key 64": (1100, (32, 32, 32), (64, 64), ("gk",), BF16, {"state": False, "decay_dtype": BF16}),
     "key 128": (1100, (32, 32, 32), (128, 128), ("gk",), BF16, {"state": False, "decay_dtype": BF16}),
     "key mixer": (PACKED, (9, 3, 3), (64, 64), ("gk",), BF16, {"mass": True}),
+    "key and value": (600, (2, 2, 2), (64, 64), ("gk", "gv"), BF16, {}),
     "value float16": (600, (2, 2, 2), (64, 64), ("g", "gv"), FP16, {}),
     "all float32": (600, (2, 2, 2), (32, 32), ("g", "g_gamma", "gk", "gv"), FP32, {}),
 }
@@ -38,12 +41,24 @@ def schedules_of(case):
 @pytest.mark.parametrize(("case", "schedules"), [(c, s) for c in CASES for s in schedules_of(c)], ids=str)
 def test_outputs_and_gradients(case, schedules):
     *arguments, options = CASES[case]
-    for strength in (0.02, 1.0, 3.0):
+    for strength in (0.02, 0.7, 1.6, 3.0):
         x = draw(*arguments, **options, strength=strength)
         for schedule in schedules:
             check(x, reference=in_float64, **PATHS[schedule])
     first, second = (results(attend, x, **PATHS[schedules[0]]) for _ in range(2))
     assert all(torch.equal(first[name], second[name]) for name in first), "two runs differ"
+
+
+def test_the_mixers_training_call():
+    """Dense rows, no states, and gradients that arrive broadcast: other kernels than any case above."""
+    x = draw(2048, (9, 3, 3), (64, 64), dtype=BF16, batch=2, state=False)
+    found = []
+    for dtype, backend in ((None, "triton"), (torch.float64, "torch")):
+        leaves = {name: tensor.detach().to(dtype or tensor.dtype).requires_grad_() for name, tensor in x.items()}
+        o, mass, _, _ = gated_attention_with_mass(**leaves, scale=1.0, backend=backend)
+        found.append([o, mass, *torch.autograd.grad(o.sum() + mass.sum(), list(leaves.values()))])
+    for name, actual, expected in zip(["o", "mass", *x], *found, strict=True):
+        assert_close(name, actual, expected, TOLERANCE[BF16])
 
 
 def test_packed_sequences_need_no_host_synchronisation():

@@ -41,4 +41,4 @@ def test_the_mixers_kernels_fit_older_cards():
 @pytest.mark.parametrize("decays", [["g"], ["gk"], ["g", "gk", "gv"]], ids=str)
 @pytest.mark.parametrize("heads", [(2, 2, 2), (8, 2, 2)], ids=str)
 def test_every_tiling_fits_every_card(heads, decays, size, dtype):
-    assert len(compile_for(CARDS, train, [9], heads, size, decays, dtype, "split")) == 7 * len(CARDS)
+    assert len(compile_for(CARDS, train, [9], heads, size, decays, dtype, "split")) >= 7 * len(CARDS)
