@@ -8,7 +8,6 @@ at SmolLM2's rates wreck them.
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from linconvert.distill.student import Student
@@ -25,12 +24,11 @@ class Sizes(NamedTuple):
     """Of the layer's input, times its width."""
     heads: float
     """Of queries or keys."""
-    logits: float
     leverage: float
     """What a step of the query and key projections does to a logit."""
 
 
-USUAL = Sizes(inputs=256, heads=3, logits=16, leverage=1.5)
+USUAL = Sizes(inputs=256, heads=3, leverage=1.5)
 """A little above SmolLM2-135M's, on which the rates were chosen."""
 
 
@@ -52,11 +50,9 @@ def measure_damping(student: Student, ids: Tensor, streamed: bool) -> dict[str, 
 
 
 def _sizes(x: Tensor, q: Tensor, k: Tensor, spec: Spec, layer: int) -> Sizes:
-    scale, size = spec.layers[layer].scale, float(x.square().mean().sqrt())
-    logits = torch.einsum("thgd,thd->thg", q.unflatten(1, (-1, spec.group)), k).flatten(1).unsqueeze(-1) * scale
-    q_size, k_size, logit_size = (float(y.square().mean((0, 2)).sqrt().max()) for y in (q, k, logits))
-    heads = max(q_size, k_size)
-    return Sizes(size * spec.hidden_size, heads, logit_size, size * heads * scale * spec.head_size**0.5)
+    size = float(x.square().mean().sqrt())
+    heads = max(float(y.square().mean((0, 2)).sqrt().max()) for y in (q, k))
+    return Sizes(size * spec.hidden_size, heads, size * heads * spec.layers[layer].scale * spec.head_size**0.5)
 
 
 def _factor(size: float, usual: float) -> float:
@@ -67,10 +63,8 @@ def _factor(size: float, usual: float) -> float:
 def _choose(name: str, factors: Sizes, student: Student) -> float:
     if name.endswith(("gates.weight", "priority.hidden_weight")):
         return factors.inputs
-    if name.endswith(("features.weight", "merge.query_weight", "decay.weight")):
+    if name.endswith(("features.weight", "key_decay.weight")):
         return factors.heads
-    if name.endswith("merge.coefficients"):
-        return factors.logits
     # Values and outputs do not reach the logits. A needs no damping of its own, since it acts through B.
     harmless = ("v_proj", student.family.projections[-1])
     projection, is_b, _ = name.partition(".lora_B.")

@@ -94,7 +94,7 @@ def test_a_teacher_with_huge_queries_is_not_wrecked(tmp_path, monkeypatch):
     monkeypatch.setattr("support.tiny.make_teacher", lambda *_: teacher)
     folder, recipe = swapped(tmp_path, "gpt_neox", layerwise_share=1)
     trained(folder, recipe)
-    monkeypatch.setattr(damping, "USUAL", damping.Sizes(*[torch.inf] * 4))
+    monkeypatch.setattr(damping, "USUAL", damping.Sizes(*[torch.inf] * 3))
     trained(folder, recipe)
     errors = losses_of(folder, "layerwise")
     damped, undamped = errors[:8], errors[8:]
