@@ -41,6 +41,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     prefetch: bool = False
+    """Ask the L2 cache for the next chunk."""
     registers: int | None = None
     """A limit per thread, so that more programs fit on a processor."""
 
