@@ -209,9 +209,9 @@ def tiles(name: str, width: int, element_bytes: int, shared_bytes: int) -> Tiles
     if shared_bytes < 200_000 and width == 128:
         return Tiles(32, 64, 4, 2) if name == "keys" else Tiles(64, 32, 4, 2)
     if name == "keys":
-        return Tiles(64, 64, 4, 2)
+        return Tiles(32, 64, 4, 3) if width == 64 else Tiles(64, 64, 4, 2)
     # A gathered load gets half of the stages, and its row the other half.
-    return Tiles(128, 64, 8, 5) if shared_bytes > 200_000 else Tiles(64, 64, 4, 3)
+    return Tiles(128, 32, 4, 5) if width == 64 else Tiles(64, 64, 4, 2)
 
 
 def _launch(
