@@ -14,7 +14,7 @@ from linconvert.convert.errors import UserError
 from linconvert.linattn.spec import Kind, Layer, Rotation, Spec
 
 LONGEST_TRAINING_TEXT = 8192
-MAX_DISTANCE = 2048
+MAX_DISTANCE = 4096
 
 
 @dataclass(frozen=True)

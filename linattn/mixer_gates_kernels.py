@@ -1,4 +1,4 @@
-"""A mixer's gates and priority in Triton, each from the layer's input in one launch."""
+"""A mixer's gates and priority in Triton: a projection of the layer's input, then all the rest in one launch."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from .backend import dot_precision, on_card, opaque
 from .exact_kernels import tanh
 from .ops_card import padded
 from .ops_chunks import cdiv
-from .ops_device import device_function, kernel, load_tile
+from .ops_device import device_function, kernel, load_tile, store_tile
 from .spec import Spec
 
 try:
@@ -16,33 +16,63 @@ except ImportError as error:
     raise ImportError("the Triton kernels need the triton package") from error
 
 
+_FEW_TOKENS = 16
+_SPLITS = 16
+
+
+@kernel("tokens")
+def project_kernel(
+    x: tl.tensor, weight: tl.tensor, parts: tl.tensor, tokens: tl.tensor,
+    C: tl.constexpr, HIDDEN: tl.constexpr, PRECISION: tl.constexpr, SPAN: tl.constexpr, BI: tl.constexpr,
+) -> None:  # fmt: skip
+    """16 columns over SPAN inputs, for at most 16 tokens. The weight is rounded to x's dtype on the way."""
+    o_t, o_c, i_split = tl.arange(0, 16), tl.program_id(0) * 16 + tl.arange(0, 16), tl.program_id(1)
+    b_sum = tl.zeros([16, 16], tl.float32)
+    for i in range(0, SPAN, BI):
+        o_i = i_split * SPAN + i + tl.arange(0, BI)
+        b_x = load_tile(x, o_t, o_t < tokens, HIDDEN, o_i, HIDDEN)
+        b_w = load_tile(weight, o_c, o_c < C, HIDDEN, o_i, HIDDEN).to(b_x.dtype)
+        b_sum = tl.dot(b_x, tl.trans(b_w), b_sum, input_precision=PRECISION)
+    store_tile(parts, i_split * tokens + o_t, o_t < tokens, C, o_c, C, b_sum)
+
+
+def _project(x: Tensor, weight: Tensor) -> Tensor:
+    """[splits, T, C], whose sum is x @ weight.T. Few tokens would leave the card idle, unless the inputs are split."""
+    if len(x) > _FEW_TOKENS:
+        return torch.nn.functional.linear(x, weight.to(x.dtype)).unsqueeze(0)
+    columns, hidden = weight.shape
+    span = cdiv(hidden, 256 * _SPLITS) * 256
+    parts = x.new_empty(cdiv(hidden, span), len(x), columns, dtype=torch.float32)
+    project_kernel[cdiv(columns, 16), len(parts)](
+        x.contiguous(), weight.contiguous(), parts, len(x),
+        C=columns, HIDDEN=hidden, PRECISION=dot_precision(), SPAN=span, BI=256, num_stages=2,
+    )  # fmt: skip
+    return parts
+
+
 @device_function
-def _project(
-    x: tl.tensor, weight: tl.tensor, o_t: tl.tensor, m_t: tl.tensor, o_c: tl.tensor, m_c: tl.tensor,
-    HIDDEN: tl.constexpr, PRECISION: tl.constexpr, BI: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Rows `o_t` of x times rows `o_c` of the weight, which is rounded to x's dtype on the way."""
+def _sum_parts(
+    parts: tl.tensor, tokens: tl.tensor, o_t: tl.tensor, o_c: tl.tensor, C: tl.constexpr, SPLITS: tl.constexpr
+) -> tl.tensor:
     b_sum = tl.zeros([o_t.shape[0], o_c.shape[0]], tl.float32)
-    for i in range(0, HIDDEN, BI):
-        o_i = i + tl.arange(0, BI)
-        b_x, b_w = load_tile(x, o_t, m_t, HIDDEN, o_i, HIDDEN), load_tile(weight, o_c, m_c, HIDDEN, o_i, HIDDEN)
-        b_sum = tl.dot(b_x, tl.trans(b_w.to(b_x.dtype)), b_sum, input_precision=PRECISION)
+    for i_split in tl.static_range(SPLITS):
+        b_sum += load_tile(parts, i_split * tokens + o_t, o_t < tokens, C, o_c, C)
     return b_sum
 
 
 @kernel("tokens")
 def gates_kernel(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, positions: tl.tensor,
+    parts: tl.tensor, bias: tl.tensor, positions: tl.tensor,
     token: tl.tensor, merge: tl.tensor, scales: tl.tensor, tokens: tl.tensor,
     gain: tl.tensor, decay_gain: tl.tensor, decay_offset: tl.tensor, least_decay: tl.tensor,
     strength_limit: tl.tensor, level_limit: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, L: tl.constexpr, SINKS: tl.constexpr, DECAYS: tl.constexpr,
-    HIDDEN: tl.constexpr, PRECISION: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr, BI: tl.constexpr,
+    SPLITS: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
     N: tl.constexpr = 2 + G * (1 + L)
     o_t, o_c = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT), tl.program_id(1) * BC + tl.arange(0, BC)
     m_t, m_c = o_t < tokens, o_c < H * N
-    b_e = _project(x, weight, o_t, m_t, o_c, m_c, HIDDEN, PRECISION, BI)
+    b_e = _sum_parts(parts, tokens, o_t, o_c, H * N, SPLITS)
     o_n = (o_c % N)[None, :]
     b_e = b_e * tl.where(o_n == 0, decay_gain, gain) + tl.load(bias + o_c, m_c, 0)[None, :]
 
@@ -68,29 +98,15 @@ def gates_kernel(
 
 @kernel("tokens")
 def priority_kernel(
-    x: tl.tensor, hidden_weight: tl.tensor, hidden_bias: tl.tensor, weight: tl.tensor, positions: tl.tensor,
-    parts: tl.tensor, tokens: tl.tensor, slope: tl.tensor,
-    H: tl.constexpr, WIDTH: tl.constexpr,
-    HIDDEN: tl.constexpr, PRECISION: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr, BI: tl.constexpr,
+    parts: tl.tensor, bias: tl.tensor, weight: tl.tensor, positions: tl.tensor, out: tl.tensor,
+    tokens: tl.tensor, slope: tl.tensor,
+    H: tl.constexpr, C: tl.constexpr, SPLITS: tl.constexpr, BH: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each tile of hidden units writes its own part of the sum, to parts [tiles, tokens, H]."""
-    i_c = tl.program_id(1)
-    o_t, o_c = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT), i_c * BC + tl.arange(0, BC)
-    m_t, m_c = o_t < tokens, o_c < WIDTH
-    b_hidden = _project(x, hidden_weight, o_t, m_t, o_c, m_c, HIDDEN, PRECISION, BI)
-    b_hidden += tl.load(hidden_bias + o_c, m_c, 0)[None, :]
-    b_hidden *= tl.sigmoid(b_hidden)
-    b_recent = tl.load(positions + o_t, m_t & (i_c == 0), 0) * slope
-    for i_h in range(H):
-        b_part = tl.sum(b_hidden * tl.load(weight + i_h * WIDTH + o_c, m_c, 0)[None, :], 1)
-        tl.store(parts + (i_c * tokens + o_t) * H + i_h, b_part + b_recent, m_t)
-
-
-def tiles(x: Tensor) -> dict[str, int]:
-    """Few tokens leave the card idle, so their weights are spread over more programs."""
-    if len(x) <= 256:
-        return {"BT": 16, "BC": 16, "BI": min(256, padded(x.shape[1])), "num_warps": 4, "num_stages": 3}
-    return {"BT": 64, "BC": 64, "BI": 128 // x.element_size(), "num_warps": 4, "num_stages": 3}
+    """A program for each token."""
+    o_t, o_h, o_c = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.arange(0, BH), tl.arange(0, BC)
+    b_hidden = _sum_parts(parts, tokens, o_t, o_c, C, SPLITS) + tl.load(bias + o_c, o_c < C, 0)[None, :]
+    b_priority = tl.sum(b_hidden * tl.sigmoid(b_hidden) * load_tile(weight, o_h, o_h < H, C, o_c, C), 1)
+    tl.store(out + o_t * H + o_h, b_priority + tl.load(positions + o_t) * slope, o_h < H)
 
 
 @opaque("token", "merge", "scales")
@@ -98,13 +114,13 @@ def _mixer_gates(
     x: Tensor, weight: Tensor, bias: Tensor, positions: Tensor, token: Tensor, merge: Tensor, scales: Tensor,
     constants: list[float], sinks: int, decays: bool,
 ) -> None:  # fmt: skip
-    tile, heads = tiles(x), len(bias)
+    heads, rows = len(bias), 2 if len(x) <= _FEW_TOKENS else 16
     with on_card(x):
-        gates_kernel[cdiv(len(x), tile["BT"]), cdiv(bias.numel(), tile["BC"])](
-            x.contiguous(), weight.contiguous(), bias.contiguous(), positions.contiguous(),
-            token, merge, scales, len(x), *constants,
+        parts = _project(x, weight.flatten(0, 1))
+        gates_kernel[cdiv(len(x), rows), cdiv(bias.numel(), 64)](
+            parts, bias.contiguous(), positions.contiguous(), token, merge, scales, len(x), *constants,
             H=heads, G=merge.shape[1] // heads, L=scales.shape[2], SINKS=sinks, DECAYS=int(decays),
-            HIDDEN=x.shape[1], PRECISION=dot_precision(), **tile,
+            SPLITS=len(parts), BT=rows, BC=64,
         )  # fmt: skip
 
 
@@ -121,21 +137,16 @@ def launch_gates(
     return token, merge, scales
 
 
-@opaque("parts")
+@opaque("out")
 def _mixer_priority(
-    x: Tensor,
-    hidden_weight: Tensor,
-    hidden_bias: Tensor,
-    weight: Tensor,
-    positions: Tensor,
-    parts: Tensor,
-    slope: float,
+    x: Tensor, hidden_weight: Tensor, hidden_bias: Tensor, weight: Tensor, positions: Tensor, out: Tensor, slope: float
 ) -> None:
-    tile = tiles(x)
+    heads, width = weight.shape
     with on_card(x):
-        priority_kernel[cdiv(len(x), tile["BT"]), len(parts)](
-            *(t.contiguous() for t in (x, hidden_weight, hidden_bias, weight, positions)), parts, len(x), slope,
-            H=len(weight), WIDTH=len(hidden_bias), HIDDEN=x.shape[1], PRECISION=dot_precision(), **tile,
+        parts = _project(x, hidden_weight)
+        priority_kernel[(len(x),)](
+            parts, hidden_bias.contiguous(), weight.contiguous(), positions.contiguous(), out, len(x), slope,
+            H=heads, C=width, SPLITS=len(parts), BH=padded(heads), BC=padded(width), num_warps=2,
         )  # fmt: skip
 
 
@@ -143,6 +154,6 @@ def launch_priority(
     x: Tensor, hidden_weight: Tensor, hidden_bias: Tensor, weight: Tensor, positions: Tensor, slope: float
 ) -> Tensor:
     """See `Priority.forward`; x is [T, hidden]."""
-    parts = x.new_empty(cdiv(len(hidden_bias), tiles(x)["BC"]), len(x), len(weight), dtype=torch.float32)
-    _mixer_priority(x, hidden_weight, hidden_bias, weight, positions, parts, float(slope))
-    return parts.sum(0)
+    out = x.new_empty(len(x), len(weight), dtype=torch.float32)
+    _mixer_priority(x, hidden_weight, hidden_bias, weight, positions, out, float(slope))
+    return out

@@ -60,7 +60,7 @@ def test_a_sliding_layer_is_kept_while_that_is_no_larger(window, reach, kept):
 
 
 @pytest.mark.parametrize(
-    ("context", "window", "distance", "levels"), [(2**17, 128, 2048, 7), (1024, 128, 1024, 4), (2048, 1024, 2052, 5)]
+    ("context", "window", "distance", "levels"), [(2**17, 128, 4096, 7), (1024, 128, 1024, 4), (2048, 1024, 2052, 5)]
 )
 def test_defaults_follow_the_teachers_context(context, window, distance, levels):
     spec = make_spec(teacher_config("llama", max_position_embeddings=context), window=window)

@@ -8,9 +8,9 @@ from support.compiling import compile_for
 from support.mixers import small_spec
 
 OWN_KERNELS = {
-    *("rotate_kernel", "sort_ranks_kernel", "walk_held_kernel", "step_kernel"),
+    *("rotate_kernel", "sort_ranks_kernel", "walk_held_kernel", "step_attend_kernel", "step_slide_kernel"),
     *("forward_kernel", "query_gradient_kernel", "key_gradient_kernel"),
-    *("gates_kernel", "priority_kernel", "features_kernel", "merge_kernel"),
+    *("project_kernel", "gates_kernel", "priority_kernel", "features_kernel", "merge_kernel"),
 }
 
 
