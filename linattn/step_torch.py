@@ -44,10 +44,16 @@ class Constants(NamedTuple):
 
 
 @lru_cache(maxsize=8)
-def _turns(steps: tuple[int, ...], gain: float, count: int, device: torch.device) -> Tensor:
-    """[count, 2n]: cos and then sin of each distance's angles, with the gain of both query and key."""
-    phases = torch.tensor(steps, dtype=torch.int32, device=device)
-    return torch.cat(cos_sin(torch.arange(count, device=device), phases, gain**2), -1)
+def _turns(steps: tuple[int, ...], gain: float, size: int, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """A table [count, 2, D] of each distance's cos and sin, and the matrix [D, 2 D] that spreads a query over both.
+
+    Then q R(distance) k = (q @ spread) . (table[distance] * k), which needs one pass over the keys.
+    """
+    n, phases = len(steps), torch.tensor(steps, dtype=torch.int32, device=device)
+    table, same = torch.zeros(count, 2, size, device=device), torch.eye(size, device=device)
+    table[:, 0] = 1
+    table[..., : 2 * n] = torch.stack(cos_sin(torch.arange(count, device=device), phases, gain**2), 1).repeat(1, 1, 2)
+    return table.flatten(1), torch.cat([same, -same[:, n : 2 * n], same[:, :n], same[:, 2 * n :]], 1)
 
 
 @lru_cache(maxsize=64)
@@ -74,14 +80,12 @@ def _slide(slot: Stored, new: list[Tensor], t: int) -> list[Tensor]:
 
 def _scores(q: Tensor, keys: Tensor, distance: Tensor, window: int, c: Constants) -> Tensor:
     """[H, G, C]: q [H, G, D] times keys [H, C, D] that are turned back by `distance` [H, C]."""
-    if not (n := len(c.steps)):
+    if not c.steps.numel():
         return torch.bmm(q, keys.mT)
-    table = _turns(tuple(c.steps.tolist()), c.gain, c.max_age + window, q.device)
-    cos, sin = torch.embedding(table, distance).to(q.dtype).chunk(2, -1)
-    a, b, rest = keys.split([n, n, keys.shape[-1] - 2 * n], -1)
-    qa, qb, q_rest = q.split([n, n, keys.shape[-1] - 2 * n], -1)
-    scores = torch.bmm(qa, (a * cos).addcmul_(b, sin).mT).baddbmm_(qb, cos.mul_(b).addcmul_(a, sin, value=-1).mT)
-    return scores.baddbmm_(q_rest, rest.mT) if rest.shape[-1] else scores
+    table, spread = _turns(tuple(c.steps.tolist()), c.gain, q.shape[-1], c.max_age + window, q.device)
+    turned = torch.embedding(table, distance).to(q.dtype)
+    turned.view(*distance.shape, 2, -1).mul_(keys.unsqueeze(2))
+    return torch.bmm(q @ spread.to(q.dtype), turned.mT)
 
 
 def _attend(q: Tensor, slot: Stored, t: int, c: Constants) -> list[Tensor]:
