@@ -8,7 +8,7 @@ from .loglinear_decode import step
 from .loglinear_layout import Sequences
 from .loglinear_state import Continuation, LogLinearState
 from .loglinear_torch import TORCH_SUMS
-from .loglinear_triton import TRITON_SUMS
+from .loglinear_triton import TRITON_SUMS, infer
 from .ops_arguments import (
     check_indices,
     check_qkv,
@@ -113,7 +113,8 @@ def loglinear_step(
     check_state("mass", mass, shape[:-1], "slots, heads, levels, K", q)
     check_indices("slots", slots, q.shape[0], q)
     check_indices("positions", positions, q.shape[0], q)
-    triton = use_triton(backend, q.device, q.dtype)
+    # The kernel holds all of K at once, which beyond 256 not every card has room for.
+    triton = use_triton(backend, q.device, q.dtype) and (backend == "triton" or q.shape[-1] <= 256)
     with torch.no_grad():
         return step(q, k, v, g, level_scales, state, mass, slots, positions, scale, block, triton)
 
@@ -142,6 +143,8 @@ def _attend(
     # Without a token there is nothing to launch.
     sums = TRITON_SUMS if use_triton(backend, q.device, q.dtype) and rows * length > 0 else TORCH_SUMS
 
+    if sums is TRITON_SUMS and (state is not None or with_state) and not _traced(q, k, v, g, scales, state=state):
+        return infer(q, k, v, g, scales, sequences, scale, block, with_mass, state, with_state)
     o, mass = sums.attend(q, k, v, g, scales, sequences, scale, block, with_mass)
     if state is None and not with_state:
         return o, mass, None
@@ -151,6 +154,13 @@ def _attend(
         o = (o + recalled[0].view(o.shape)).to(o.dtype)
         mass = None if mass is None else mass + recalled[1].view(mass.shape)
     return o, mass, continuation.final_state(k.flatten(0, 1), v.flatten(0, 1), with_mass) if with_state else None
+
+
+def _traced(*inputs: Tensor, state: LogLinearState | None) -> bool:
+    """Whether autograd or torch.compile has to follow the call."""
+    tensors = (*inputs, state.levels, state.mass) if state else inputs
+    wanted = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    return wanted or torch.compiler.is_compiling()
 
 
 def _empty_batch(

@@ -8,15 +8,20 @@ import torch
 from torch import Tensor
 
 from .backend import on_card, operator
+from .loglinear_device import level_of, lowest_bit, occupied_levels
+from .loglinear_plan import precision_for
 from .ops_arguments import repeat_heads
 from .ops_card import padded
 from .ops_chunks import cdiv
-from .ops_device import device_function, kernel
+from .ops_device import device_function, kernel, load_tile, store_tile
 
 try:
     import triton.language as tl
 except ImportError:
     tl = None
+
+_TILE = 4096, 4, 3
+"""The elements of a level that a program takes, its warps and its stages."""
 
 
 def step(
@@ -88,15 +93,16 @@ def _launch(
     o: Tensor, mass: Tensor | None, slots: Tensor, positions: Tensor, scale: float, block: int,
 ) -> None:  # fmt: skip
     slot_count, heads, levels, key_size, value_size = state.shape
-    level_tile, key_tile = max(2, 1 << (levels - 1).bit_length()), padded(key_size)
-    value_tile = min(padded(value_size), max(4, 16384 // (level_tile * key_tile)))
+    key_tile, (elements, warps, stages) = padded(key_size), _TILE
+    value_tile = min(padded(value_size), max(16, elements // key_tile))
     read = [x.contiguous() for x in (q, k, v, g, scales, slots, positions)]
     strides = state.stride(0), 0 if mass_state is None else mass_state.stride(0)
     sizes = q.shape[1], k.shape[1], v.shape[1], heads, o.shape[1], key_size, value_size, levels, block
+    tiles = padded(o.shape[1] // heads), padded(levels), key_tile, value_tile
     with on_card(q):
         _step_kernel[(len(q) * heads * cdiv(value_size, value_tile),)](
-            *read, state, mass_state, o, mass, scale, slot_count, *strides, *sizes, level_tile, key_tile, value_tile,
-            num_warps=8,
+            *read, state, mass_state, o, mass, scale, slot_count, *strides, *sizes, *tiles, precision_for(q),
+            num_warps=warps, num_stages=stages,
         )  # fmt: skip
 
 
@@ -104,13 +110,15 @@ _step_operator = operator(mutates=("state", "mass_state", "o", "mass"))(_logline
 
 
 @device_function
-def _advanced(
-    b_old: tl.tensor, b_token: tl.tensor, o_level: tl.tensor, floor: tl.tensor, decay: tl.tensor
-) -> tl.tensor:
-    """The levels (axis 0) after a token: those below `floor` join it, all decay, and the token enters level 0."""
-    b_merged = tl.sum(tl.where(o_level <= floor, b_old, 0.0), 0, keep_dims=True)
-    b_new = tl.where(o_level > floor, b_old, tl.where(o_level == floor, b_merged, 0.0)) * decay
-    return b_new + tl.where(o_level == 0, b_token, 0.0)
+def _raise_levels(
+    p_state: tl.tensor, m_state: tl.tensor, floor: tl.tensor, kept: tl.tensor, STRIDE: tl.constexpr
+) -> None:
+    """Moves the levels below `floor` into it. Unless they are `kept`, it clears them and that level instead."""
+    b_merged = tl.zeros(p_state.shape, tl.float32)
+    for level in tl.range(floor + 1, num_stages=1):
+        b_merged += tl.load(p_state + level * STRIDE, mask=m_state & kept, other=0.0)
+        tl.store(p_state + level * STRIDE, tl.where(level == floor, b_merged, 0.0), mask=m_state)
+    tl.debug_barrier()
 
 
 @kernel("slot_count")
@@ -120,49 +128,51 @@ def _step_kernel(
     scale: tl.tensor, slot_count: tl.tensor, state_stride: tl.tensor, mass_stride: tl.tensor,
     HQ: tl.constexpr, HK: tl.constexpr, HV: tl.constexpr, H: tl.constexpr, HO: tl.constexpr,
     K: tl.constexpr, V: tl.constexpr, L: tl.constexpr, BLOCK: tl.constexpr,
-    BL: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
+    BG: tl.constexpr, BL: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program updates BV columns of every level of one row and head. The first of them also updates the mass."""
+    """A program updates BV columns of the occupied levels of one row and head. The first one also updates the mass."""
     TILES: tl.constexpr = (V + BV - 1) // BV
     i_tile, i_head = tl.program_id(0) % TILES, tl.program_id(0) // TILES % H
     i_row = (tl.program_id(0) // (TILES * H)).to(tl.int64)
     o_l, o_k, o_v = tl.arange(0, BL), tl.arange(0, BK), i_tile * BV + tl.arange(0, BV)
-    m_l, m_k, m_v = o_l < L, o_k < K, o_v < V
+    o_out, m_out, m_k = i_head * (HO // H) + tl.arange(0, BG), tl.arange(0, BG) < HO // H, o_k < K
     i_slot, position = tl.load(slots + i_row).to(tl.int64), tl.load(positions + i_row).to(tl.int64)
     live = (i_slot >= 0) & (i_slot < slot_count)
 
-    # Level l > 0 holds tokens if bit l - 1 of the last block's number is set; the last level, if any higher one is.
-    # The others are zero, and are neither read nor, unless they change, written.
-    last, o_shift = tl.maximum(position - 1, 0) // BLOCK, tl.minimum(o_l, 63)
-    b_bits = (last * 2 + 1) >> o_shift
-    m_read = (tl.where(o_l == L - 1, b_bits, b_bits & 1) != 0) & m_l & live & (position > 0)
-    floor = tl.sum((((last ^ (position // BLOCK)) >> o_shift != 0) & (o_l < L - 1)).to(tl.int32))
-    m_write = (m_read | (o_l <= floor) | (position == 0)) & m_l & live
-
+    b_q = load_tile(q + i_row * (HQ * K), o_out // (HO // HQ), m_out, K, o_k, K).to(tl.float32)
     b_k = tl.load(k + (i_row * HK + i_head // (H // HK)) * K + o_k, mask=m_k, other=0.0).to(tl.float32)
-    b_v = tl.load(v + (i_row * HV + i_head // (H // HV)) * V + o_v, mask=m_v, other=0.0).to(tl.float32)
+    b_v = tl.load(v + (i_row * HV + i_head // (H // HV)) * V + o_v, mask=o_v < V, other=0.0).to(tl.float32)
     decay = tl.exp(tl.load(g + i_row * H + i_head).to(tl.float32))
-    o_rows = (i_head * L + o_l[:, None]) * K + o_k[None, :]
-    p_state = state + i_slot * state_stride + (o_rows[:, :, None] * V + o_v[None, None, :])
-    m_state = m_k[None, :, None] & m_v[None, None, :]
-    b_state = tl.load(p_state, mask=m_read[:, None, None] & m_state, other=0.0)
-    b_state = _advanced(b_state, b_k[None, :, None] * b_v[None, None, :], o_l[:, None, None], floor, decay)
-    if mass is not None:
-        p_mass, m_mass = mass_state + i_slot * mass_stride + o_rows, m_k[None, :] & (i_tile == 0)
-        b_mass = tl.load(p_mass, mask=m_read[:, None] & m_mass, other=0.0)
-        b_mass = _advanced(b_mass, b_k[None, :], o_l[:, None], floor, decay)
-    # Several threads may read one element, and all of them must have it before it is overwritten.
-    tl.debug_barrier()
-    tl.store(p_state, b_state, mask=m_write[:, None, None] & m_state)
-    if mass is not None:
-        tl.store(p_mass, b_mass, mask=m_write[:, None] & m_mass)
+    scales += i_row * (HO * L)
+    floor = level_of((position // BLOCK) ^ (tl.maximum(position - 1, 0) // BLOCK), L)
 
-    for i_member in range(HO // H):
-        i_out = i_head * (HO // H) + i_member
-        b_q = tl.load(q + (i_row * HQ + i_out // (HO // HQ)) * K + o_k, mask=m_k, other=0.0).to(tl.float32) * scale
-        b_scales = tl.load(scales + (i_row * HO + i_out) * L + o_l, mask=m_l, other=0.0).to(tl.float32)
-        b_o = tl.sum(tl.sum(b_state * b_scales[:, None, None], 0) * b_q[:, None], 0)
-        tl.store(o + (i_row * HO + i_out) * V + o_v, tl.where(live, b_o, 0.0).to(o.dtype.element_ty), mask=m_v)
-        if mass is not None:
-            total = tl.sum(b_mass * b_scales[:, None] * b_q[None, :])
-            tl.store(mass + i_row * HO + i_out, tl.where(live, total, 0.0), mask=i_tile == 0)
+    if mass is not None:  # noqa: SIM102  (decided when compiling, and the next one when running)
+        if i_tile == 0:
+            mass_state += i_slot * mass_stride + i_head * (L * K)
+            m_l, o_level = (o_l < L) & live, o_l[:, None]
+            b_mass = load_tile(mass_state, o_l, m_l & (position != 0), K, o_k, K)
+            b_merged = tl.sum(tl.where(o_level <= floor, b_mass, 0.0), 0, keep_dims=True)
+            b_mass = tl.where(o_level > floor, b_mass, tl.where(o_level == floor, b_merged, 0.0)) * decay
+            b_mass += tl.where(o_level == 0, b_k[None, :], 0.0)
+            tl.debug_barrier()
+            store_tile(mass_state, o_l, m_l, K, o_k, K, b_mass)
+            b_read = tl.dot(b_q, tl.trans(b_mass), input_precision=PRECISION)
+            b_total = tl.sum(b_read * load_tile(scales, o_out, m_out, L, o_l, L).to(tl.float32), 1) * scale
+            tl.store(mass + i_row * HO + o_out, tl.where(live, b_total, 0.0), mask=m_out)
+
+    p_state = state + i_slot * state_stride + i_head * (L * K * V) + (o_k[:, None] * V + o_v[None, :])
+    m_state = m_k[:, None] & (o_v < V)[None, :]
+    if live & ((floor > 0) | (position == 0)):
+        _raise_levels(p_state, m_state, tl.where(position == 0, L - 1, floor), position != 0, K * V)
+    levels, count = occupied_levels(tl.maximum(position, 0) // BLOCK, L)
+    b_o = tl.zeros([BG, BV], tl.float32)
+    # A barrier would stop this loop being pipelined, and none is needed: each element has a single reader.
+    for _ in range(tl.where(live, count, 0)):
+        level = lowest_bit(levels)
+        b_scale = tl.load(scales + o_out * L + level, mask=m_out, other=0.0).to(tl.float32)
+        b_state = tl.load(p_state + level * (K * V), mask=m_state, other=0.0) * decay
+        b_state += tl.where(level == 0, b_k[:, None] * b_v[None, :], 0.0)
+        tl.store(p_state + level * (K * V), b_state, mask=m_state)
+        b_o += b_scale[:, None] * tl.dot(b_q, b_state, input_precision=PRECISION)
+        levels &= levels - 1
+    store_tile(o + i_row * (HO * V), o_out, m_out, V, o_v, V, b_o * scale)

@@ -20,6 +20,7 @@ except ImportError:
 class Place(NamedTuple):
     """The sequence that a program works on."""
 
+    sequence: tl.tensor
     origin: tl.tensor
     """Position p is token origin + p of the batch."""
     start: tl.tensor
@@ -50,6 +51,18 @@ def _first_piece(
 
 
 @device_function
+def place_of(
+    cu_seqlens: tl.tensor, starts: tl.tensor, sequence: tl.tensor, length: tl.tensor, S: tl.constexpr
+) -> Place:
+    token, count = bounds(cu_seqlens, sequence, length)
+    start = token * 0 if starts is None else tl.maximum(tl.load(starts + sequence), 0)
+    first = ((start << S.HALVINGS) // S.SPAN).to(tl.int32)
+    last = (((start + count - 1) << S.HALVINGS) // S.SPAN).to(tl.int32)
+    row = _first_piece(cu_seqlens, sequence, length, 1 if starts is None else 2, S.SPAN, S).to(tl.int64) - first
+    return Place(sequence, token - start, start, start + count, first, tl.where(count > 0, last, -1), row)
+
+
+@device_function
 def locate(
     cu_seqlens: tl.tensor, starts: tl.tensor, sequences: tl.tensor, length: tl.tensor, piece: tl.tensor,
     GROUP: tl.constexpr, S: tl.constexpr,
@@ -66,14 +79,17 @@ def locate(
             reached = _first_piece(cu_seqlens, middle, length, SPARE, S.SPAN * GROUP, S) <= piece
             sequence = tl.where(reached, middle, sequence)
             beyond = tl.where(reached, beyond, middle)
-    token, count = bounds(cu_seqlens, sequence, length)
-    start = token * 0 if starts is None else tl.maximum(tl.load(starts + sequence), 0)
-    first = ((start << S.HALVINGS) // S.SPAN).to(tl.int32)
-    last = (((start + count - 1) << S.HALVINGS) // S.SPAN).to(tl.int32)
-    rank = piece - _first_piece(cu_seqlens, sequence, length, SPARE, S.SPAN * GROUP, S)
-    row = _first_piece(cu_seqlens, sequence, length, SPARE, S.SPAN, S).to(tl.int64) - first
-    place = Place(token - start, start, start + count, first, tl.where((count > 0) & (rank >= 0), last, -1), row)
-    return place, (first // GROUP + tl.maximum(rank, 0)) * GROUP
+    place = place_of(cu_seqlens, starts, sequence, length, S)
+    rank = tl.maximum(piece - _first_piece(cu_seqlens, sequence, length, SPARE, S.SPAN * GROUP, S), 0)
+    return place, (place.first // GROUP + rank) * GROUP
+
+
+@device_function
+def tile_offsets(program: tl.tensor, BK: tl.constexpr, BV: tl.constexpr, S: tl.constexpr) -> Any:
+    """The rest of a program's number, and its rows and columns of a node."""
+    NK: tl.constexpr = (S.K + BK - 1) // BK
+    NV: tl.constexpr = (S.V + BV - 1) // BV
+    return program // (NK * NV), program // NV % NK * BK + tl.arange(0, BK), program % NV * BV + tl.arange(0, BV)
 
 
 @device_function
@@ -112,6 +128,24 @@ def lowest_bit(x: tl.tensor) -> tl.tensor:
 def node_level(node: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """The level at which a node is read."""
     return tl.minimum(tl.maximum(lowest_bit(node) + (1 + S.SHIFT), 0), S.L - 1)
+
+
+@device_function
+def level_of(apart: tl.tensor, L: tl.constexpr) -> tl.tensor:
+    """The level at which two blocks meet, from the xor of their numbers (int64)."""
+    level = (apart * 0).to(tl.int32)
+    for bit in tl.static_range(min(L - 1, 62)):
+        level += (apart >> bit != 0).to(tl.int32)
+    return level
+
+
+@device_function
+def occupied_levels(block: tl.tensor, L: tl.constexpr) -> Any:
+    """A bit for each level at which a token of this block (int64) sees tokens, and how many there are."""
+    LAST: tl.constexpr = min(L - 1, 62)
+    bits = block * 2 + 1
+    bits = bits - (bits >> LAST << LAST) + ((bits >> LAST != 0).to(tl.int64) << LAST)
+    return bits, count_bits((bits & 0x7FFFFFFF).to(tl.int32)) + count_bits((bits >> 31).to(tl.int32))
 
 
 @device_function

@@ -8,23 +8,13 @@ the chunks that went into it.
 
 from __future__ import annotations
 
-from typing import Any
-
-from .loglinear_device import Place, chunk_tokens, head_at, locate, lowest_bit, node_level
+from .loglinear_device import Place, chunk_tokens, head_at, locate, lowest_bit, node_level, tile_offsets
 from .ops_device import device_function, kernel, load_tile, store_tile
 
 try:
     import triton.language as tl
 except ImportError:
     tl = None
-
-
-@device_function
-def _tile_offsets(program: tl.tensor, BK: tl.constexpr, BV: tl.constexpr, S: tl.constexpr) -> Any:
-    """The rest of a program's number, and its rows and columns of a node."""
-    NK: tl.constexpr = (S.K + BK - 1) // BK
-    NV: tl.constexpr = (S.V + BV - 1) // BV
-    return program // (NK * NV), program // NV % NK * BK + tl.arange(0, BK), program % NV * BV + tl.arange(0, BV)
 
 
 @device_function
@@ -46,7 +36,7 @@ def nodes_kernel(
     BK: tl.constexpr, BV: tl.constexpr, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program writes one tile of a group's 7 nodes and of its sum. `gone` gets the running sum of g in each chunk."""
-    program, o_k, o_v = _tile_offsets(tl.program_id(0), BK, BV, S)
+    program, o_k, o_v = tile_offsets(tl.program_id(0), BK, BV, S)
     i_head, i_group = program % S.H, program // S.H
     place, begin = locate(cu_seqlens, starts, sequences, length, i_group, 8, S)
     if begin > place.last:
@@ -116,7 +106,7 @@ def node_gradients_kernel(
     those at the last level, or the one boundary that a continued sequence can cross beyond what its length suggests.
     """
     MEMBERS: tl.constexpr = S.HO // S.H
-    program, o_k, o_v = _tile_offsets(tl.program_id(0), BK, BV, S)
+    program, o_k, o_v = tile_offsets(tl.program_id(0), BK, BV, S)
     i_partial, program = program % (7 + partials) - 7, program // (7 + partials)
     i_head, i_group = program % S.H, program // S.H
     place, begin = locate(cu_seqlens, starts, sequences, length, i_group, 8, S)

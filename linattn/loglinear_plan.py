@@ -45,7 +45,7 @@ def choose_tiles(dtype: torch.dtype, key_size: int, value_size: int, card: Card)
     if dtype == torch.float16 or size > 128 or (size > 64 and card.shared_memory < 160 * 1024):
         return Tiles(64, Tile(64, 64, 4, 2), Tile(64, 64, 4, 1), Tile(64, 64, 4, 2), Tile(64, 64, 4, 1))
     if size <= 64:
-        return Tiles(64, Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 64, 4, 3), Tile(64, 64, 4, 2, 168))
+        return Tiles(64, Tile(64, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 64, 4, 3, 168))
     return Tiles(64, Tile(64, 128, 4, 3), Tile(128, 128, 4, 2), Tile(128, 128, 4, 2), Tile(128, 128, 4, 2))
 
 
@@ -154,6 +154,9 @@ class Plan(Rows):
         tile = tiles.nodes
         (bk, nk), (bv, nv) = fitted(sizes.K, tile.outer), fitted(sizes.V, tile.inner)
         self.nodes = self._launch(groups * sizes.H * nk * nv, tile, rows, bk, bv)
+
+        (bk, nk), (bv, nv) = fitted(sizes.K, min(tile.outer, 64)), fitted(sizes.V, min(tile.inner, 64))
+        self.final_state = self._launch(self.number * sizes.H * sizes.L * nk * nv, None, bk, bv)
 
         programs = groups * sizes.H * cdiv(sizes.K * (sizes.V + sizes.MASS), _MERGE_WIDTH) if partials else 0
         self.merge = self._launch(programs, None, rows, partials, False, _MERGE_WIDTH)

@@ -8,19 +8,24 @@ from torch.autograd.function import once_differentiable
 
 from .backend import on_card, operator
 from .loglinear_carry import read, running_sum, write
+from .loglinear_final import final_state_kernel
 from .loglinear_gradients import decay_gradients_kernel, gradients_kernel
 from .loglinear_layout import Sequences
 from .loglinear_nodes import merge_kernel, node_gradients_kernel, nodes_kernel
 from .loglinear_outputs import outputs_kernel
-from .loglinear_plan import Problem, Rows, Sizes, plan_for
-from .loglinear_state import Sums
+from .loglinear_plan import Plan, Problem, Rows, Sizes, plan_for
+from .loglinear_state import LogLinearState, Sums
 from .ops_arguments import sum_heads
 
 
-def _new_nodes(q: Tensor, rows: int, sizes: Sizes) -> tuple[Tensor, Tensor]:
+def _node_dtype(q: Tensor) -> torch.dtype:
     # A node sums many tokens, and can outgrow float16.
-    dtype = torch.bfloat16 if q.dtype == torch.bfloat16 else torch.float32
-    return q.new_empty((rows, sizes.H, sizes.NODE), dtype=dtype), q.new_empty((rows, sizes.H), dtype=torch.float32)
+    return torch.bfloat16 if q.dtype == torch.bfloat16 else torch.float32
+
+
+def _new_nodes(q: Tensor, rows: int, sizes: Sizes) -> tuple[Tensor, Tensor]:
+    nodes = q.new_empty((rows, sizes.H, sizes.NODE), dtype=_node_dtype(q))
+    return nodes, q.new_empty((rows, sizes.H), dtype=torch.float32)
 
 
 def _forward_buffers(q: Tensor, plan: Rows) -> list[Tensor]:
@@ -36,20 +41,56 @@ def _forward_buffers(q: Tensor, plan: Rows) -> list[Tensor]:
     ]
 
 
+def _as_nodes(state: LogLinearState, q: Tensor, sizes: Sizes) -> Tensor:
+    nodes, matrix = q.new_empty((*state.levels.shape[:3], sizes.NODE), dtype=_node_dtype(q)), sizes.K * sizes.V
+    nodes[..., :matrix] = state.levels.flatten(3)
+    if state.mass is not None:
+        nodes[..., matrix : matrix + sizes.K] = state.mass
+    return nodes
+
+
+def _launch_forward(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, initial: Tensor | None,
+    where: tuple[Tensor | None, Tensor | None], scale: float, plan: Plan,
+) -> list[Tensor]:  # fmt: skip
+    q, k, v, g, scales = q.contiguous(), k.contiguous(), v.contiguous(), g.contiguous(), scales.contiguous()
+    buffers = _forward_buffers(q, plan)
+    (o, gone, nodes, totals), mass = buffers[:4], buffers[4] if plan.sizes.MASS else None
+    with on_card(q):
+        plan.nodes(nodes_kernel, k, v, g, gone, nodes, totals, *where)
+        plan.merge(merge_kernel, nodes, totals, *where)
+        plan.outputs(outputs_kernel, q, k, v, scales, gone, nodes, totals, initial, o, mass, scale, *where)
+    return buffers
+
+
 def _loglinear_forward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, cu_seqlens: Tensor | None, starts: Tensor | None,
     scale: float, block: int, with_mass: bool,
 ) -> list[Tensor]:  # fmt: skip
-    q, k, v, g, scales = q.contiguous(), k.contiguous(), v.contiguous(), g.contiguous(), scales.contiguous()
     where = None if cu_seqlens is None else cu_seqlens.contiguous(), starts
     plan = plan_for(Problem.of(q, k, v, scales, *where, block, with_mass))
-    buffers = _forward_buffers(q, plan)
-    (o, gone, nodes, totals), mass = buffers[:4], buffers[4] if with_mass else None
-    with on_card(q):
-        plan.nodes(nodes_kernel, k, v, g, gone, nodes, totals, *where)
-        plan.merge(merge_kernel, nodes, totals, *where)
-        plan.outputs(outputs_kernel, q, k, v, scales, gone, nodes, totals, o, mass, scale, *where)
-    return buffers
+    return _launch_forward(q, k, v, g, scales, None, where, scale, plan)
+
+
+def infer(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, sequences: Sequences, scale: float, block: int,
+    with_mass: bool, state: LogLinearState | None, with_state: bool,
+) -> tuple[Tensor, Tensor | None, LogLinearState | None]:  # fmt: skip
+    """A whole call with states but without gradients. It adds at most three launches, where `Continuation` adds 70."""
+    where = None if sequences.cu_seqlens is None else sequences.cu_seqlens.contiguous(), sequences.starts
+    plan = plan_for(Problem.of(q, k, v, scales, *where, block, with_mass))
+    k, v, sizes = k.contiguous(), v.contiguous(), plan.sizes
+    initial = None if state is None else _as_nodes(state, q, sizes)
+    o, gone, nodes, totals, *mass = _launch_forward(q, k, v, g, scales, initial, where, scale, plan)
+    final = None
+    if with_state:
+        old = [None if x is None else x.contiguous() for x in ((state.levels, state.mass) if state else (None, None))]
+        shape = sequences.number, sizes.H, sizes.L, sizes.K
+        new = totals.new_empty((*shape, sizes.V)), totals.new_empty(shape) if with_mass else None
+        final = LogLinearState(new[0], torch.empty(shape[0], dtype=torch.int64, device=q.device), new[1])
+        with on_card(q):
+            plan.final_state(final_state_kernel, k, v, gone, nodes, totals, *old, *new, final.position, *where)
+    return o, mass[0] if with_mass else None, final
 
 
 def _fake_forward(

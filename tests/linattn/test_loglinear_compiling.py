@@ -22,11 +22,12 @@ def carry_and_decode(size, dtype):
     case = Case(heads=(4, 2, 2), sizes=(size, size), levels=5, dtype=getattr(torch, dtype))
     inputs, state = [x.cpu().requires_grad_() for x in case.inputs(1, 9)], None
     options = {"block": 128, "backend": "triton"}
+    packed = {"output_final_state": True, "cu_seqlens": torch.tensor([0, 4, 9])}
     for _ in range(2):
-        o, _, state = loglinear_attention_with_mass(
-            *inputs, initial_state=state, output_final_state=True, cu_seqlens=torch.tensor([0, 4, 9]), **options
-        )
+        o, _, state = loglinear_attention_with_mass(*inputs, initial_state=state, **packed, **options)
     torch.autograd.grad(o.sum() + state.levels.sum(), inputs)
+    with torch.no_grad():
+        loglinear_attention_with_mass(*inputs, initial_state=state, **packed, **options)
     rows, index = (x[0, :2] for x in inputs), torch.arange(2)
     loglinear_step(*rows, state.levels.detach(), mass=state.mass.detach(), slots=index, positions=index, **options)
 
@@ -48,4 +49,4 @@ def test_every_tiling_fits_every_card(size, dtype):
 @pytest.mark.parametrize(("size", "dtype"), [(64, "bfloat16"), (128, "float32")])
 def test_the_kernels_for_states_fit_every_card(size, dtype):
     names = {kernel.name for kernel in compile_for(CARDS, carry_and_decode, size, dtype)}
-    assert names >= {"_running_sum_kernel", "_read_kernel", "_write_kernel", "_step_kernel"}
+    assert names >= {"_running_sum_kernel", "_read_kernel", "_write_kernel", "final_state_kernel", "_step_kernel"}

@@ -27,6 +27,7 @@ def slots_of_nan(case, count):
         (Case(heads=(3, 1, 1), levels=5, block=128, dtype=HALF), 1022),
         (Case(levels=1), 2),
         pytest.param(Case(heads=(9, 3, 3), sizes=(64, 64), levels=5, block=128), 254, marks=pytest.mark.gpu),
+        pytest.param(Case(heads=(8, 2, 2), sizes=(128, 128), levels=7, dtype=HALF), 94, marks=pytest.mark.gpu),
         pytest.param(Case(sizes=(256, 256), levels=17, dtype=HALF), 509, marks=pytest.mark.gpu),
     ],
 )

@@ -117,6 +117,11 @@ def check(case, backend, inputs=None, prepare=lambda x: x):
     wide = [x.detach().double().requires_grad_() for x in inputs]
     found = with_gradients(actual(case, narrow, backend, prepare), dict(zip(NAMES, narrow, strict=True)))
     wanted = with_gradients(expected(case, wide), dict(zip(NAMES, wide, strict=True)))
+    if backend == "triton" and (case.before or case.final):
+        # Without gradients, states take kernels of their own.
+        with torch.no_grad():
+            for name, value in actual(case, narrow, backend, prepare).items():
+                found[f"inferred {name}"], wanted[f"inferred {name}"] = value, wanted[name]
     failures = []
     for name, value in wanted.items():
         try:
