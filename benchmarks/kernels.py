@@ -17,6 +17,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -24,12 +25,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from threading import BrokenBarrierError
 from typing import Any
 
 import torch
 import triton
-from filelock import FileLock
 from kernels_cases import IMPLEMENTATIONS, MAIN, MIXER, OPERATIONS, OURS, SCALING, TINY, Case, Implementation, Shape
 from kernels_compile import compile_recorded, quick_tuning, recording
 from kernels_report import Results, draw, markdown
@@ -49,11 +48,13 @@ def _recorded(out: Path, phase: str, implementation: Implementation, shape: Shap
     card = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
     record = {"phase": phase, **vars(implementation), "shape": shape}
     record["machine"] = f"{card}, torch {torch.__version__}, Triton {triton.__version__}, bfloat16"
+    start = time.monotonic()
     try:
         yield record
     except Exception as error:
         traceback.print_exc()
         record["failure"] = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+    record["elapsed"] = round(time.monotonic() - start, 1)
     with (out / "kernels.jsonl").open("a") as file:
         file.write(json.dumps(record) + "\n")
 
@@ -145,34 +146,39 @@ def _figures(case: Case, bandwidth: float) -> dict[str, Any]:
     }
 
 
-def _measure(out: Path, implementation: Implementation, shapes: list[Shape], ready: Any) -> None:
-    """Imports and compiles alongside the other processes, then has the card to itself."""
+def _measure(out: Path, implementation: Implementation, shapes: list[Shape], turn: Any) -> None:
+    """Imports, and lets torch compile, alongside the other processes. Then waits for its turn on the card."""
     if implementation.name == "flex_attention":
         _call_once(implementation, shapes)
     else:
-        try:
+        with suppress(ImportError):  # It is recorded with each shape.
             implementation.function(shapes[0])
-        except ImportError:
-            traceback.print_exc()
     torch.ones(1, device=DEVICE).item()
     torch.cuda.empty_cache()
-    with suppress(BrokenBarrierError):  # Another process crashed, or is slow.
-        ready.wait()
-    with FileLock(out / "card.lock"):
-        start, bandwidth = time.monotonic(), bytes_per_ms()
-        # fla would keep the first shape's tuning for all. It is given a new one whenever the parallelism changes.
-        for _, group in itertools.groupby(shapes, lambda shape: shape._replace(length=0)):
-            with quick_tuning():
-                for shape in group:
-                    with _recorded(out, "time", implementation, shape) as record:
-                        record |= _figures(Case(implementation, shape), bandwidth)
-        torch.cuda.empty_cache()
-        print(f"{implementation.operation}, {implementation.name}: {time.monotonic() - start:.0f} s", flush=True)
+    turn.wait()
+    bandwidth = bytes_per_ms()
+    # fla would keep the first shape's tuning for all. It is given a new one whenever the parallelism changes.
+    for _, group in itertools.groupby(shapes, lambda shape: shape._replace(length=0)):
+        with quick_tuning():
+            for shape in group:
+                with _recorded(out, "time", implementation, shape) as record:
+                    record |= _figures(Case(implementation, shape), bandwidth)
+    # Every record is written, and the next process is waiting: shutting torch down takes seconds.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def measure(work: Work, out: Path, seconds: float) -> bool:
-    ready = multiprocessing.get_context("spawn").Barrier(len(work), timeout=min(seconds / 2, 120))
-    return _finish([_start(_measure, out, *job, ready) for job in work.items()], seconds)
+    """One implementation at a time, ours first. None but the last may take more than half of the time left."""
+    deadline, passed = time.monotonic() + seconds, True
+    turns = [multiprocessing.get_context("spawn").Event() for _ in work]
+    processes = [_start(_measure, out, *job, turn) for job, turn in zip(work.items(), turns, strict=True)]
+    for implementation, turn, process in zip(work, turns, processes, strict=True):
+        start = time.monotonic()
+        turn.set()
+        passed &= _finish([process], (deadline - start) / (1 if process is processes[-1] else 2))
+        print(f"{implementation.operation}, {implementation.name}: {time.monotonic() - start:.0f} s", flush=True)
+    return passed
 
 
 def report(out: Path) -> bool:

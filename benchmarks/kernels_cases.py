@@ -123,9 +123,9 @@ def _flex(shape: Shape) -> Function:
 
 
 _FLA = {
-    "chunk_log_linear_attn": ("loglinear", "log_linear_attn"),
     "chunk_simple_gla": ("scalar", "simple_gla"),
     "fused_chunk_simple_gla": ("scalar", "simple_gla"),
+    "chunk_log_linear_attn": ("loglinear", "log_linear_attn"),
     "chunk_gla": ("key", "gla"),
 }
 
@@ -208,4 +208,6 @@ class Case:
 
 def _with_gradients(function: Function, inputs: list[Tensor], upstream: list[Tensor]) -> list[Tensor]:
     outputs = function(*inputs)
-    return [*(x.detach() for x in outputs), *torch.autograd.grad(outputs, inputs, upstream)]
+    # A training step hands over to autograd's thread once, so that cost is no part of one operation.
+    with torch.autograd.set_multithreading_enabled(False):
+        return [*(x.detach() for x in outputs), *torch.autograd.grad(outputs, inputs, upstream)]
