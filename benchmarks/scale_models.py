@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from linconvert.convert.checkpoint import Checkpoint
-from linconvert.convert.shards import Layout, write_weights
+from linconvert.convert.folder import INDEX, write_json
+from linconvert.convert.shards import Layout, write_shard
 
 _LLAMA_3 = {
     "vocab_size": 128256,
@@ -29,6 +31,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "tiny": {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
     | {"num_key_value_heads": 1, "vocab_size": 512, "max_position_embeddings": 1024},
 }
+_SHARDS = 8
 _PERIOD = 4_194_301  # A prime, so that no two rows of a matrix are alike.
 
 
@@ -64,7 +67,16 @@ class RandomTeacher(Checkpoint):
 
     def save(self) -> None:
         """Make the folder a real checkpoint."""
-        write_weights(self.source.folder, self.layouts, self.read, 5 * 10**9)
+        files = {name: f"model-{i % _SHARDS + 1:05}-of-{_SHARDS:05}.safetensors" for i, name in enumerate(self.layouts)}
+        self.read("lm_head.weight")  # Makes the noise once, before the threads ask for it.
+
+        def write(file: str) -> None:
+            layouts = {name: layout for name, layout in self.layouts.items() if files[name] == file}
+            write_shard(self.source.folder / file, layouts, self.read)
+
+        with ThreadPoolExecutor(_SHARDS) as writers:
+            list(writers.map(write, set(files.values())))
+        write_json(self.source.folder / INDEX, {"metadata": {}, "weight_map": files})
 
 
 def make_tokenizer() -> PreTrainedTokenizerFast:

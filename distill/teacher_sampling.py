@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, PreTrainedModel
 
+from linconvert.linattn.backend import use_triton
+from linconvert.linattn.modeling_graph import GraphedStep
+
 FREE = -1
 """In a script: the teacher writes here, until it ends its turn."""
 MIN_P = 0.01
@@ -21,7 +24,7 @@ _ATTENTION = "linconvert_sampling"
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def sample(
     model: PreTrainedModel,
     scripts: Sequence[Sequence[int]],
@@ -44,23 +47,35 @@ def sample(
     draws = torch.rand(length, len(scripts), 1, generator=torch.Generator().manual_seed(seed)).to(device)
     stop_ids, banned_ids = (torch.tensor(ids, dtype=torch.long, device=device) for ids in (stops, banned))
     tokens = script[:, :1].repeat(1, length)
-    cursor, positions = torch.ones_like(last), torch.arange(length, device=device)[None]
+    cursor, positions = torch.ones_like(last), torch.arange(length, device=device)
     repeats = torch.zeros_like(tokens)
-    with _preallocated(model, length) as cache, sdpa_kernel(_BACKENDS):
+    cache = _Cache(length, use_triton("auto", device, model.dtype))
+
+    def write(last_position: Tensor) -> None:
+        """The token after `last_position` [1]. Shapes are fixed and changes are in place, as a CUDA graph needs."""
+        cache.position = last_position
+        logits = model(tokens.index_select(1, last_position), position_ids=last_position[None], use_cache=False).logits
+        logits = logits[:, -1, :vocabulary].float().index_fill(1, banned_ids, -torch.inf)
+        logits.index_copy_(1, stop_ids, logits.index_select(1, stop_ids).masked_fill(cursor == last, -torch.inf))
+        logits.scatter_add_(
+            1, tokens, torch.zeros_like(tokens, dtype=logits.dtype).masked_fill_(repeats >= LOOP, -torch.inf)
+        )
+        drawn = _draw(logits, draws.index_select(0, last_position + 1)[0])
+        ends = (drawn == stop_ids).any(1, keepdim=True) & (script.gather(1, cursor) == FREE) & (cursor < last)
+        given = script.gather(1, cursor + ends)
+        token = torch.where(given == FREE, drawn, given)
+        cursor.add_(ends).add_(given != FREE)
+        # repeats[s] counts the tokens before s that equal the text's last ones.
+        repeats[:, 1:] = ((repeats + 1) * ((tokens == token) & (positions <= last_position)))[:, :-1]
+        tokens.index_copy_(1, last_position + 1, token)
+
+    # Offloaded weights come from the host at every step.
+    resident = all(parameter.device.type == device.type for parameter in model.parameters())
+    step = GraphedStep(write, device) if cache.triton and resident else write
+    with _attending_through(model, cache), sdpa_kernel(_BACKENDS):
         for t in range(1, length):
-            cache.position = t - 1
-            logits = model(tokens[:, t - 1 : t], position_ids=positions[:, t - 1 : t], use_cache=False).logits
-            logits = logits[:, -1, :vocabulary].float().index_fill(1, banned_ids, -torch.inf)
-            logits[:, stop_ids] = logits[:, stop_ids].masked_fill(cursor == last, -torch.inf)
-            logits.scatter_add_(1, tokens[:, :t], torch.where(repeats[:, :t] >= LOOP, -torch.inf, 0.0))
-            drawn = _draw(logits, draws[t])
-            ends = (drawn == stop_ids).any(1, keepdim=True) & (script.gather(1, cursor) == FREE) & (cursor < last)
-            given = script.gather(1, cursor + ends)
-            token = torch.where(given == FREE, drawn, given)
-            cursor = cursor + ends + (given != FREE)
-            # repeats[s] counts the tokens before s that equal the text's last ones.
-            repeats[:, 1 : t + 1] = (repeats[:, :t] + 1) * (tokens[:, :t] == token)
-            tokens[:, t : t + 1] = token
+            cache.end = t
+            step(last_position=positions[t - 1 : t])
             on_step(t + 1)
     return tokens.cpu()
 
@@ -74,8 +89,10 @@ def _draw(logits: Tensor, uniform: Tensor) -> Tensor:
 class _Cache:
     """Every layer's keys and values, [B, Hkv, length, D], and attention for one new token over their filled part."""
 
-    def __init__(self, length: int) -> None:
-        self.length, self.position = length, 0
+    def __init__(self, length: int, triton: bool) -> None:
+        self.length, self.triton = length, triton
+        self.position, self.end = torch.zeros(1, dtype=torch.long), 1
+        """The new token's position on the device, and one more on the host. The kernel needs only the first."""
         self.layers: dict[nn.Module, Tensor] = {}
 
     def attend(
@@ -84,13 +101,18 @@ class _Cache:
         rows, heads, _, size = key.shape
         if module not in self.layers:
             self.layers[module] = value.new_empty(2, rows, heads, self.length, size)
-        stored, end = self.layers[module], self.position + 1
-        stored[0, :, :, end - 1 : end], stored[1, :, :, end - 1 : end] = key, value
-        keys, values = stored[:, :, :, max(0, end - (options.get("sliding_window") or end)) : end]
+        stored = self.layers[module].index_copy_(3, self.position, torch.stack([key.to(value.dtype), value]))
         # A group's query heads pose as successive queries, so that its keys are read once.
-        query, scale = query.reshape(rows, heads, -1, size).to(value.dtype), options.get("scaling")
-        if cap := options.get("softcap"):
-            scores = (query @ keys.mT).float() * (size**-0.5 if scale is None else scale)
+        query = query.reshape(rows, heads, -1, size).to(value.dtype)
+        scale, reach = float(options.get("scaling") or size**-0.5), options.get("sliding_window") or self.length
+        cap = float(options.get("softcap") or 0)
+        keys, values = stored[:, :, :, max(0, self.end - reach) : self.end]
+        if self.triton:
+            from linconvert.distill.teacher_sampling_kernels import decode_triton
+
+            output = decode_triton(query, stored, self.position, scale, reach, cap)
+        elif cap:
+            scores = (query @ keys.mT).float() * scale
             output = ((scores / cap).tanh() * cap).softmax(-1).to(value.dtype) @ values
         else:
             output = nn.functional.scaled_dot_product_attention(query, keys, values, scale=scale)
@@ -98,13 +120,13 @@ class _Cache:
 
 
 @contextmanager
-def _preallocated(model: PreTrainedModel, length: int) -> Iterator[_Cache]:
+def _attending_through(model: PreTrainedModel, cache: _Cache) -> Iterator[None]:
     """transformers' growing cache copies itself at every step, and its static one attends over its empty part."""
-    cache, before = _Cache(length), model.config._attn_implementation
+    before = model.config._attn_implementation
     AttentionInterface.register(_ATTENTION, cache.attend)
     model.config._attn_implementation = _ATTENTION
     try:
-        yield cache
+        yield
     finally:
         model.config._attn_implementation = before
         cache.layers.clear()

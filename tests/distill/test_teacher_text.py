@@ -8,8 +8,10 @@ from linconvert.convert.recipe import Recipe
 from linconvert.distill import teacher_sampling, teacher_text
 from linconvert.distill.data import open_corpus
 from linconvert.distill.teacher_sampling import FREE, LOOP, sample
+from linconvert.distill.teacher_sampling_kernels import decode_triton
 from linconvert.distill.teacher_text import teacher_writer
-from support.numerics import DEVICE
+from support.compiling import compile_for
+from support.numerics import DEVICE, assert_close
 from support.tiny import FAMILIES, make_teacher, make_tokenizer, save_teacher
 
 CARD = torch.device(DEVICE)
@@ -21,7 +23,8 @@ def sampled(model, scripts, length):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_preallocated_cache_gives_the_teachers_own_logits(family):
+def test_the_preallocated_cache_gives_the_teachers_own_logits(family, monkeypatch):
+    monkeypatch.setattr(teacher_sampling, "GraphedStep", lambda step, _: step)  # A replay calls no hook.
     model = make_teacher(family, 0).eval().to(CARD)
     model.set_attn_implementation("eager")
     steps = []
@@ -31,6 +34,45 @@ def test_the_preallocated_cache_gives_the_teachers_own_logits(family):
         expected = model(tokens[:, :-1].to(CARD)).logits
     torch.testing.assert_close(torch.cat(steps, 1), expected, atol=2e-4, rtol=1e-3)
     assert tokens[1, :3].tolist() == [6, 7, 8]
+
+
+@pytest.mark.parametrize(("group", "size", "options"), [(3, 64, {}), (1, 24, {"sliding_window": 70, "softcap": 2.0})])
+def test_the_decoding_kernel_equals_its_torch_twin(group, size, options):
+    torch.manual_seed(0)
+    stored, q = torch.randn(2, 2, 2, 160, size, device=CARD), torch.randn(2, 2 * group, 1, size, device=CARD)
+    for end in (1, 64, 150):
+        outputs = []
+        for triton in (True, False):
+            cache = teacher_sampling._Cache(160, triton)
+            cache.position, cache.end, cache.layers["layer"] = torch.tensor([end - 1], device=CARD), end, stored.clone()
+            cache.layers["layer"][:, :, :, end - 1 :] = torch.nan
+            outputs.append(cache.attend("layer", q, *stored[:, :, :, -1:], None, **options)[0])
+        assert_close("output", *outputs, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:Decoding without a CUDA graph")
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "gpt_neox"])
+def test_the_graph_writes_what_eager_steps_do(family, monkeypatch):
+    model, scripts = make_teacher(family, 0).to(CARD, torch.bfloat16), [[5, FREE], [6, 7, FREE, END, 8, FREE]]
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    graphed = sampled(model, scripts, 100)
+    monkeypatch.setattr(teacher_sampling, "GraphedStep", lambda step, _: step)
+    assert len(replays) == 98 and torch.equal(graphed, sampled(model, scripts, 100))
+
+
+def launch_decoding(shapes):
+    for dtype, group, size in shapes:
+        stored = torch.zeros(2, 1, 1, 64, size, dtype=getattr(torch, dtype))
+        decode_triton(stored[0, :, :, :group], stored, torch.zeros(1, dtype=torch.long), 1.0, 64, float(group == 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_the_decoding_kernel_compiles_without_a_card(capability):
+    shapes = [("bfloat16", 3, 64), ("bfloat16", 4, 128), ("bfloat16", 2, 16), ("float32", 1, 256)]
+    assert len(compile_for(capability, launch_decoding, shapes)) == len(shapes)
 
 
 def with_odds(odds):
