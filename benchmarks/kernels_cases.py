@@ -72,9 +72,9 @@ def _ours(operation: str, shape: Shape, backend: str) -> Function:
     if operation == "loglinear":
         function = partial(loglinear_attention_with_mass, block=Spec.block) if mixer else loglinear_attention
         return lambda *inputs: list(function(*inputs, **options)[: 1 + mixer])
-    function = gated_attention_with_mass if mixer else gated_attention
+    gated: Callable[..., Any] = gated_attention_with_mass if mixer else gated_attention
     decay = "gk" if operation == "key" else "g"
-    return lambda q, k, v, g: list(function(q, k, v, **{decay: g}, **options)[: 1 + mixer])
+    return lambda q, k, v, g: list(gated(q, k, v, **{decay: g}, **options)[: 1 + mixer])
 
 
 def _fla(module: str, name: str) -> Function:
