@@ -24,8 +24,9 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p $(VENV)/typed && ln -sfn "$(CURDIR)" $(VENV)/typed/linconvert
-	cd $(VENV)/typed && ../bin/mypy --config-file linconvert/pyproject.toml --explicit-package-bases -m linconvert.cli \
-		$(addprefix -p linconvert.,linattn convert distill serve benchmarks)
+	cd $(VENV)/typed && MYPYPATH="$(CURDIR)/benchmarks" ../bin/mypy --config-file linconvert/pyproject.toml \
+		--explicit-package-bases -m linconvert.cli $(addprefix -p linconvert.,linattn convert distill serve) \
+		$(addprefix -m ,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
 demo: $(VENV)/installed
 	$(BIN)/linconvert convert $(MODEL) --to $(TO) --out demo/$(TO)

@@ -36,7 +36,8 @@ def measure_damping(student: Student, ids: Tensor, streamed: bool) -> dict[str, 
     """A factor on the rate of each trainable weight, from the teacher's pass over `ids` [1, T]."""
     with student.weights.filled(student.inlet):
         hidden = student.embed(ids.to(student.device))
-    damping, keywords = {}, student.keywords(hidden)
+    damping: dict[str, float] = {}
+    keywords = student.keywords(hidden)
     for layer, block in enumerate(student.blocks):
         student.weights.fill(block)
         with student.as_teacher(layer) as seen:

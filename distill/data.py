@@ -226,7 +226,8 @@ def _flush(folder: Path) -> None:
 
 
 def _unseen(parts: list[Part], encoder: Encoder, tokens: int, trained: Trained) -> tuple[Tokens, list[str]]:
-    texts, summary = [], []
+    texts = []
+    summary: list[str] = []
     with open_pool(None) as pool:
         for part in _fill(pool, parts, tokens, seed=0, distinct=False):
             sample = dict(_sample_unseen(pool, part, encoder, part.share * tokens, trained))

@@ -50,7 +50,8 @@ def _sentence_ends(tokenizer: PreTrainedTokenizerBase, tokens: Tensor) -> Tensor
     """The ids among `tokens` with which a sentence can end."""
     ids = tokens.unique()
     pieces = tokenizer.batch_decode(ids[:, None].tolist())
-    return ids[torch.tensor([piece.endswith((".", "?", "!", "\n")) for piece in pieces])]
+    ends: Tensor = ids[torch.tensor([piece.endswith((".", "?", "!", "\n")) for piece in pieces])]
+    return ends
 
 
 def _plant(filler: Tensor, statement: Tensor, depth: float, sentence_ends: Tensor) -> Tensor:

@@ -75,7 +75,7 @@ class Student:
         out: Tensor = base(tokens)
         if self._adapted:
             out.addmm_(linear(tokens, down.weight.to(x.dtype)), up.weight.to(x.dtype).T)
-        return out.unflatten(0, x.shape[:-1])
+        return torch.unflatten(out, 0, x.shape[:-1])
 
     def embed(self, ids: Tensor) -> Tensor:
         """The first block's input [rows, T, hidden]."""

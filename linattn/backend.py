@@ -32,7 +32,7 @@ _NAMESPACE = f"linattn_{zlib.crc32(__name__.encode()):08x}"
 _cards: dict[int | None, bool] = {}
 
 
-def operator(mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], torch.library.CustomOpDef]:
+def operator(mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
     """Decorates an annotated launcher so that `torch.compile` calls it as one opaque step."""
     return lambda launcher: torch.library.custom_op(
         f"{_NAMESPACE}::{launcher.__name__.strip('_')}", launcher, mutates_args=tuple(mutates)

@@ -35,7 +35,7 @@ class _SoftmaxAttend(torch.autograd.Function):
 
 def softmax_attend(scores: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """softmax(scores) @ v, and the log-sum-exp of the scores."""
-    result: tuple[Tensor, Tensor] = _SoftmaxAttend.apply(scores, v)
+    result: tuple[Tensor, Tensor] = _SoftmaxAttend.apply(scores, v)  # type: ignore[no-untyped-call]
     return result
 
 

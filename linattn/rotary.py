@@ -66,6 +66,6 @@ def rotate(x: Tensor, positions: Tensor, rotation: Rotation, backend: str = "aut
         return rotate(x.reshape(-1, 1, x.shape[-1]), positions.flatten(), rotation, backend).view(x.shape)
     steps = phase_steps(rotation.frequencies, x.device)
     if not torch.compiler.is_compiling() and use_triton(backend, x.device, x.dtype):
-        rotated: Tensor = _Rotate.apply(x, positions, steps, rotation.gain)
+        rotated: Tensor = _Rotate.apply(x, positions, steps, rotation.gain)  # type: ignore[no-untyped-call]
         return rotated
     return turn(x, *cos_sin(positions.unsqueeze(1), steps, rotation.gain))

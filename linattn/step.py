@@ -29,7 +29,7 @@ def _exact_step(
 _step_operator = operator(mutates=Stored._fields)(_exact_step)
 
 
-@_step_operator.register_fake
+@_step_operator.register_fake  # type: ignore[untyped-decorator]
 def _(q: Tensor, k: Tensor, v: Tensor, new_gates: Tensor, *_: object) -> Stepped:
     lse = q.new_empty(q.shape[:2], dtype=torch.float32)
     return q.new_empty(q.shape), lse, k.new_empty(k.shape), v.new_empty(v.shape), new_gates.new_empty(new_gates.shape)
