@@ -253,16 +253,16 @@ def evaluate(
     trust_remote_code: Trust = None,
 ) -> None:
     """Compare a model's quality and cache size with its teacher's."""
-    from linconvert.distill.commands import folder_recipe, make_recipe
+    from linconvert.distill.commands import evaluation_recipe
 
-    settings, length = folder_recipe(folder, context.params), make_recipe(context.params).seq_len
+    settings = evaluation_recipe(folder, context.params)
     with redirect_stdout(sys.stderr):
         from linconvert.distill.evaluate import evaluate
         from linconvert.distill.report import print_report
 
         names = tasks.replace(",", " ").split()
         options: dict[str, Any] = {"texts": texts, "tasks": names, "include_path": include_path, "limit": limit}
-        report = evaluate(folder, settings, teacher=settings.teacher, length=length, **options)
+        report = evaluate(folder, settings, teacher=settings.teacher, length=settings.seq_len, **options)
     (_print_json if as_json else print_report)(report)
 
 

@@ -154,7 +154,7 @@ def _serving(name: str, family: str, spec: Spec) -> str:
 
 def _provenance(record: dict[str, Any], distilled: bool) -> str:
     revision = f" at revision {escape(record['revision'])}" if record["revision"] else ""
-    lines = [f"Made from {_teacher(record)}{revision}. `linconvert convert --recipe {RECIPE}` repeats the conversion."]
+    lines = [f"Made from {_teacher(record)}{revision}. `{RECIPE}` holds the settings, apart from local paths."]
     if distilled:
         lines.append(f"The LoRA adapters in `{ADAPTERS}/` are already merged: only `linconvert distill` needs them.")
     name = licence_name(record)

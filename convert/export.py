@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from linconvert.convert.adapters import Adapters
+from linconvert.convert.adapters import Adapters, read_adapters
 from linconvert.convert.card import card_text
 from linconvert.convert.checkpoint import Checkpoint, empty_model
 from linconvert.convert.commit import staging
 from linconvert.convert.config import export_config, teacher_config
 from linconvert.convert.contents import goes_with_weights, model_files
+from linconvert.convert.errors import UserError
 from linconvert.convert.families import family_of
-from linconvert.convert.folder import CARD, CONFIG, require_disk, teacher_record
+from linconvert.convert.folder import ADAPTERS, CARD, CONFIG, require_disk, teacher_record
 from linconvert.convert.provenance import saved_recipe
 from linconvert.convert.recipe import parse_size
 from linconvert.convert.shards import Layout, write_weights
@@ -22,6 +23,7 @@ from linconvert.linattn.spec import Spec
 
 # Room for the tokenizer, the code and the adapters.
 SMALL_FILES = 64 * 2**20
+_SAMPLE = 4096
 
 
 def export(
@@ -41,6 +43,25 @@ def export(
         if adapters is not None:
             adapters.save(stage)
         (stage / CARD).write_text(card_text(folder, weights=stage), encoding="utf-8")
+
+
+def require_unedited(folder: Path, teacher: Checkpoint) -> None:
+    """An export starts from the teacher's weights, so it would undo a fine-tuning. The last block shows one."""
+    student, adapters, family = Checkpoint(folder), read_adapters(folder), family_of(teacher.config)
+    factors = adapters.factors() if adapters else {}
+    last_block = f"{family.blocks}.{teacher.config.num_hidden_layers - 1}."
+    for name in (name for name in teacher.layouts if name.startswith(last_block)):
+        found = student.read(name)
+        exported = teacher.read(name).to(found.dtype)
+        if adapters and name in factors:
+            exported = adapters.merge(exported, factors[name], family.transposed)
+        same = torch.isclose(found.flatten()[:_SAMPLE], exported.flatten()[:_SAMPLE], rtol=1e-5, atol=1e-8)
+        # Another machine may round a few of the merged values the other way.
+        if same.float().mean() < 0.9:
+            raise UserError(
+                f"{folder} was fine-tuned or has lost its {ADAPTERS}/, and distilling would undo its {name}. "
+                "Distil the folder that linconvert wrote, or swap again."
+            )
 
 
 def export_bytes(folder: Path) -> int:

@@ -32,6 +32,11 @@ TEACHER_KEY = "linconvert_teacher"
 FORMAT = 1
 
 
+def user_path(typed: str | Path) -> Path:
+    """With a leading ~ expanded. `Path.expanduser` would raise at a name such as ~notes.txt."""
+    return Path(os.path.expanduser(typed))  # noqa: PTH111
+
+
 def work_dir(folder: Path) -> Path:
     """Where working files go. They are never pushed."""
     work = folder / WORK
@@ -62,7 +67,8 @@ def is_converted(folder: Path) -> bool:
 def require_converted(folder: Path) -> None:
     if not folder.is_dir():
         raise UserError(f"{folder}: no such folder. Make one with `linconvert swap MODEL`.")
-    if not is_converted(folder):
+    # A damaged config gets its own message, since a new swap would be the wrong cure.
+    if not (folder / CONFIG).is_file() or SPEC_KEY not in read_json(folder / CONFIG):
         raise UserError(f"{folder} holds no converted model. Make one with `linconvert swap MODEL`.")
 
 
@@ -80,8 +86,8 @@ def output_folder(recipe: Recipe) -> Path:
     if not recipe.model:
         raise UserError("Name a model: its id on the Hub, or its folder.")
     if recipe.out:
-        return Path(recipe.out).expanduser()
-    return Path(f"{Path(recipe.model).expanduser().resolve().name}-{recipe.to}")
+        return user_path(recipe.out)
+    return Path(f"{user_path(recipe.model).resolve().name}-{recipe.to}")
 
 
 def default_folder() -> Path:

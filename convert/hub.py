@@ -9,10 +9,11 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from linconvert.convert.card import published_card
 from linconvert.convert.commit import writing
-from linconvert.convert.contents import goes_with_weights, model_files
+from linconvert.convert.contents import goes_with_weights, is_tokenizer_file, model_files
 from linconvert.convert.errors import Failure, UserError
 from linconvert.convert.folder import CARD, CONFIG, require_converted, teacher_record
 from linconvert.convert.licence import licence_warnings
+from linconvert.convert.shards import require_weights
 from linconvert.convert.source import NETWORK_ERRORS
 from linconvert.convert.stub import MODULE
 from linconvert.convert.terminal import say, warn
@@ -25,6 +26,7 @@ def push(folder: Path, repo_id: str, private: bool = False, overwrite: bool = Fa
     """Upload and return the repository's URL. Repeating it sends only what the Hub does not have yet."""
     require_converted(folder)
     with writing(folder):
+        require_weights(folder)
         record = teacher_record(folder)
         repo_id, url, remote = prepare_repository(repo_id, record["id"], private, overwrite)
         for warning in licence_warnings(folder, record, repo_id.rpartition("/")[2]):
@@ -35,11 +37,15 @@ def push(folder: Path, repo_id: str, private: bool = False, overwrite: bool = Fa
         files[CARD] = published_card(folder, repo_id).encode()
         say(f"Pushing {len(files)} files to {repo_id}.")
         additions = [CommitOperationAdd(name, content) for name, content in files.items()]
-        # transformers would load an old model.safetensors in preference to new shards.
-        stale = [CommitOperationDelete(name) for name in remote if name not in files and goes_with_weights(name)]
+        stale = [CommitOperationDelete(name) for name in remote if name not in files and _would_be_loaded(name)]
         with _push_errors(repo_id):
             HfApi().create_commit(repo_id, [*additions, *stale], commit_message="Upload with linconvert")
     return url
+
+
+def _would_be_loaded(name: str) -> bool:
+    """transformers prefers an old model.safetensors to new shards, and applies any chat template or root adapter."""
+    return goes_with_weights(name) or is_tokenizer_file(name) or name == "adapter_config.json"
 
 
 def check_repo_id(repo_id: str) -> None:

@@ -25,6 +25,7 @@ __all__ = [
     "load_student",
     "load_teacher",
     "load_tokenizer",
+    "parse_device",
     "pick_device",
     "pick_dtype",
     "read_adapters",
@@ -42,16 +43,22 @@ _DTYPES = {
 _WHOLE, _OFFLOADED = 0.8, 0.5
 
 
+def parse_device(name: str | None) -> tuple[str, str]:
+    """--device as its kind and its index, which may be empty. The device need not be here."""
+    kind, _, index = (name or "auto").lower().partition(":")
+    if kind.isdecimal():
+        kind, index = "cuda", kind
+    if kind not in ("auto", "cpu", "mps", "cuda") or (index and not index.isdecimal()):
+        raise UserError(f"--device {name}: expected auto, cpu, mps, cuda or cuda:N.")
+    return kind, index
+
+
 def pick_device(name: str | None = None) -> torch.device:
     """The device that --device names; for "auto", the best one here."""
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
-    kind, _, index = (name or "auto").lower().partition(":")
+    kind, index = parse_device(name)
     if kind == "auto":
         kind = next(kind for kind, count in counts.items() if count)
-    elif kind.isdecimal():
-        kind, index = "cuda", kind
-    if kind not in counts or (index and not index.isdecimal()):
-        raise UserError(f"--device {name}: expected auto, cpu, mps, cuda or cuda:N.")
     if int(index or 0) >= counts[kind]:
         raise UserError(f"--device {name}: PyTorch finds {counts[kind]} {kind} devices here.")
     if kind == "cuda":

@@ -55,6 +55,14 @@ def shard_names(source: Source) -> list[str]:
     return sorted(set(files.values()))
 
 
+def require_weights(folder: Path) -> None:
+    """Refuse a model whose weight files are missing or cut short. Only their headers are read."""
+    source = Source(folder)
+    for name in shard_names(source):
+        if not Shard(source.fetch(name)).layouts:
+            raise UserError(f"{folder / name} holds no weights.")
+
+
 class Shard:
     """One weight file. Tensors are views of a private mapping that ends with them, so nothing stays in memory."""
 

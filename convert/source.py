@@ -12,7 +12,7 @@ from huggingface_hub import HfApi, errors, hf_hub_download
 from huggingface_hub.hf_api import RepoFile
 
 from linconvert.convert.errors import Failure, UserError
-from linconvert.convert.folder import CONFIG, TEMPLATES, read_json
+from linconvert.convert.folder import CONFIG, TEMPLATES, read_json, user_path
 
 # huggingface_hub 1 and 2 use different HTTP libraries; this is the base error of whichever is in use.
 NETWORK_ERRORS: tuple[type[Exception], ...] = (errors.HfHubHTTPError.__bases__[0], errors.OfflineModeIsEnabled)
@@ -29,7 +29,7 @@ class Source:
     @classmethod
     def resolve(cls, model: str | Path, revision: str | None = None) -> "Source":
         """Find a folder or a Hub id. Only `config.json` is downloaded."""
-        path = Path(model).expanduser()
+        path = user_path(model)
         if path.is_dir():
             if not (path / CONFIG).is_file():
                 raise UserError(f"{model} has no {CONFIG}. Pass a model's folder or its id on the Hub.")

@@ -45,7 +45,7 @@ def swap(recipe: Recipe, out: Path | None = None, overwrite: bool = False) -> Pa
     out = out or output_folder(recipe)
     teacher, spec = plan_swap(recipe)
     check_output(out, teacher, overwrite or recipe.overwrite)
-    _check_disk(out, teacher)
+    check_disk(out, teacher)
     with _claimed(out):
         # Another run may have finished here since the first look.
         check_output(out, teacher, overwrite or recipe.overwrite)
@@ -80,8 +80,8 @@ def check_output(out: Path, teacher: Checkpoint, overwrite: bool) -> None:
         raise UserError(f"{out} already holds a conversion. Pass --overwrite to replace it, or another --out.")
 
 
-def _check_disk(out: Path, teacher: Checkpoint) -> None:
-    """Before any weights are downloaded."""
+def check_disk(out: Path, teacher: Checkpoint, copies: int = 1, working: int = 0) -> None:
+    """Require room for the download, and in `out` for `copies` of the weights and `working` bytes. Fetches none."""
     source = teacher.source
     files = source.files
     sizes = {name: files.get(name, 0) for name in shard_names(source)}
@@ -89,7 +89,7 @@ def _check_disk(out: Path, teacher: Checkpoint) -> None:
     require_disk(source.folder, download, "the teacher's weights")
     place = next(path for path in (out.resolve(), *out.resolve().parents) if path.exists())
     shared = download if place.stat().st_dev == source.folder.stat().st_dev else 0
-    require_disk(out, sum(sizes.values()) + shared + SMALL_FILES)
+    require_disk(out, copies * (sum(sizes.values()) + SMALL_FILES) + shared + working, "the conversion")
 
 
 @contextmanager

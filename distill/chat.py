@@ -1,5 +1,6 @@
 """`linconvert chat`: answers stream to stdout, and the cache carries over from turn to turn."""
 
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from linconvert.convert.errors import UserError
+from linconvert.convert.families import student_family
 from linconvert.convert.load import load_student, load_tokenizer, pick_device, pick_dtype
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.terminal import console, plain, say
@@ -35,6 +37,7 @@ class Conversation:
         self.cached: list[int] = []
 
     def answer(self, prompt: str) -> str:
+        _require_text(prompt)
         self.messages.append({"role": "user", "content": prompt})
         ids = self._encode(prompt)
         # A template may rewrite earlier turns, and a state cannot be wound back, so then it starts again.
@@ -47,13 +50,23 @@ class Conversation:
             past_key_values=self.cache if continues else None,
             streamer=_Printer(self.tokenizer, skip_prompt=True, skip_special_tokens=True),
             return_dict_in_generate=True,
-            **self.generation,
+            **self.generation | {"max_new_tokens": self._room(len(ids))},
         )
         sequence = result.sequences[0].tolist()
         self.cache, self.cached = result.past_key_values, sequence[:-1]
         text: str = self.tokenizer.decode(sequence[len(ids) :], skip_special_tokens=True)
         self.messages.append({"role": "assistant", "content": text})
         return text
+
+    def _room(self, used: int) -> int:
+        """The longest answer. A model with learned positions must stop where they end."""
+        wanted: int = self.generation["max_new_tokens"]
+        if not student_family(self.model.config).positions:
+            return wanted
+        context: int = self.model.config.max_position_embeddings
+        if used >= context:
+            raise UserError(f"This model reads at most {context:,} tokens, and the text already has {used:,}.")
+        return min(wanted, context - used)
 
     def _encode(self, prompt: str) -> list[int]:
         if not self.tokenizer.chat_template:
@@ -70,6 +83,7 @@ def chat(
     """Answer `prompt`, or else every line of stdin. Without a `temperature`, the model's own settings hold."""
     if prompt is not None and not prompt.strip():
         raise UserError("--prompt is empty.")
+    _require_text(f"{system}{prompt}")
     device, tokenizer = pick_device(recipe.device), load_tokenizer(folder)
     if system and not tokenizer.chat_template:
         raise UserError(f"{folder} has no chat template, so it takes no --system.")
@@ -83,6 +97,12 @@ def chat(
     torch.manual_seed(recipe.seed)
     for line in _prompts() if prompt is None else [prompt]:
         conversation.answer(line)
+
+
+def _require_text(typed: str) -> None:
+    """Python turns bytes that it cannot decode into surrogates, which a tokenizer rejects."""
+    if re.search("[\ud800-\udfff]", typed):
+        raise UserError("The message is not valid UTF-8. Check the terminal's encoding.")
 
 
 def _prompts() -> Iterator[str]:

@@ -4,6 +4,7 @@ Each function imports what needs torch only after its cheap checks, so that a ty
 """
 
 import os
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from linconvert.convert.folder import (
     require_converted,
     teacher_record,
     update_state,
+    user_path,
 )
 from linconvert.convert.provenance import require_same_shape, saved_recipe
 from linconvert.convert.recipe import Recipe, read_recipe, recipe_text, with_settings
@@ -42,10 +44,21 @@ def make_recipe(flags: Flags, base: Recipe | None = None) -> Recipe:
     return with_settings(recipe, {name: value for name, value in flags.items() if name in Recipe.__dataclass_fields__})
 
 
-def folder_recipe(folder: Path, flags: Flags) -> Recipe:
+def evaluation_recipe(folder: Path, flags: Flags) -> Recipe:
+    """The folder's recipe without what describes its training text, which is no text to evaluate on."""
+    require_converted(folder)
+    return make_recipe(flags, replace(saved_recipe(folder), data=(), text_field=None, seq_len=None))
+
+
+def _training_recipe(folder: Path, flags: Flags) -> Recipe:
     """The recipe for more work on a conversion. Its teacher and its shape are already decided."""
     require_converted(folder)
-    return _with_teacher_of(folder, make_recipe(flags, saved_recipe(folder)))
+    saved = saved_recipe(folder)
+    recipe = _anchored(make_recipe(flags, saved))
+    # A text field belongs to its data. An unfinished run keeps it, since its files may only have moved.
+    if recipe.data and set(saved.data).isdisjoint(recipe.data) and (recipe.restart or is_finished(folder)):
+        recipe = replace(recipe, text_field=make_recipe(flags).text_field)
+    return _with_teacher_of(folder, recipe)
 
 
 def _with_teacher_of(folder: Path, recipe: Recipe) -> Recipe:
@@ -60,13 +73,13 @@ def run_swap(flags: Flags) -> None:
     _check_swap(recipe, out)
     if not recipe.dry_run:
         _swap(recipe, out)
-        say(f"Wrote {out}. Next: linconvert distill {out}")
+        say(f"Wrote {out}. Next: linconvert distill {shlex.quote(str(out))}")
         _push(out, recipe)
 
 
 def run_distill(folder: Path | None, flags: Flags) -> None:
     folder = folder or default_folder()
-    _distill(folder, _anchored(folder_recipe(folder, flags)))
+    _distill(folder, _training_recipe(folder, flags))
 
 
 def run_convert(flags: Flags) -> None:
@@ -87,10 +100,7 @@ def run_convert(flags: Flags) -> None:
 
 def _anchored(recipe: Recipe) -> Recipe:
     """With local data named by absolute paths, so that the saved recipe works from any folder."""
-    data = [
-        given if parse_source(given).hub else str(Path(os.path.expanduser(given)).absolute())  # noqa: PTH111
-        for given in recipe.data
-    ]
+    data = [given if parse_source(given).hub else str(user_path(given).absolute()) for given in recipe.data]
     return replace(recipe, data=tuple(data))
 
 
@@ -110,8 +120,8 @@ def _resumes(out: Path, recipe: Recipe) -> bool:
     if recipe.overwrite:
         # The very same command goes on, rather than lose the run that it started.
         return state.get("request") == recipe_text(recipe) and not recipe.restart
-    if Path(str(recipe.model)).expanduser().is_dir():
-        return state.get("teacher") == str(Path(str(recipe.model)).expanduser().resolve())
+    if (teacher := user_path(str(recipe.model))).is_dir():
+        return state.get("teacher") == str(teacher.resolve())
     if recipe.model != record["id"] or recipe.revision is None:
         return bool(recipe.model == record["id"])
 
@@ -125,19 +135,22 @@ def _check_swap(recipe: Recipe, out: Path, training: bool = False) -> None:
     check_sources(recipe)
     check_trackers(recipe.report_to)
 
-    from linconvert.convert.load import pick_device, pick_dtype
-    from linconvert.convert.swap import check_output, plan_swap
+    from linconvert.convert.load import parse_device, pick_device, pick_dtype
+    from linconvert.convert.swap import check_disk, check_output, plan_swap
+    from linconvert.distill.plan import check_plan, heads_to_choose, print_plan
 
+    # `swap` only records the device, which may be another machine's.
+    parse_device(recipe.device)
     pick_dtype(recipe.dtype, pick_device(recipe.device if training else "cpu"))
     teacher, spec = plan_swap(recipe)
-    if recipe.dry_run or training:
-        from linconvert.distill.plan import check_plan, print_plan
-
-        if recipe.dry_run:
-            print_plan(recipe, teacher.config, spec, out)
-            return
-        check_plan(recipe, teacher.config, spec)
+    heads_to_choose(recipe, spec)
+    if recipe.dry_run:
+        print_plan(recipe, teacher.config, spec, out)
+        return
+    working = check_plan(recipe, teacher.config, spec).working_bytes if training else 0
     check_output(out, teacher, recipe.overwrite)
+    # Distilling keeps the swapped weights until the new ones are whole.
+    check_disk(out, teacher, copies=2 if training else 1, working=working)
     _prepare_push(recipe, teacher.source.id)
 
 
@@ -163,7 +176,7 @@ def _distill(folder: Path, recipe: Recipe) -> None:
         _prepare_push(recipe, teacher_record(folder)["id"])
     distill(folder, recipe, recipe.teacher)
     if first:
-        say(f"Done. Try it: linconvert chat {folder}")
+        say(f"Done. Try it: linconvert chat {shlex.quote(str(folder))}")
         _push(folder, recipe)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from linconvert.convert.errors import UserError
+from linconvert.convert.folder import user_path
 from linconvert.convert.text import NotText
 from linconvert.distill.read_files import SUFFIXES, Piece, pieces, read_file
 from linconvert.distill.read_hub import HubData, read_hub
@@ -72,7 +73,7 @@ def parse_source(given: str) -> Source:
             raise UserError(f"--data {given}: a weight must be above 0.")
     if not name.strip():
         raise UserError("--data is empty. Name a file, a folder or a data set on the Hub.")
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises at a file named ~notes.txt)
+    path = user_path(name)
     if os.path.lexists(path) and not path.is_dir():
         if not path.is_file():
             raise UserError(f"--data {name}: not a regular file. Save a pipe's output to a file first.")

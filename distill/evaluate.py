@@ -29,6 +29,7 @@ from linconvert.convert.load import (
     teacher_config,
 )
 from linconvert.convert.recipe import Recipe
+from linconvert.convert.shards import require_weights
 from linconvert.convert.tables import LABELS, PLOTS, REPORT_NAME, Report
 from linconvert.convert.terminal import say, warn
 from linconvert.distill.data import Corpus, check_sources, open_evaluation
@@ -117,6 +118,7 @@ def evaluate(
     writable = os.access(folder, os.W_OK)
 
     with writing(folder) if writable else nullcontext():
+        require_weights(folder)
         checkpoint, tokenizer = find_teacher(folder, teacher), load_tokenizer(folder)
         if corpus is None:
             write_text = teacher_writer(checkpoint, tokenizer, recipe.seed, device, dtype)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.commit import writing
 from linconvert.convert.errors import UserError
-from linconvert.convert.export import export, export_bytes
+from linconvert.convert.export import export, export_bytes, require_unedited
 from linconvert.convert.folder import mark_finished, require_converted, require_disk, work_dir
 from linconvert.convert.load import (
     find_teacher,
@@ -92,6 +92,7 @@ def prepare(folder: Path, recipe: Recipe, teacher_name: str | None, processes: P
         check_sources(recipe)
         require_disk(folder, export_bytes(folder) + plan.working_bytes, "checkpoints and the new weights")
         teacher = find_teacher(folder, teacher_name)
+        require_unedited(folder, teacher)
         student = _student(folder, recipe, teacher, plan, stored)
         if processes.writes:
             say("\n".join(plan.describe()))

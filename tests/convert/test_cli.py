@@ -6,16 +6,19 @@ import sys
 import pytest
 import torch
 import typer
+from safetensors.torch import load_file, save_file
 
 from linconvert.cli import app
+from linconvert.convert.export import require_unedited
 from linconvert.convert.folder import mark_finished
-from linconvert.convert.load import load_student, load_tokenizer, read_spec
+from linconvert.convert.load import find_teacher, load_student, load_tokenizer, read_spec
 from linconvert.convert.provenance import saved_recipe
 from linconvert.convert.recipe import Recipe, flag
 from linconvert.distill import run
 from linconvert.distill.chat import Conversation
-from support.converting import BRIEF, CPU, SHAPE_FLAGS, contents, edit_json, linconvert, logits, refusal
+from support.converting import BRIEF, CPU, SHAPE_FLAGS, contents, edit_json, linconvert, logits, refusal, swap_tiny
 from support.runs import write_text
+from support.tiny import save_teacher
 
 HOLD_LOCK = """
 import pathlib, sys
@@ -72,6 +75,7 @@ def test_flags_override_the_recipe_file_and_the_saved_recipe_repeats_the_swap(he
         (["--keep-layers", "2"], "layer 2"),
         (["--to", "loglinear", "--decay", "key"], "--decay key"),
         (["--tokens", "lots"], "--tokens"),
+        (["--tokens", "1e18"], "Free some space"),
         (["--device", "tpu"], "--device"),
         (["--device", "cuda:99"], "--device"),
         (["--dtype", "int4"], "--dtype"),
@@ -87,6 +91,31 @@ def test_bad_input_gets_one_line_before_any_work(flags, cause, here, llama, hub)
     (here / "empty.txt").touch()
     assert cause in refusal("convert", llama, *flags)
     assert [path.name for path in here.iterdir()] == ["empty.txt"]
+
+
+@pytest.mark.parametrize(("flags", "cause"), [(["--keep", "1"], "keep all"), (["--device", "tpu"], "--device")])
+def test_swap_records_nothing_that_distill_would_refuse(flags, cause, here, llama):
+    assert cause in refusal("swap", llama, *flags)
+    assert not list(here.iterdir())
+
+
+def test_a_folder_name_may_hold_a_tilde_and_spaces(here, teacher):
+    teacher.rename(here / "~my model")
+    assert "distill '~my model-gated'" in linconvert("swap", "~my model", *SHAPE_FLAGS).stderr
+    assert read_spec(here / "~my model-gated").window == 8
+
+
+def test_a_damaged_folder_is_named_before_any_work(student, data, hub):
+    weights = student / "model.safetensors"
+    commands = (("eval", student, "--data", data), ("push", student, "someone/tiny"))
+    for damage, cause in (
+        (lambda: weights.write_bytes(weights.read_bytes()[:-9]), "damaged or incomplete"),
+        (weights.unlink, "has no weights"),
+        (lambda: (student / "config.json").write_text("{"), "not valid JSON"),
+    ):
+        damage()
+        assert all(cause in refusal(*command) for command in commands)
+    assert not hub.repos
 
 
 def test_a_folder_that_is_no_conversion_is_named(here, llama):
@@ -183,6 +212,47 @@ def test_a_download_is_distilled_further_and_evaluated(here, llama, data):
     assert report["teacher"]["perplexity"] > 1
     assert report["student"]["perplexity"] != report["teacher"]["perplexity"]
     assert 0 < report["student"]["cache_bytes"] < report["teacher"]["cache_bytes"]
+
+
+def test_later_commands_do_not_need_the_training_data_or_its_field(here, student, data):
+    posts, quick = here / "posts.jsonl", ("--seq-len", 64, "--texts", 0)
+    posts.write_text(write_text(posts, seed=1).read_text().replace('"text"', '"body"'))
+    linconvert("distill", student, "--data", posts, "--text-field", "body", *BRIEF)
+    posts.unlink()
+
+    assert "teacher's own" not in linconvert("eval", student, *quick).stderr
+    assert "60 rows (text)" in linconvert("eval", student, "--data", data, *quick).stderr
+    assert "60 rows (text)" in linconvert("distill", student, "--data", data).stderr
+
+
+def test_distill_does_not_undo_a_fine_tuning(student, data):
+    weights = {name: tensor.clone() for name, tensor in load_file(student / "model.safetensors").items()}
+    weights["model.layers.1.self_attn.v_proj.weight"] += 1e-4
+    save_file(weights, student / "model.safetensors")
+    before = contents(student)
+    assert "was fine-tuned" in refusal("distill", student, "--data", data, *BRIEF)
+    assert contents(student) == before
+
+
+@pytest.mark.parametrize("family", ["gpt2", pytest.param("mixtral", marks=pytest.mark.slow)])
+def test_merged_adapters_are_not_taken_for_a_fine_tuning(family, tmp_path, data):
+    teacher = save_teacher(family, tmp_path / "teacher", dtype=torch.bfloat16)
+    folder = swap_tiny(teacher, tmp_path / "student", data=(str(data),), tokens=512, seq_len=64, step_tokens=64)
+    run.distill(folder, saved_recipe(folder), report=False)
+    require_unedited(folder, find_teacher(folder))
+    shutil.rmtree(folder / "adapters")
+    assert "lost its adapters/" in refusal("distill", folder)
+
+
+def test_chat_refuses_what_it_cannot_read_and_stops_at_the_last_position(tmp_path):
+    folder = swap_tiny(save_teacher("gpt2", tmp_path / "teacher"), tmp_path / "student")
+    assert "not valid UTF-8" in refusal("chat", folder, "--prompt", "caf\udce9")
+    assert "at most 512 tokens" in linconvert("chat", folder, "--prompt", "a" * 600, status=2).stderr
+    conversation = Conversation(
+        load_student(folder, CPU, torch.float32), load_tokenizer(folder), None, max_new_tokens=99, eos_token_id=None
+    )
+    conversation.answer("a" * 485)
+    assert len(conversation.cached) + 1 == 512
 
 
 def test_chat_answers_each_line_of_stdin(student):

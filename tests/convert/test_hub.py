@@ -129,13 +129,13 @@ def test_a_failed_push_is_repeated_without_sending_the_weights_twice(hub, studen
     assert "PUT" not in dict(hub.requests)
 
 
-def test_old_weights_do_not_shadow_new_shards(hub, student, llama, tmp_path):
+def test_old_files_do_not_shadow_new_ones(hub, student, llama, tmp_path):
     (student / "LICENSE").write_text("Added by the user.")
     linconvert("push", student, "tiny")
-    hub.repos["someone/tiny"].files["paper.pdf"] = b"theirs"
+    hub.repos["someone/tiny"].files.update(dict.fromkeys(["paper.pdf", "added_tokens.json"], b"{}"))
     linconvert("push", swap_tiny(llama, tmp_path / "sharded", max_shard_size="200KB"), "someone/tiny")
     files = hub.repos["someone/tiny"].files
-    assert "model.safetensors" not in files
+    assert not {"model.safetensors", "added_tokens.json"} & files.keys()
     assert {"model.safetensors.index.json", "paper.pdf", "LICENSE"} <= files.keys()
 
 
