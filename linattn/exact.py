@@ -1,5 +1,6 @@
 """The exact part: softmax over the sinks, the window and the held tokens."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -33,9 +34,9 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, do: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
         from .exact_kernels import launch_backward
 
-        q, k, v, o, lse, queries, rows, since, until = ctx.saved_tensors
+        q, k, v, o, lse, *tables = ctx.saved_tensors
         window, scale, softcap = ctx.constants
-        view = View(queries, rows, since, until, window)
+        view = View._make([*tables, window])
         return *launch_backward(q, k, v, o, lse, do, dlse, view, scale, softcap), None, None, None
 
 
@@ -47,12 +48,18 @@ def attend(
     return result
 
 
-def view_of(layout: Layout, held: Tensor, position: Tensor, reach: int | None) -> View:
+def view_of(layout: Layout, held: Tensor, position: Tensor, reach: int | None, triton: bool) -> View:
     """Every block's keys, given its `held` rows [blocks, H, hold] and each row's `position` [R, H]."""
+    if triton:
+        from .exact_view_kernels import launch_view
+
+        return launch_view(layout, held, position, reach or UNLIMITED)
     rows = join_rows(layout.sink_rows, held, layout.near)
     key_position, (since, until) = pick(position, rows), layout.spans(reach or UNLIMITED)
     since = (key_position + since).masked_fill_(rows < 0, layout.window)
-    return View(layout.queries, rows.int(), since.int(), (key_position + until).int(), layout.window)
+    counts = rows.new_zeros(*rows.shape[:2], 2, dtype=torch.int32)
+    counts[..., 1].fill_(layout.sinks + layout.hold)
+    return View(layout.queries, rows.int(), since.int(), (key_position + until).int(), counts, layout.window)
 
 
 def bring_closer(
@@ -75,6 +82,18 @@ def bring_closer(
     return keys, values, view._replace(rows=renamed)
 
 
+@lru_cache(maxsize=4)
+def _shared_dense(rows: int, length: int, device: torch.device, inference: bool) -> Batch:
+    return Batch.dense(rows, length, device)
+
+
+def _dense(rows: int, length: int, device: torch.device) -> Batch:
+    """Calls of one shape share their index tables, as a model's layers do. Tables made inside a graph stay there."""
+    if torch.compiler.is_compiling() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        return Batch.dense(rows, length, device)
+    return _shared_dense(rows, length, device, torch.is_inference_mode_enabled())
+
+
 def exact_attention(
     q: Tensor,
     k: Tensor,
@@ -95,11 +114,11 @@ def exact_attention(
     Returns the output [B, T, Hq, D] and its log-sum-exp [B, T, Hq] in float32. Both are differentiable.
     """
     rows, length, heads, size = k.shape
-    batch = Batch.dense(rows, length, q.device) if cu_seqlens is None else Batch(cu_seqlens, length, length)
+    batch = _dense(rows, length, q.device) if cu_seqlens is None else Batch(cu_seqlens, length, length)
     triton = use_triton(backend, q.device, q.dtype)
     layout = Layout.of(batch, window, sinks, hold)
     held = choose_held(priority.flatten(0, 1), layout, triton)
-    view = view_of(layout, held, batch.positions[:, None].expand(-1, heads), reach)
+    view = view_of(layout, held, batch.positions[:, None].expand(-1, heads), reach, triton)
     scale = size**-0.5 if scale is None else scale
     o, lse = attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), view, scale, softcap, triton)
     return o.view(q.shape), lse.view(q.shape[:3])

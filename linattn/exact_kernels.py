@@ -86,10 +86,33 @@ def _keys(
     )
 
 
+@device_function
+def _columns(
+    counts: tl.tensor,
+    i_list: tl.tensor,
+    first: tl.tensor,
+    G: tl.constexpr,
+    W: tl.constexpr,
+    BQ: tl.constexpr,
+    BK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """For a tile of queries: the columns that need no mask, the far ones in use, the near ones skipped, and the total.
+
+    The skipped keys lie before every window of the tile.
+    """
+    far = tl.load(counts + i_list * 2 + 1)
+    return tl.load(counts + i_list * 2) // BK * BK, far, first // G + 1, far + W + (BQ + G - 2) // G
+
+
+@device_function
+def _load_plain(x: tl.tensor, o_k: tl.tensor, o_d: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    return tl.load(x + (o_k[:, None] * D + o_d[None, :]), (o_d < D)[None, :], 0.0)
+
+
 @kernel()
 def forward_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, o: tl.tensor, lse: tl.tensor,
-    queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, scale: tl.tensor,
+    queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -104,10 +127,16 @@ def forward_kernel(
     b_q = load_tile(q, o_q, m_q, D, o_d, D)
     b_o = tl.zeros([BQ, BD], tl.float32)
     b_top, b_total = tl.full([BQ], -1e30, tl.float32), tl.zeros([BQ], tl.float32)
-    for i_c in range(0, FAR + W + (BQ + G - 2) // G, BK):
-        # The near keys that lie before every window of this tile are stepped over.
+    plain, far, skipped, columns = _columns(counts, i_list, first, G, W, BQ, BK)
+    for i_c in range(0, plain, BK):
+        o_k = tl.load(rows + i_list * (FAR + 2 * W) + i_c + tl.arange(0, BK)).to(tl.int64) * H + i_h
+        b_dot = tl.dot(b_q, tl.trans(_load_plain(k, o_k, o_d, D)), input_precision=PRECISION)
+        b_s, _ = cap_scores(b_dot, scale, SOFTCAP)
+        b_o, b_top, b_total = add_keys(b_s, _load_plain(v, o_k, o_d, D), b_o, b_top, b_total, scale, PRECISION)
+    for i_c in range(plain, columns, BK):
         o_c = i_c + tl.arange(0, BK)
-        o_k, m_k, b_since, b_until = _keys(rows, since, until, i_list, o_c + (o_c >= FAR) * (first // G + 1), H, FAR, W)
+        o_c += (o_c >= far) * (FAR - far + skipped)
+        o_k, m_k, b_since, b_until = _keys(rows, since, until, i_list, o_c, H, FAR, W)
         b_dot = tl.dot(b_q, tl.trans(load_tile(k, o_k, m_k, D, o_d, D)), input_precision=PRECISION)
         b_s, _ = cap_scores(b_dot, scale, SOFTCAP)
         b_s = tl.where((o_i[:, None] >= b_since[None, :]) & (o_i[:, None] < b_until[None, :]), b_s, float("-inf"))
@@ -117,11 +146,27 @@ def forward_kernel(
     tl.store(lse + o_q, (b_top + tl.log2(b_total)) / LOG2E, m_q)
 
 
+@device_function
+def _add_query_gradient(
+    b_dq: tl.tensor, queries: tl.tuple, b_k: tl.tensor, b_v: tl.tensor, m_s: tl.tensor, scale: tl.tensor,
+    SOFTCAP: tl.constexpr, PRECISION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """One tile of keys, of which the queries see `m_s`, or all if that is None."""
+    b_q, b_do, b_lse, b_delta = queries
+    b_s, b_slope = cap_scores(tl.dot(b_q, tl.trans(b_k), input_precision=PRECISION), scale, SOFTCAP)
+    b_log = b_s * (scale * LOG2E) - b_lse[:, None]
+    if m_s is not None:
+        b_log = tl.where(m_s, b_log, float("-inf"))
+    b_dp = tl.dot(b_do, tl.trans(b_v), input_precision=PRECISION)
+    b_ds = tl.exp2(b_log) * (b_dp - b_delta[:, None]) * b_slope
+    return tl.dot(b_ds.to(b_k.dtype), b_k, b_dq, input_precision=PRECISION)
+
+
 @kernel()
 def query_gradient_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, o: tl.tensor, lse: tl.tensor,
     do: tl.tensor, dlse: tl.tensor, dq: tl.tensor, delta: tl.tensor,
-    queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, scale: tl.tensor,
+    queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -138,17 +183,19 @@ def query_gradient_kernel(
     b_delta = tl.sum(b_do.to(tl.float32) * load_tile(o, o_q, m_q, D, o_d, D), 1) - tl.load(dlse + o_q, m_q, 0)
     tl.store(delta + o_q, b_delta, m_q)
     b_lse = tl.load(lse + o_q, m_q, 0) * LOG2E
-    b_dq = tl.zeros([BQ, BD], tl.float32)
-    for i_c in range(0, FAR + W + (BQ + G - 2) // G, BK):
+    b_dq, tile = tl.zeros([BQ, BD], tl.float32), (b_q, b_do, b_lse, b_delta)
+    plain, far, skipped, columns = _columns(counts, i_list, first, G, W, BQ, BK)
+    for i_c in range(0, plain, BK):
+        o_k = tl.load(rows + i_list * (FAR + 2 * W) + i_c + tl.arange(0, BK)).to(tl.int64) * H + i_h
+        b_k, b_v = _load_plain(k, o_k, o_d, D), _load_plain(v, o_k, o_d, D)
+        b_dq = _add_query_gradient(b_dq, tile, b_k, b_v, None, scale, SOFTCAP, PRECISION)
+    for i_c in range(plain, columns, BK):
         o_c = i_c + tl.arange(0, BK)
-        o_k, m_k, b_since, b_until = _keys(rows, since, until, i_list, o_c + (o_c >= FAR) * (first // G + 1), H, FAR, W)
-        b_k = load_tile(k, o_k, m_k, D, o_d, D)
-        b_s, b_slope = cap_scores(tl.dot(b_q, tl.trans(b_k), input_precision=PRECISION), scale, SOFTCAP)
+        o_c += (o_c >= far) * (FAR - far + skipped)
+        o_k, m_k, b_since, b_until = _keys(rows, since, until, i_list, o_c, H, FAR, W)
+        b_k, b_v = load_tile(k, o_k, m_k, D, o_d, D), load_tile(v, o_k, m_k, D, o_d, D)
         m_s = (o_i[:, None] >= b_since[None, :]) & (o_i[:, None] < b_until[None, :])
-        b_p = tl.exp2(tl.where(m_s, b_s * (scale * LOG2E) - b_lse[:, None], float("-inf")))
-        b_dp = tl.dot(b_do, tl.trans(load_tile(v, o_k, m_k, D, o_d, D)), input_precision=PRECISION)
-        b_ds = b_p * (b_dp - b_delta[:, None]) * b_slope
-        b_dq = tl.dot(b_ds.to(b_k.dtype), b_k, b_dq, input_precision=PRECISION)
+        b_dq = _add_query_gradient(b_dq, tile, b_k, b_v, m_s, scale, SOFTCAP, PRECISION)
     store_tile(dq, o_q, m_q, D, o_d, D, b_dq * scale)
 
 
@@ -156,25 +203,40 @@ def query_gradient_kernel(
 def key_gradient_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, lse: tl.tensor,
     do: tl.tensor, delta: tl.tensor, dk: tl.tensor, dv: tl.tensor,
-    queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, scale: tl.tensor,
+    queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Scores are computed as [keys, queries]: on Hopper, some Triton releases miscompile a transposed product."""
-    TILES: tl.constexpr = (FAR + 2 * W + BK - 1) // BK
-    i_list, o_c = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES * BK + tl.arange(0, BK)
-    i_h, o_d = i_list % H, tl.arange(0, BD)
-    token, begin, end = _block(queries, i_list // H)
-    o_k, m_k, b_since, b_until = _keys(rows, since, until, i_list, o_c, H, FAR, W)
-    m_k &= tl.maximum(b_since, begin) < tl.minimum(b_until, end)
-    first = tl.maximum(tl.min(tl.where(m_k, b_since, W)), begin) * G
-    last = tl.minimum(tl.max(tl.where(m_k, b_until, 0)), end) * G
-    if first >= last:
+    """A tile of a block's far keys, of its previous block's keys, or of its own.
+
+    Atomic additions cost more than the products, so a block's own keys also serve the next block's queries at once.
+    Scores are computed as [keys, queries]: on Hopper, some Triton releases miscompile a transposed product.
+    """
+    FAR_TILES: tl.constexpr = (FAR + BK - 1) // BK
+    NEAR_TILES: tl.constexpr = (W + BK - 1) // BK
+    TILES: tl.constexpr = FAR_TILES + 2 * NEAR_TILES
+    i_list, i_tile = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES
+    i_block, i_h, o_d = i_list // H, i_list % H, tl.arange(0, BD)
+    token, begin, end = _block(queries, i_block)
+    column, limit = i_tile * BK, tl.load(counts + i_list * 2 + 1)
+    if i_tile >= FAR_TILES + NEAR_TILES:
+        column, limit = FAR + W + (i_tile - FAR_TILES - NEAR_TILES) * BK, limit * 0 + (FAR + 2 * W)
+        end += tl.load(queries + i_block * 3 + 5, end == W, 0)
+    elif i_tile >= FAR_TILES:
+        served = tl.load(queries + i_block * 3 - 1, i_block > 0, 0) == W
+        column, limit = FAR + (i_tile - FAR_TILES) * BK, tl.where(served, 0, FAR + W)
+    if (column >= limit) | (begin >= end):
         return
 
+    o_c = column + tl.arange(0, BK)
+    o_k, m_k, b_since, b_until = _keys(rows, since, until, i_list, o_c, H, FAR, W)
+    m_k &= (o_c < limit) & (tl.maximum(b_since, begin) < tl.minimum(b_until, end))
     b_k, b_v = load_tile(k, o_k, m_k, D, o_d, D), load_tile(v, o_k, m_k, D, o_d, D)
+    begin = tl.maximum(tl.min(tl.where(m_k, b_since, end)), begin)
+    end = tl.minimum(tl.max(tl.where(m_k, b_until, 0)), end)
+
     b_dk, b_dv = tl.zeros([BK, BD], tl.float32), tl.zeros([BK, BD], tl.float32)
-    for i_entry in range(first, last, BQ):
+    for i_entry in range(begin * G, end * G, BQ):
         o_i, o_q, m_q = _queries(i_entry + tl.arange(0, BQ), token, begin, end, i_h, H, G)
         b_q, b_do = load_tile(q, o_q, m_q, D, o_d, D), load_tile(do, o_q, m_q, D, o_d, D)
         b_s, b_slope = cap_scores(tl.dot(b_k, tl.trans(b_q), input_precision=PRECISION), scale, SOFTCAP)
@@ -221,10 +283,11 @@ def _launch(
     heads, size, group = k.shape[1], k.shape[2], q.shape[1] // k.shape[1]
     width = padded(size)
     tile = tiles(name, width, q.element_size(), card_of(q).shared_memory)
-    count = cdiv(view.rows.shape[-1], tile.keys) if name == "keys" else cdiv(view.window * group, tile.queries)
+    key_tiles = cdiv(view.far, tile.keys) + 2 * cdiv(view.window, tile.keys)
+    count = key_tiles if name == "keys" else cdiv(view.window * group, tile.queries)
     with on_card(q):
         function[(len(view.rows) * heads * count,)](
-            *tensors, *(x.contiguous() for x in (view.queries, view.rows, view.since, view.until)), float(scale),
+            *tensors, *(x.contiguous() for x in view[:-1]), float(scale),
             H=heads, G=group, D=size, FAR=view.far, W=view.window, SOFTCAP=softcap or 0.0, PRECISION=dot_precision(),
             BQ=tile.queries, BK=tile.keys, BD=width, num_warps=tile.warps, num_stages=tile.stages,
             maxnreg=tile.registers,

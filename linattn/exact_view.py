@@ -15,13 +15,18 @@ class View(NamedTuple):
     """
 
     queries: Tensor
-    """[blocks, 3]: the token at the block's offset 0, and the offsets at which its queries begin and end."""
+    """[blocks, 3]: the token at the block's offset 0, and the offsets at which its queries begin and end.
+
+    If they end at `window`, the next block continues the same sequence.
+    """
     rows: Tensor
     """[blocks, H, far + 2 * window]: each column's row of k and v, or -1."""
     since: Tensor
     """Like `rows`: the first offset in the block from which queries see the column. Without a row, beyond the last."""
     until: Tensor
     """The first offset from which they no longer do."""
+    counts: Tensor
+    """[blocks, H, 2]: how many leading columns every query sees, and after how many the far columns have no row."""
     window: int
 
     @property

@@ -52,10 +52,13 @@ def walk_held_kernel(
         b_rank = tl.full([BS], _NOBODY, tl.int64)
     else:
         b_rank = tl.load(first + (i_n * H + i_h) * HOLD + o_s, m_held, _NOBODY)
+    b_next = tl.load(p_new + (i_block + 1) * H * W, m_new & (i_block + 1 < end), _NOBODY)
     while i_block < end:
         tl.store(held + (i_block * H + i_h) * HOLD + o_s, b_rank.to(tl.int32), m_held)
         i_block += 1
-        b_new = tl.load(p_new + i_block * H * W, m_new & (i_block < end), _NOBODY)
+        # The next candidates arrive while these are merged.
+        b_new = b_next
+        b_next = tl.load(p_new + (i_block + 1) * H * W, m_new & (i_block + 1 < end), _NOBODY)
         b_rank = tl.bitonic_merge(tl.where(m_held, b_rank, b_new), descending=True)
 
 

@@ -134,7 +134,7 @@ class Mixer(nn.Module):
         if memory is not None:
             remember(memory, batch.places, layout, tokens, held)
 
-        view = view_of(layout, held, tokens.position, layer.reach)
+        view = view_of(layout, held, tokens.position, layer.reach, triton)
         k, v = rotate(tokens.keys, key_positions, rotation, self.backend), tokens.values
         if view.far and rotation.frequencies and batch.may_exceed((spec.max_age // spec.window + 1) * spec.window):
             k_far, v_far, view = bring_closer(tokens, view, layout.start - spec.max_age, rotation, self.backend)

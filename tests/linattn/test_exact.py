@@ -47,6 +47,11 @@ def test_softcap_and_reach(backend):
     check([63, 64], 2, 1, 8, torch.float32, backend, window=16, sinks=2, hold=8, softcap=2.0, reach=40)
 
 
+@pytest.mark.parametrize("reach", [None, 100])
+def test_far_keys_that_fill_whole_tiles(reach):
+    check([160, 16], 1, 1, 8, torch.float32, "triton", window=16, sinks=2, hold=70, reach=reach)
+
+
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(
     st.lists(st.integers(0, 50), min_size=1, max_size=4).filter(any),
