@@ -41,6 +41,8 @@ class Projections(nn.Module):
 class MixerLayer(Projections, MambaBase):  # type: ignore[misc]
     """A converted layer. To vLLM its memory is one state of plain bytes, to allocate, copy and cache."""
 
+    kv_cache: tuple[Tensor, ...]
+
     def __init__(self, original: Any, spec: Spec, layer: int, config: VllmConfig) -> None:
         super().__init__(original, spec)
         self.mixer = Mixer(spec, layer).requires_grad_(False)
