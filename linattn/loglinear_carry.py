@@ -219,15 +219,15 @@ class _Write(torch.autograd.Function):
 
 
 def running_sum(g: Tensor, sequences: Sequences, later: bool) -> Tensor:
-    sums: Tensor = _RunningSum.apply(g, sequences.cu_seqlens, sequences.number, later)
+    sums: Tensor = _RunningSum.apply(g, sequences.cu_seqlens, sequences.number, later)  # type: ignore[no-untyped-call]
     return sums
 
 
 def read(x: Tensor, matrices: Tensor, weights: Tensor, sequences: Sequences) -> Tensor:
-    y: Tensor = _Read.apply(x, matrices, weights.float(), sequences.cu_seqlens)
+    y: Tensor = _Read.apply(x, matrices, weights.float(), sequences.cu_seqlens)  # type: ignore[no-untyped-call]
     return y
 
 
 def write(x: Tensor, y: Tensor, weights: Tensor, sequences: Sequences) -> Tensor:
-    matrices: Tensor = _Write.apply(x, y, weights, sequences.cu_seqlens, sequences.number)
+    matrices: Tensor = _Write.apply(x, y, weights, sequences.cu_seqlens, sequences.number)  # type: ignore[no-untyped-call]
     return matrices

@@ -63,7 +63,7 @@ class _Chunks:
 def _grouped(x: Tensor, y: Tensor) -> Tensor:
     """x @ y, where each head of y [rows, H, M, N] serves a group of the heads of x [rows, Hout, I, M]."""
     with torch.autocast(x.device.type, enabled=False):
-        return (x.unflatten(1, (y.shape[1], -1)).flatten(2, 3) @ y).view(*x.shape[:-1], y.shape[-1])
+        return torch.matmul(x.unflatten(1, (y.shape[1], -1)).flatten(2, 3), y).view(*x.shape[:-1], y.shape[-1])
 
 
 def _fenwick(nodes: Tensor, totals: Tensor, chunks: _Chunks) -> tuple[Tensor, Tensor]:

@@ -149,7 +149,7 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, do: Tensor, dmass: Tensor | None) -> tuple[Tensor | None, ...]:
-        launch = _backward_operator if torch.compiler.is_compiling() else _loglinear_backward
+        launch: Any = _backward_operator if torch.compiler.is_compiling() else _loglinear_backward
         return *launch(*ctx.saved_tensors, do, dmass, ctx.scale, ctx.block), None, None, None, None, None
 
 
@@ -165,7 +165,7 @@ def attend(
     mass: bool,
 ) -> tuple[Tensor, Tensor | None]:
     outputs: tuple[Tensor, Tensor | None]
-    outputs = _Attend.apply(q, k, v, g, scales, sequences.cu_seqlens, sequences.starts, scale, block, mass)
+    outputs = _Attend.apply(q, k, v, g, scales, sequences.cu_seqlens, sequences.starts, scale, block, mass)  # type: ignore[no-untyped-call]
     return outputs
 
 
