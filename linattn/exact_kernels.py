@@ -271,9 +271,9 @@ def tiles(name: str, width: int, element_bytes: int, shared_bytes: int) -> Tiles
     if shared_bytes < 200_000 and width == 128:
         return Tiles(32, 64, 4, 2) if name == "keys" else Tiles(64, 32, 4, 2)
     if name == "keys":
-        return Tiles(32, 64, 4, 3) if width == 64 else Tiles(64, 64, 4, 2)
-    # A gathered load gets half of the stages, and its row the other half.
-    return Tiles(128, 32, 4, 5) if width == 64 else Tiles(64, 64, 4, 2)
+        return Tiles(32, 64, 4, 2, 128) if width == 64 else Tiles(64, 64, 4, 2)
+    # A gathered load gets half of the stages, and its row the other half. Few registers let programs overlap.
+    return Tiles(64, 32, 4, 5, 128) if width == 64 else Tiles(128, 32, 8, 5, 128)
 
 
 def _launch(
