@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import use_triton
+from .backend import apply, use_triton
 from .batch import Batch
 from .exact_layout import Layout
 from .exact_torch import attend_torch
@@ -26,8 +26,8 @@ class _Attend(torch.autograd.Function):
 
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         o, lse = launch_forward(q, k, v, view, scale, softcap)
-        ctx.save_for_backward(q, k, v, o, lse, *view[:-1])
-        ctx.constants = view.window, scale, softcap
+        ctx.save_for_backward(q, k, v, o, lse, *view[:-2])
+        ctx.constants = view.window, view.paired, scale, softcap
         return o, lse
 
     @staticmethod
@@ -35,8 +35,8 @@ class _Attend(torch.autograd.Function):
         from .exact_kernels import launch_backward
 
         q, k, v, o, lse, *tables = ctx.saved_tensors
-        window, scale, softcap = ctx.constants
-        view = View._make([*tables, window])
+        window, paired, scale, softcap = ctx.constants
+        view = View._make([*tables, window, paired])
         return *launch_backward(q, k, v, o, lse, do, dlse, view, scale, softcap), None, None, None
 
 
@@ -44,7 +44,9 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, view: View, scale: float, softcap: float | None, triton: bool
 ) -> tuple[Tensor, Tensor]:
     """Attention of q [T, Hq, D] to the rows of k, v [R, H, D] in `view`: the output, and its log-sum-exp [T, Hq]."""
-    result: tuple[Tensor, Tensor] = (_Attend.apply if triton else attend_torch)(q, k, v, view, scale, softcap)
+    if not triton:
+        return attend_torch(q, k, v, view, scale, softcap)
+    result: tuple[Tensor, Tensor] = apply(_Attend, q, k, v, view, scale, softcap)
     return result
 
 
@@ -79,7 +81,7 @@ def bring_closer(
     keys = rotate(keys, torch.maximum(position.view(blocks, -1), earliest[:, None]).view(-1, heads), rotation, backend)
     copies = len(tokens.keys) + torch.arange(blocks * far, device=rows.device, dtype=torch.int32).view(blocks, 1, far)
     renamed = torch.cat([torch.where(view.rows[..., :far] < 0, -1, copies), view.rows[..., far:]], -1)
-    return keys, values, view._replace(rows=renamed)
+    return keys, values, view._replace(rows=renamed, paired=False)
 
 
 @lru_cache(maxsize=4)

@@ -162,15 +162,27 @@ def _add_query_gradient(
     return tl.dot(b_ds.to(b_k.dtype), b_k, b_dq, input_precision=PRECISION)
 
 
-@kernel()
+@device_function
+def _clear(x: tl.tensor, count: tl.tensor, D: tl.constexpr, BD: tl.constexpr) -> None:
+    """Zeroes this program's share of x [count, D]. Beside the products it takes less time than a launch of its own."""
+    share = tl.cdiv(count, tl.num_programs(0))
+    first = tl.program_id(0).to(tl.int64) * share
+    end = tl.minimum(first + share, count)
+    for i_row in range(first, end, 16):
+        o_row = i_row + tl.arange(0, 16).to(tl.int64)
+        store_tile(x, o_row, o_row < end, D, tl.arange(0, BD), D, tl.zeros([16, BD], tl.float32))
+
+
+@kernel("sum_rows")
 def query_gradient_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, o: tl.tensor, lse: tl.tensor,
-    do: tl.tensor, dlse: tl.tensor, dq: tl.tensor, delta: tl.tensor,
+    do: tl.tensor, dlse: tl.tensor, dq: tl.tensor, delta: tl.tensor, sums: tl.tensor, sum_rows: tl.tensor,
     queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Also writes delta = do . o - dlse, which makes the scores' gradient p * (do . v - delta)."""
+    """Also writes delta = do . o - dlse, which makes the scores' gradient p * (do . v - delta), and clears `sums`."""
+    _clear(sums, sum_rows, D, BD)
     TILES: tl.constexpr = (W * G + BQ - 1) // BQ
     i_list, first = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES * BQ
     i_h, o_d = i_list % H, tl.arange(0, BD)
@@ -205,11 +217,12 @@ def key_gradient_kernel(
     do: tl.tensor, delta: tl.tensor, dk: tl.tensor, dv: tl.tensor,
     queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
-    PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
+    PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr, PAIRED: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile of a block's far keys, of its previous block's keys, or of its own.
 
-    Atomic additions cost more than the products, so a block's own keys also serve the next block's queries at once.
+    Atomic additions cost more than the products, so a block's own keys also serve the next block's queries at once,
+    and in a paired view so do the far keys of every other block.
     Scores are computed as [keys, queries]: on Hopper, some Triton releases miscompile a transposed product.
     """
     FAR_TILES: tl.constexpr = (FAR + BK - 1) // BK
@@ -219,17 +232,22 @@ def key_gradient_kernel(
     i_block, i_h, o_d = i_list // H, i_list % H, tl.arange(0, BD)
     token, begin, end = _block(queries, i_block)
     column, limit = i_tile * BK, tl.load(counts + i_list * 2 + 1)
+    served = tl.load(queries + i_block * 3 - 1, i_block > 0, 0) == W
+    next_end = end + tl.load(queries + i_block * 3 + 5, end == W, 0)
     if i_tile >= FAR_TILES + NEAR_TILES:
         column, limit = FAR + W + (i_tile - FAR_TILES - NEAR_TILES) * BK, limit * 0 + (FAR + 2 * W)
-        end += tl.load(queries + i_block * 3 + 5, end == W, 0)
+        end = next_end
     elif i_tile >= FAR_TILES:
-        served = tl.load(queries + i_block * 3 - 1, i_block > 0, 0) == W
         column, limit = FAR + (i_tile - FAR_TILES) * BK, tl.where(served, 0, FAR + W)
+    elif PAIRED:
+        limit, end = tl.where(served & (i_block % 2 == 1), 0, limit), tl.where(i_block % 2 == 0, next_end, end)
     if (column >= limit) | (begin >= end):
         return
 
     o_c = column + tl.arange(0, BK)
     o_k, m_k, b_since, b_until = _keys(rows, since, until, i_list, o_c, H, FAR, W)
+    if not PAIRED:
+        b_until = tl.where(o_c >= FAR, tl.minimum(b_until, b_since + W), b_until)
     m_k &= (o_c < limit) & (tl.maximum(b_since, begin) < tl.minimum(b_until, end))
     b_k, b_v = load_tile(k, o_k, m_k, D, o_d, D), load_tile(v, o_k, m_k, D, o_d, D)
     begin = tl.maximum(tl.min(tl.where(m_k, b_since, end)), begin)
@@ -277,7 +295,7 @@ def tiles(name: str, width: int, element_bytes: int, shared_bytes: int) -> Tiles
 
 
 def _launch(
-    name: str, function: Any, tensors: tuple[Tensor, ...], view: View, scale: float, softcap: float | None
+    name: str, function: Any, tensors: tuple[Any, ...], view: View, scale: float, softcap: float | None
 ) -> None:
     q, k = tensors[:2]
     heads, size, group = k.shape[1], k.shape[2], q.shape[1] // k.shape[1]
@@ -287,10 +305,10 @@ def _launch(
     count = key_tiles if name == "keys" else cdiv(view.window * group, tile.queries)
     with on_card(q):
         function[(len(view.rows) * heads * count,)](
-            *tensors, *(x.contiguous() for x in view[:-1]), float(scale),
+            *tensors, *(x.contiguous() for x in view[:-2]), float(scale),
             H=heads, G=group, D=size, FAR=view.far, W=view.window, SOFTCAP=softcap or 0.0, PRECISION=dot_precision(),
             BQ=tile.queries, BK=tile.keys, BD=width, num_warps=tile.warps, num_stages=tile.stages,
-            maxnreg=tile.registers,
+            maxnreg=tile.registers, **({"PAIRED": view.paired} if name == "keys" else {}),
         )  # fmt: skip
 
 
@@ -309,8 +327,15 @@ def launch_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """dq, dk and dv."""
     do, dlse = do.contiguous(), dlse.contiguous()
-    dq, delta, sums = torch.empty_like(q), torch.empty_like(lse), k.new_zeros(2, *k.shape, dtype=torch.float32)
-    _launch("queries", query_gradient_kernel, (q, k, v, o, lse, do, dlse, dq, delta), view, scale, softcap)
+    dq, delta, sums = torch.empty_like(q), torch.empty_like(lse), k.new_empty(2, *k.shape, dtype=torch.float32)
+    _launch(
+        "queries",
+        query_gradient_kernel,
+        (q, k, v, o, lse, do, dlse, dq, delta, sums, sums.shape[:-1].numel()),
+        view,
+        scale,
+        softcap,
+    )
     _launch("keys", key_gradient_kernel, (q, k, v, lse, do, delta, *sums), view, scale, softcap)
     dk, dv = sums.to(k.dtype)
     return dq, dk, dv

@@ -28,6 +28,11 @@ class View(NamedTuple):
     counts: Tensor
     """[blocks, H, 2]: how many leading columns every query sees, and after how many the far columns have no row."""
     window: int
+    paired: bool = False
+    """In each even block that its sequence fills, the far and own columns' `until` also holds for the next block.
+
+    They then include all of that block's far keys.
+    """
 
     @property
     def far(self) -> int:

@@ -8,7 +8,7 @@ from .exact_layout import Layout
 NOBODY = -(2**63) + 2**32 - 1
 """Ranks below every token, and its low half reads as row -1."""
 
-_LARGEST_SORT = 2048  # Beyond this a sort in registers spills and takes minutes to compile.
+LARGEST_SORT = 2048  # Beyond this a sort in registers spills and takes minutes to compile.
 
 
 def rank(priority: Tensor, order: Tensor) -> Tensor:
@@ -35,11 +35,12 @@ def choose_held(priority: Tensor, layout: Layout, triton: bool) -> Tensor:
     """[blocks, H, hold]: the rows that each block holds, those in use first, given each row's priority [rows, H].
 
     Within a sequence a later row is a later position, so the later position wins a tie.
+    The kernels, which take up to LARGEST_SORT held and window tokens, list the best first.
     """
     rows, heads = priority.shape
     if not layout.hold:
         return layout.near.new_empty(len(layout.near), heads, 0)
-    if triton and layout.hold + layout.window <= _LARGEST_SORT:
+    if triton and layout.hold + layout.window <= LARGEST_SORT:
         from .held_kernels import launch_scan
 
         return launch_scan(priority, layout)

@@ -52,6 +52,14 @@ def test_far_keys_that_fill_whole_tiles(reach):
     check([160, 16], 1, 1, 8, torch.float32, "triton", window=16, sinks=2, hold=70, reach=reach)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("window", "sinks", "hold", "reach"), [(3, 7, 2, None), (4, 0, 5, 11), (5, 2, 0, None), (8, 2, 3, 5)]
+)
+def test_keys_that_serve_two_blocks(window, sinks, hold, reach):
+    check([21, 12], 1, 2, 8, torch.float32, "triton", window=window, sinks=sinks, hold=hold, reach=reach)
+
+
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(
     st.lists(st.integers(0, 50), min_size=1, max_size=4).filter(any),
