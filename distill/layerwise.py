@@ -42,6 +42,8 @@ class Layerwise(Trainer):
         self._groups = [_Group(group, self._optimizer(group)) for group in groups]
         self._group = self._groups[0]
         self._outputs: list[Tensor] = []
+        self._staged: dict[torch.Size, Tensor] = {}
+        """Where a micro-batch of each shape leaves its output. A graph needs one address."""
         self._stepper = Stepper(self._compute, job.plan.layerwise_fit, Relief.NONE, self.student.device)
         size = job.plan.buffer_tokens(stage) * self.student.spec.hidden_size if len(groups) > 1 else 0
         self._buffer = torch.empty(size, dtype=self.student.dtype, pin_memory=self.student.device.type == "cuda")
@@ -90,6 +92,7 @@ class Layerwise(Trainer):
             yield
             return
         self._load(group)
+        self._stepper.outdate_graphs()
         if group is not self._groups[-1]:
             self.student.weights.expect(self.student.blocks[group.layers.stop])
         yield
@@ -109,7 +112,7 @@ class Layerwise(Trainer):
             group.optimizer.to(device)
 
     def _step(self, rows: StepRows, step: int) -> Tensor:
-        losses, optimizer = self._stepper(rows, self._begin), self._group.optimizer
+        losses, optimizer = self._stepper(rows, self._begin, self._collect), self._group.optimizer
         if optimizer is None:
             return losses.new_zeros(3)
         self.job.processes.add_up([losses, *optimizer.gradients])
@@ -120,19 +123,25 @@ class Layerwise(Trainer):
         if self._group.optimizer:
             self._group.optimizer.zero()
 
+    def _collect(self, rows: StepRows) -> None:
+        if self._group is not self._groups[-1]:
+            self._outputs.append(self._staged[rows.inputs.shape[:2]].clone())
+
     def _compute(self, rows: StepRows, fit: Fit) -> Tensor:
         hidden = self.student.embed(rows.inputs) if self._group.layers.start == 0 else rows.inputs
         # Each stream has its own index tables, since they are built on first use.
         theirs, ours = self.student.keywords(hidden), defaultdict[int, Any](partial(self.student.keywords, hidden))
         losses = [torch.zeros(2, device=hidden.device)]
-        with lanes.Lanes(hidden.device, lanes.LAYERWISE * fit.graph) as beside:
+        with lanes.Lanes(hidden.device, lanes.LAYERWISE * (fit.graph and not self.job.plan.streamed)) as beside:
             for layer in self._group.layers:
                 hidden, target, seen = self._teach(layer, hidden, theirs)
                 if layer in self._mixed:
                     with beside.fork(layer, target, seen):
                         losses.append(self._learn(layer, target, seen, rows, ours[beside.lane(layer)]))
         if self._group is not self._groups[-1]:
-            self._outputs.append(hidden)
+            if (shape := hidden.shape[:2]) not in self._staged:
+                self._staged[shape] = torch.empty_like(hidden)
+            self._staged[shape].copy_(hidden)
         return torch.stack(losses).sum(0)
 
     def _teach(self, layer: int, hidden: Tensor, keywords: dict[str, Any]) -> tuple[Tensor, Tensor, list[Tensor]]:

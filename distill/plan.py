@@ -55,10 +55,9 @@ class Plan:
     def layerwise_fit(self, rows: int, length: int) -> Fit:
         while rows > 1 and self.footprint.layerwise(rows * length, self.streamed) > self.capacity:
             rows = math.ceil(rows / 2)
-        roomy = (
-            self.footprint.layerwise(int(_GRAPH_COST * lanes.LAYERWISE * rows * length), self.streamed) <= self.capacity
-        )
-        return Fit(rows, graph=self.graphs and roomy and not self.streamed)
+        at_once = 1 if self.streamed else lanes.LAYERWISE
+        roomy = self.footprint.layerwise(int(_GRAPH_COST * at_once * rows * length), self.streamed) <= self.capacity
+        return Fit(rows, graph=self.graphs and roomy)
 
     def whole_fit(self, rows: int, length: int) -> Fit:
         """The least relief, and then the most rows, that should fit."""

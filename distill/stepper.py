@@ -23,15 +23,26 @@ class Stepper:
         self._fits: dict[int, Fit] = {}
         self._graphs: Graphs | None = None
 
-    def __call__(self, rows: StepRows, begin: Callable[[], None]) -> Tensor:
-        """The step's losses. `begin` clears the gradients, before each attempt."""
+    def outdate_graphs(self) -> None:
+        if self._graphs is not None:
+            self._graphs.outdate()
+
+    def __call__(
+        self, rows: StepRows, begin: Callable[[], None], after: Callable[[StepRows], None] | None = None
+    ) -> Tensor:
+        """The step's losses. `begin` clears the gradients before each attempt, and `after` follows each micro-batch."""
         count, length = rows.inputs.shape[:2]
         if length not in self._fits:
             self._fits[length] = self._guess(count, length)
         while True:
             try:
                 begin()
-                return torch.stack([self._run(part, length) for part in rows.split(self._fits[length].rows)]).sum(0)
+                losses = []
+                for part in rows.split(self._fits[length].rows):
+                    losses.append(self._run(part, length))
+                    if after:
+                        after(part)
+                return torch.stack(losses).sum(0)
             except torch.OutOfMemoryError:
                 if not self._retreat(length):
                     raise
