@@ -29,7 +29,7 @@ lint: $(VENV)/installed
 		$(addprefix -m ,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
 demo: $(VENV)/installed
-	$(BIN)/linconvert convert $(MODEL) --to $(TO) --out demo/$(TO)
+	$(BIN)/linconvert convert $(MODEL) --to $(TO) --out demo/$(TO) --overwrite
 	$(BIN)/linconvert chat demo/$(TO) --prompt "Who are you?"
 
 $(VENV)/installed: pyproject.toml constraints.txt

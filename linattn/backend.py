@@ -56,6 +56,19 @@ def opaque(*mutates: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
     return decorate
 
 
+class _NoBackward:
+    def save_for_backward(self, *_: object) -> None:
+        pass
+
+    def set_materialize_grads(self, _: bool) -> None:
+        pass
+
+
+def apply(function: Any, *arguments: Any) -> Any:
+    """`function.apply` for an autograd function. Without gradients it skips the bookkeeping, which costs a launch."""
+    return function.apply(*arguments) if torch.is_grad_enabled() else function.forward(_NoBackward(), *arguments)
+
+
 def _probe(device: torch.device) -> bool:
     # Before sm80 there is no bf16, and Triton does not use the matrix units.
     if not HAS_TRITON or torch.cuda.get_device_capability(device) < (8, 0):

@@ -44,8 +44,9 @@ class Layout:
         self.near = self.rows(owner, self.near_positions)
         self.sink_rows = self.rows(owner, self._range(sinks))
         # The row that leaves the window with each token. Where none does, the token's own, which is sure to be finite.
-        self.leaves = batch.positions >= window
-        self.leaving = self.rows(batch.owners, batch.positions - window * self.leaves)
+        leaves = batch.positions >= window
+        self.leaving = self.rows(batch.owners, batch.positions - window * leaves)
+        self.leaves = leaves.view(-1, 1, 1)
 
     @staticmethod
     def of(batch: Batch, window: int, sinks: int, hold: int) -> "Layout":

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .backend import apply
 from .exact_view import View
 
 _SCORES = {"cpu": 2**20}  # Scores at a time: on a CPU, what stays in its cache.
@@ -35,7 +36,7 @@ class _SoftmaxAttend(torch.autograd.Function):
 
 def softmax_attend(scores: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """softmax(scores) @ v, and the log-sum-exp of the scores."""
-    result: tuple[Tensor, Tensor] = _SoftmaxAttend.apply(scores, v)  # type: ignore[no-untyped-call]
+    result: tuple[Tensor, Tensor] = apply(_SoftmaxAttend, scores, v)
     return result
 
 

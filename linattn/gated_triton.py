@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import operator
+from .backend import apply, operator
 from .gated_inputs import Inputs, Outputs
 from .gated_launch import Launcher, States
 
@@ -20,7 +20,7 @@ def gated_triton(
     arguments = *_contiguous([*x, cu_seqlens]), scale, with_mass, with_state, schedule
     if torch.compiler.is_compiling():
         return Outputs(*_spread(_gated_forward(*arguments), _returned(with_mass, with_state)))
-    return Outputs(*_GatedAttention.apply(*arguments))  # type: ignore[no-untyped-call]
+    return Outputs(*apply(_GatedAttention, *arguments))
 
 
 class _GatedAttention(torch.autograd.Function):

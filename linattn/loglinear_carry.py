@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .backend import on_card, operator
+from .backend import apply, on_card, operator
 from .loglinear_layout import Sequences
 from .loglinear_plan import fitted, precision_for
 from .ops_arguments import sum_heads
@@ -219,15 +219,15 @@ class _Write(torch.autograd.Function):
 
 
 def running_sum(g: Tensor, sequences: Sequences, later: bool) -> Tensor:
-    sums: Tensor = _RunningSum.apply(g, sequences.cu_seqlens, sequences.number, later)  # type: ignore[no-untyped-call]
+    sums: Tensor = apply(_RunningSum, g, sequences.cu_seqlens, sequences.number, later)
     return sums
 
 
 def read(x: Tensor, matrices: Tensor, weights: Tensor, sequences: Sequences) -> Tensor:
-    y: Tensor = _Read.apply(x, matrices, weights.float(), sequences.cu_seqlens)  # type: ignore[no-untyped-call]
+    y: Tensor = apply(_Read, x, matrices, weights.float(), sequences.cu_seqlens)
     return y
 
 
 def write(x: Tensor, y: Tensor, weights: Tensor, sequences: Sequences) -> Tensor:
-    matrices: Tensor = _Write.apply(x, y, weights, sequences.cu_seqlens, sequences.number)  # type: ignore[no-untyped-call]
+    matrices: Tensor = apply(_Write, x, y, weights, sequences.cu_seqlens, sequences.number)
     return matrices

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .backend import on_card, operator
+from .backend import apply, on_card, operator
 from .loglinear_carry import read, running_sum, write
 from .loglinear_final import final_state_kernel
 from .loglinear_gradients import decay_gradients_kernel, gradients_kernel
@@ -165,7 +165,7 @@ def attend(
     mass: bool,
 ) -> tuple[Tensor, Tensor | None]:
     outputs: tuple[Tensor, Tensor | None]
-    outputs = _Attend.apply(q, k, v, g, scales, sequences.cu_seqlens, sequences.starts, scale, block, mass)  # type: ignore[no-untyped-call]
+    outputs = apply(_Attend, q, k, v, g, scales, sequences.cu_seqlens, sequences.starts, scale, block, mass)
     return outputs
 
 

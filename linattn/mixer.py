@@ -132,7 +132,7 @@ class Mixer(nn.Module):
             key_positions = tokens.position
         held = choose_held(tokens.priority, layout, triton)
         if memory is not None:
-            remember(memory, batch.places, layout, tokens, held)
+            remember(memory, batch.places, layout, tokens, held, triton)
 
         view = view_of(layout, held, tokens.position, layer.reach, triton)
         k, v = rotate(tokens.keys, key_positions, rotation, self.backend), tokens.values
@@ -142,7 +142,7 @@ class Mixer(nn.Module):
         q = rotate(q, batch.positions, rotation, self.backend)
         exact = attend(q, k, v, view, layer.scale, layer.softcap, triton)
         k, v, gates = (x.index_select(0, layout.leaving) for x in (tokens.keys, tokens.values, tokens.gates))
-        return exact, [k, v, gates * layout.leaves.view(-1, 1, 1)]
+        return exact, [k, v, gates * layout.leaves]
 
     def _combine(
         self,

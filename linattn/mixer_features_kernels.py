@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import dot_precision, on_card, opaque
+from .backend import apply, dot_precision, on_card, opaque
 from .ops_card import padded
 from .ops_chunks import cdiv
 from .ops_device import device_function, kernel, load_tile, store_tile
@@ -81,17 +81,13 @@ def _launch(x: Tensor, weight: Tensor, bias: Tensor, strength: Tensor | None, *r
         )  # fmt: skip
 
 
-def _forward(x: Tensor, weight: Tensor, bias: Tensor, strength: Tensor | None) -> Tensor:
-    out = x.new_empty(*x.shape[:2], 2 * weight.shape[-1])
-    _mixer_features(x, weight, bias, strength, out)
-    return out
-
-
 class _Features(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, strength: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight, bias, strength)
-        return _forward(x, weight, bias, strength)
+        out = x.new_empty(*x.shape[:2], 2 * weight.shape[-1])
+        _mixer_features(x, weight, bias, strength, out)
+        return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
@@ -105,5 +101,5 @@ class _Features(torch.autograd.Function):
 
 def features(x: Tensor, weight: Tensor, bias: Tensor, strength: Tensor | None) -> Tensor:
     """See `Features.forward`; weight is [H, D, F] and bias is [H, 1, F]."""
-    result: Tensor = (_Features.apply if torch.is_grad_enabled() else _forward)(x, weight, bias, strength)
+    result: Tensor = apply(_Features, x, weight, bias, strength)
     return result

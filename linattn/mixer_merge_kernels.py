@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import on_card, opaque
+from .backend import apply, on_card, opaque
 from .ops_card import padded
 from .ops_chunks import cdiv
 from .ops_device import kernel, load_tile, store_tile
@@ -79,18 +79,14 @@ def _mixer_merge(inputs: list[Tensor], out: Tensor, constants: list[float], firs
     _launch(inputs, out, [None] * 7, constants, first)
 
 
-def _forward(constants: list[float], first: int, *inputs: Tensor) -> Tensor:
-    out = inputs[0].new_empty(inputs[0].shape)
-    _mixer_merge(list(inputs), out, constants, first)
-    return out
-
-
 class _Merge(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, constants: list[float], first: int, *inputs: Tensor) -> Tensor:
         ctx.save_for_backward(*inputs)
         ctx.constants = constants, first
-        return _forward(constants, first, *inputs)
+        out = inputs[0].new_empty(inputs[0].shape)
+        _mixer_merge(list(inputs), out, constants, first)
+        return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -107,7 +103,8 @@ def merge(
     c: Tensor, u: Tensor, positions: Tensor, spec: Spec,
 ) -> Tensor:  # fmt: skip
     """See `Merge.forward`; c is [Hq, 3] and u is [Hq, D]."""
-    run = _Merge.apply if torch.is_grad_enabled() else _forward
     constants = [spec.gate_gain, spec.mass_floor, spec.lse_limit]
-    result: Tensor = run(constants, spec.sinks + spec.window, q, exact, total, mass, lse, gate, c, u, positions)
+    result: Tensor = apply(
+        _Merge, constants, spec.sinks + spec.window, q, exact, total, mass, lse, gate, c, u, positions
+    )
     return result

@@ -69,8 +69,8 @@ class StatePart(nn.Module):
             )  # fmt: skip
             state, state_mass = (None, None) if final is None else (final.levels, final.mass)
         if memory is not None and state is not None and state_mass is not None:
-            memory.state[batch.places] = state.detach().to(memory.state.dtype)
-            memory.mass[batch.places] = state_mass.detach().to(memory.mass.dtype)
+            memory.state.index_copy_(0, batch.places, state.detach().to(memory.state.dtype))
+            memory.mass.index_copy_(0, batch.places, state_mass.detach().to(memory.mass.dtype))
         return o.flatten(0, 1), mass.flatten(0, 1)
 
     def step(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import use_triton
+from .backend import apply, use_triton
 from .spec import Rotation
 
 RADIANS = 2 * math.pi / 2**32
@@ -66,6 +66,6 @@ def rotate(x: Tensor, positions: Tensor, rotation: Rotation, backend: str = "aut
         return rotate(x.reshape(-1, 1, x.shape[-1]), positions.flatten(), rotation, backend).view(x.shape)
     steps = phase_steps(rotation.frequencies, x.device)
     if not torch.compiler.is_compiling() and use_triton(backend, x.device, x.dtype):
-        rotated: Tensor = _Rotate.apply(x, positions, steps, rotation.gain)  # type: ignore[no-untyped-call]
+        rotated: Tensor = apply(_Rotate, x, positions, steps, rotation.gain)
         return rotated
     return turn(x, *cos_sin(positions.unsqueeze(1), steps, rotation.gain))

@@ -51,10 +51,14 @@ def recall(memory: Memory, slots: Tensor, layout: Layout, new: Tokens) -> Tokens
     return Tokens(*(torch.cat([a.transpose(1, 2).flatten(0, 1).to(b.dtype), b]) for a, b in zip(old, new, strict=True)))
 
 
-@torch.no_grad()
-def remember(memory: Memory, slots: Tensor, layout: Layout, tokens: Tokens, held: Tensor) -> None:
+def remember(memory: Memory, slots: Tensor, layout: Layout, tokens: Tokens, held: Tensor, triton: bool) -> None:
     """Writes each sequence's sinks, window and the `held` rows [blocks, H, hold] of its last block to its slot."""
-    sinks, ring = layout.kept_after
+    if triton:
+        from .tokens_kernels import launch_remember
+
+        launch_remember(memory, slots, layout, tokens, held)
+        return
+    (sinks, ring), tokens = layout.kept_after, Tokens(*(x.detach() for x in tokens))
     held = held[layout.block_offsets[1:] - 1]
     rows = join_rows(sinks, held, ring)
     memory.keys[slots] = pick(tokens.keys, rows).to(memory.keys.dtype)

@@ -8,7 +8,14 @@ from support.compiling import compile_for
 from support.mixers import small_spec
 
 OWN_KERNELS = {
-    *("rotate_kernel", "sort_ranks_kernel", "walk_held_kernel", "step_attend_kernel", "step_slide_kernel"),
+    *(
+        "rotate_kernel",
+        "remember_kernel",
+        "sort_ranks_kernel",
+        "walk_held_kernel",
+        "step_attend_kernel",
+        "step_slide_kernel",
+    ),
     *("forward_kernel", "query_gradient_kernel", "key_gradient_kernel"),
     *("project_kernel", "gates_kernel", "priority_kernel", "features_kernel", "merge_kernel"),
 }
@@ -21,9 +28,10 @@ def train_and_decode(size, dtype):
     mixer.backend = "triton"
     shapes = (576,), (6, size), (2, size), (2, size)
     inputs = [torch.zeros(512, *shape, dtype=dtype, requires_grad=True) for shape in shapes]
-    mixer(*inputs, Batch.dense(1, 512, "cpu")).sum().backward()
+    memory = Memory.empty(spec, 0, 1, dtype, "cpu")
+    mixer(*inputs, Batch.dense(1, 512, "cpu"), memory).sum().backward()
     first = torch.zeros(1, dtype=torch.long)
-    mixer.step(*(x[:1] for x in inputs), Memory.empty(spec, 0, 1, dtype, "cpu"), first, first)
+    mixer.step(*(x[:1] for x in inputs), memory, first, first)
 
 
 WIDER = [(16, "bfloat16"), (32, "bfloat16"), (64, "float16"), (256, "bfloat16"), (128, "float32"), (256, "float32")]

@@ -1,0 +1,65 @@
+"""Writes a prompt's last tokens to their slots in one launch. Torch takes twenty, which a short prompt feels."""
+
+from torch import Tensor
+
+from .backend import on_card
+from .exact_layout import Layout
+from .memory import Memory
+from .ops_card import padded
+from .ops_chunks import cdiv
+from .ops_device import kernel, load_tile, store_tile
+from .tokens import Tokens
+
+try:
+    import triton.language as tl
+except ImportError as error:
+    raise ImportError("the Triton kernels need the triton package") from error
+
+_ENTRIES = 32
+
+
+@kernel()
+def remember_kernel(
+    new_keys: tl.tensor, new_values: tl.tensor, new_gates: tl.tensor, new_priority: tl.tensor, new_position: tl.tensor,
+    sinks: tl.tensor, held: tl.tensor, ring: tl.tensor, block_offsets: tl.tensor, slots: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, gates: tl.tensor, priority: tl.tensor, position: tl.tensor,
+    s_keys: tl.tensor, s_values: tl.tensor, s_gates: tl.tensor, s_priority: tl.tensor, s_position: tl.tensor,
+    ROW_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, H: tl.constexpr, D: tl.constexpr,
+    SINKS: tl.constexpr, HOLD: tl.constexpr, W: tl.constexpr, BE: tl.constexpr, BD: tl.constexpr,
+) -> None:  # fmt: skip
+    """The two strides are those of `new_position`, which heads may share."""
+    FAR: tl.constexpr = SINKS + HOLD
+    i_n, i_h = (tl.program_id(0) // H).to(tl.int64), tl.program_id(0) % H
+    slot, o_e = tl.load(slots + i_n), tl.program_id(1) * BE + tl.arange(0, BE)
+    m_held, m_ring = (o_e >= SINKS) & (o_e < FAR), (o_e >= FAR) & (o_e < FAR + W)
+    b_row = tl.load(ring + i_n * W + o_e - FAR, m_ring, -1)
+    if SINKS > 0:
+        b_row = tl.maximum(b_row, tl.load(sinks + i_n * SINKS + o_e, o_e < SINKS, -1))
+    if HOLD > 0:
+        last = tl.load(block_offsets + i_n + 1) - 1
+        b_row = tl.maximum(b_row, tl.load(held + (last * H + i_h) * HOLD + o_e - SINKS, m_held, -1))
+
+    m_e, o_from, o_to, o_d = b_row >= 0, b_row * H + i_h, i_h * (FAR + W) + o_e, tl.arange(0, BD)
+    store_tile(keys + slot * s_keys, o_to, m_e, D, o_d, D, load_tile(new_keys, o_from, m_e, D, o_d, D))
+    store_tile(values + slot * s_values, o_to, m_e, D, o_d, D, load_tile(new_values, o_from, m_e, D, o_d, D))
+    o_two = tl.arange(0, 2)
+    b_gates = load_tile(new_gates, o_from, m_e & m_ring, 2, o_two, 2)
+    store_tile(gates + slot * s_gates, i_h * W + o_e - FAR, m_e & m_ring, 2, o_two, 2, b_gates)
+    if HOLD > 0:
+        b_priority = tl.load(new_priority + o_from, m_e, 0)
+        tl.store(priority + slot * s_priority + i_h * (HOLD + W) + o_e - SINKS, b_priority, m_e & (o_e >= SINKS))
+        b_position = tl.load(new_position + b_row * ROW_STRIDE + i_h * HEAD_STRIDE, m_e & m_held, 0)
+        tl.store(position + slot * s_position + i_h * HOLD + o_e - SINKS, b_position, m_e & m_held)
+
+
+def launch_remember(memory: Memory, slots: Tensor, layout: Layout, tokens: Tokens, held: Tensor) -> None:
+    """See `tokens.remember`."""
+    (_, heads, size), (sinks, ring) = tokens.keys.shape, layout.kept_after
+    stored = memory.keys, memory.values, memory.gates, memory.priority, memory.position
+    with on_card(held):
+        remember_kernel[len(ring) * heads, cdiv(layout.capacity, _ENTRIES)](
+            *(x.contiguous() for x in tokens[:4]), tokens.position,
+            *(x.contiguous() for x in (sinks, held, ring, layout.block_offsets, slots)),
+            *stored, *(x.stride(0) for x in stored), *tokens.position.stride(), H=heads, D=size,
+            SINKS=layout.sinks, HOLD=layout.hold, W=layout.window, BE=_ENTRIES, BD=padded(size),
+        )  # fmt: skip
