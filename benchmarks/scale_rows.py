@@ -17,7 +17,6 @@ import torch
 from filelock import FileLock
 from scale_models import RandomTeacher, make_tokenizer, write_text
 
-from linconvert.convert.export import export_bytes
 from linconvert.convert.families import make_spec
 from linconvert.convert.folder import work_dir
 from linconvert.convert.load import pick_device
@@ -123,13 +122,13 @@ def capped(setting: Setting, name: str, tokens: int, report: bool, **fields: Any
     figures: Figures = {}
     setting.wait_for("swap")
     shutil.copytree(setting.work / "swapped", folder, copy_function=_link_weights)
-    train, room_for_two = run.train, shutil.disk_usage(folder).free > 2.1 * export_bytes(folder)
+    train = run.train
 
     def train_in_turn(_: Path, started: run.Run) -> None:
         figures.update(timed_training(setting, folder, started, train))
         print(f"{name}, before the export: {figures}", flush=True)
-        if report and not room_for_two:
-            setting.wait_for("12gb")
+        if report:  # Its export and report would slow the timed row, and need the disk that its export does.
+            setting.wait_for("resident", "12gb")
 
     with mock.patch.object(run, "train", train_in_turn):
         run.distill(folder, recipe, report=report)
@@ -147,7 +146,7 @@ MEASUREMENTS: dict[str, Callable[[Setting, str], Figures]] = {
     "teacher": make_teacher,
     "swap": swap_teacher,
     "resident": partial(layerwise, shape="8b", layers=None, tokens=70_000),
-    "12gb": partial(capped, tokens=250_000, report=False, max_memory="12GB", layerwise_share=1),
+    "12gb": partial(capped, tokens=480_000, report=False, max_memory="12GB", layerwise_share=1),
     "24gb": partial(capped, tokens=32_000, report=True, max_memory="24GB", layerwise_share=0.5, lengths=(8192,)),
     "70b-2-layers": partial(_HUGE, layers=2),
     "70b-8-layers": partial(_HUGE, layers=8),
