@@ -164,9 +164,8 @@ def attend(
     block: int,
     mass: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    outputs: tuple[Tensor, Tensor | None]
-    outputs = apply(_Attend, q, k, v, g, scales, sequences.cu_seqlens, sequences.starts, scale, block, mass)
-    return outputs
+    o, total = apply(_Attend, q, k, v, g, scales, sequences.cu_seqlens, sequences.starts, scale, block, mass)
+    return o, total
 
 
 TRITON_SUMS = Sums(attend, running_sum, read, write)
