@@ -1,7 +1,6 @@
 """Replays a micro-batch's forward and backward passes as one CUDA graph. A small model is otherwise launch-bound."""
 
 import gc
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor
 from linconvert.convert.terminal import plain, warn
 from linconvert.distill.batches import StepRows
 from linconvert.distill.budget import release_memory
+from linconvert.linattn.modeling_graph import refusing_to_wait
 
 
 class Graphs:
@@ -60,7 +60,7 @@ class Graphs:
             # The pool is about to grow, and nothing can be given back to the driver during a capture.
             release_memory()
         try:
-            with _capturing(graph, self._pool), _refusing_syncs():
+            with _capturing(graph, self._pool), refusing_to_wait():
                 losses = self._compute(static)
         except RuntimeError as error:
             warn(f"Training without CUDA graphs: {plain(error, limit=200)}")
@@ -87,15 +87,3 @@ def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
-
-
-@contextmanager
-def _refusing_syncs() -> Iterator[None]:
-    """Have torch refuse to wait for the card. If the driver refused instead, the capture could not be ended cleanly."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)

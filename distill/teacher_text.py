@@ -1,6 +1,5 @@
 """With no `--data` the teacher writes its own, which is kept in the user's cache for every later run."""
 
-import gc
 import hashlib
 import json
 import math
@@ -20,6 +19,7 @@ from linconvert.convert.folder import write_text
 from linconvert.convert.load import free_memory, load_teacher
 from linconvert.convert.terminal import say, short_count
 from linconvert.distill import teacher_prompts
+from linconvert.distill.budget import release_memory
 from linconvert.distill.data import Purpose, TextWriter
 from linconvert.distill.data_tokens import Encoder
 from linconvert.distill.progress import Progress
@@ -78,7 +78,7 @@ class _Writer:
             if missing > 0:
                 say(f"The teacher writes {short_count(missing * length)} tokens of text, kept for reuse in {folder}.")
                 self._write(folder, purpose, missing, length, batch)
-                _release_memory(self.device)
+                release_memory()
             else:
                 say(f"Reusing the teacher's own text from {folder}.")
         if purpose == "training":
@@ -159,9 +159,3 @@ def _saved(folder: Path) -> list[Path]:
 
 def _texts_in(path: Path) -> int:
     return int(path.stem.partition("-")[2])
-
-
-def _release_memory(device: torch.device) -> None:
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .backend import operator
+from .backend import opaque
 from .gated_inputs import Inputs
 from .ops_arguments import repeat_heads
 from .ops_card import padded
@@ -24,12 +24,14 @@ def step(
     assert x.state is not None
     o = x.v.new_empty(x.q.shape[0], x.heads.out, x.v.shape[-1])
     mass = None if x.mass is None else x.mass.new_empty(o.shape[:2])
-    advance = _step_operator if torch.compiler.is_compiling() else _gated_step
     with torch.no_grad():
-        advance(x.q, x.k, x.v, x.g, x.gk, x.gv, x.g_gamma, x.state, x.mass, o, mass, slots, positions, scale, triton)
+        _gated_step(
+            x.q, x.k, x.v, x.g, x.gk, x.gv, x.g_gamma, x.state, x.mass, o, mass, slots, positions, scale, triton
+        )
     return o, mass
 
 
+@opaque("state", "mass_state", "o", "mass")
 def _gated_step(
     q: Tensor,
     k: Tensor,
@@ -49,9 +51,6 @@ def _gated_step(
 ) -> None:
     x = Inputs(q, k, v, g, gk, gv, g_gamma, state, mass_state)
     (_step_triton if triton else _step_torch)(x, o, mass, slots, positions, scale)
-
-
-_step_operator = operator(mutates=("state", "mass_state", "o", "mass"))(_gated_step)
 
 
 def _step_torch(

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from .backend import on_card, operator
+from .backend import on_card, opaque
 from .loglinear_device import level_of, lowest_bit, occupied_levels
 from .loglinear_plan import precision_for
 from .ops_arguments import repeat_heads
@@ -30,11 +30,11 @@ def step(
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     o = v.new_empty(*scales.shape[:2], v.shape[-1])
     mass = None if mass_state is None else state.new_empty(o.shape[:2])
-    launch = _step_operator if torch.compiler.is_compiling() else _loglinear_step
-    launch(q, k, v, g, scales, state, mass_state, o, mass, slots, positions, scale, block, triton)
+    _loglinear_step(q, k, v, g, scales, state, mass_state, o, mass, slots, positions, scale, block, triton)
     return o, mass
 
 
+@opaque("state", "mass_state", "o", "mass")
 def _loglinear_step(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, state: Tensor, mass_state: Tensor | None,
     o: Tensor, mass: Tensor | None, slots: Tensor, positions: Tensor, scale: float, block: int, triton: bool,
@@ -104,9 +104,6 @@ def _launch(
             *read, state, mass_state, o, mass, scale, slot_count, *strides, *sizes, *tiles, precision_for(q),
             num_warps=warps, num_stages=stages,
         )  # fmt: skip
-
-
-_step_operator = operator(mutates=("state", "mass_state", "o", "mass"))(_loglinear_step)
 
 
 @device_function

@@ -74,7 +74,7 @@ class GraphedStep:
         graph = torch.cuda.CUDAGraph()
         capture = torch.cuda.graph(graph, stream=_side_stream(self.device), capture_error_mode="thread_local")
         try:
-            with torch.cuda.device(self.device), capture, _refusing_to_wait():
+            with torch.cuda.device(self.device), capture, refusing_to_wait():
                 self.output = self.forward(**self.inputs)
         except torch.OutOfMemoryError:
             raise
@@ -88,7 +88,7 @@ class GraphedStep:
 
 
 @contextmanager
-def _refusing_to_wait() -> Iterator[None]:
+def refusing_to_wait() -> Iterator[None]:
     """torch raises before it waits for the device. If the driver refused instead, torch could not end the capture."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
