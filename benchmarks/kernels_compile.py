@@ -32,6 +32,8 @@ def _signature(launch: Launch) -> str:
     def matters(name: str, value: Any) -> object:
         if isinstance(value, MockTensor):
             return value.dtype
+        if isinstance(value, tuple):
+            return [matters(name, part) for part in value]
         if type(value) is int and name in launch.kernel.arg_names and name not in constants:
             return value == 1, value % 16 == 0, value >= 2**31
         return value
@@ -70,15 +72,19 @@ def quick_tuning() -> Iterator[None]:
         yield
 
 
+def _mocked(value: Any) -> Any:
+    """`value` without its tensors, which would stay on the card."""
+    if isinstance(value, tuple):
+        return getattr(type(value), "_make", tuple)(map(_mocked, value))
+    return MockTensor(value.dtype) if isinstance(value, torch.Tensor) else value
+
+
 @contextmanager
 def recording() -> Iterator[None]:
     """Notes every launch, with every candidate of an autotuner, and runs none."""
 
     def note(kernel: Any, *arguments: Any, grid: object, warmup: bool, **options: Any) -> None:
-        def mocked(value: Any) -> Any:
-            return MockTensor(value.dtype) if isinstance(value, torch.Tensor) else value
-
-        launch = Launch(kernel, list(map(mocked, arguments)), {name: mocked(x) for name, x in options.items()})
+        launch = Launch(kernel, list(map(_mocked, arguments)), {name: _mocked(x) for name, x in options.items()})
         _launches.setdefault(_signature(launch), launch)
 
     def measure(call: Callable[[], None]) -> float:

@@ -51,7 +51,7 @@ class Memory:
     @classmethod
     def empty(cls, spec: Spec, layer: int, slots: int, dtype: torch.dtype, device: torch.device | str) -> "Memory":
         layout = cls.layout(spec, layer, dtype).items()
-        return cls(**{name: torch.zeros(slots, *shape, dtype=kind, device=device) for name, (shape, kind) in layout})
+        return cls(**{name: torch.empty(slots, *shape, dtype=kind, device=device) for name, (shape, kind) in layout})
 
     def tensors(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

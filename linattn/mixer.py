@@ -1,9 +1,12 @@
 """The mixer: what replaces softmax over the whole past in one attention layer."""
 
+from dataclasses import replace
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
-from .backend import on_card, use_triton, without_autocast
+from .backend import dot_precision, on_card, use_triton, without_autocast
 from .batch import Batch
 from .exact import attend, bring_closer, view_of
 from .exact_layout import Layout
@@ -12,12 +15,16 @@ from .memory import Memory
 from .mixer_gates import Gated, Gates, Priority
 from .mixer_parts import Merge
 from .mixer_state import StatePart
+from .replay import repeat
 from .rotary import rotate
 from .spec import Spec
 from .step import exact_step
+from .step_host import step_host, suits
 from .tokens import Tokens, recall, remember
 
 _FEATURE_STD = 0.06
+_SHORT_PASS = 2**24
+"""Up to so many hidden values, a layer can take the host longer than the card."""
 
 
 class Mixer(nn.Module):
@@ -31,6 +38,8 @@ class Mixer(nn.Module):
         self.spec, self.layer, self.settings = spec, layer, spec.layers[layer]
         self.backend = "auto"
         self.use_state = True
+        # Equal for mixers that launch the same things. A string is hashed only once.
+        self._kind = repr(replace(spec, layers=(replace(self.settings, kept=()),)))
         heads, reach = len(spec.mixed_heads(layer)), self.settings.reach
         least_decay = spec.reach_decay / max(reach - spec.window, 1) if reach else 0.0
         self.gates = Gates(spec, heads, least_decay)
@@ -80,17 +89,24 @@ class Mixer(nn.Module):
             return v.new_empty(q.shape)
         batch = batch.to(q.device)
         with without_autocast(q), on_card(q):
-            x, q, k, positions = x.to(v.dtype), q.to(v.dtype).contiguous(), k.to(v.dtype), batch.positions
-            gates = self.gates(x, positions, self.backend)
-            token_gates, exact = gates.token, None
-            if self.spec.window:
-                priority = self._priority(x, positions, gates)
-                tokens = Tokens(k, v, gates.token, priority, positions[:, None].expand_as(priority))
-                exact, (k, v, token_gates) = self._exact(q, tokens, batch, memory)
-            if not self.use_state:
-                return exact[0] if exact else torch.zeros_like(q)
-            operands = self.state.operands(q, k, v, token_gates, gates.levels, self.backend)
-            return self._combine(q, exact, self.state.scan(operands, batch, memory, self.backend), gates, positions)
+            call = partial(self._pass, x, q, k, v, batch, memory)
+            if torch.is_grad_enabled() or x.numel() > _SHORT_PASS or not use_triton(self.backend, v.device, v.dtype):
+                return call()
+            inputs = [x, q, k, v, *self.parameters(), *(memory.tensors().values() if memory else ())]
+            return repeat(call, inputs, (self._kind, self.use_state, dot_precision()), batch.tables)
+
+    def _pass(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: Batch, memory: Memory | None) -> Tensor:
+        x, q, k, positions = x.to(v.dtype), q.to(v.dtype).contiguous(), k.to(v.dtype), batch.positions
+        gates = self.gates(x, positions, self.backend)
+        token_gates, exact = gates.token, None
+        if self.spec.window:
+            priority = self._priority(x, positions, gates)
+            tokens = Tokens(k, v, gates.token, priority, positions[:, None].expand_as(priority))
+            exact, (k, v, token_gates) = self._exact(q, tokens, batch, memory)
+        if not self.use_state:
+            return exact[0] if exact else torch.zeros_like(q)
+        operands = self.state.operands(q, k, v, token_gates, gates.levels, self.backend)
+        return self._combine(q, exact, self.state.scan(operands, batch, memory, self.backend), gates, positions)
 
     def step(
         self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, memory: Memory, slots: Tensor, positions: Tensor
@@ -99,6 +115,8 @@ class Mixer(nn.Module):
 
         Shapes are fixed and nothing waits for the device, so it can be captured in a CUDA graph. It has no gradient.
         """
+        if suits(self, v):
+            return step_host(self, x, q, k, v, memory, int(slots), int(positions))
         with torch.no_grad(), without_autocast(q):
             x, q, k = x.to(v.dtype), q.to(v.dtype).contiguous(), k.to(v.dtype)
             gates = self.gates(x, positions, self.backend)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from .replay import Kernel
+
 try:
     import triton
     import triton.language as tl
@@ -42,7 +44,7 @@ def device_function(function: Callable[..., Any]) -> Any:
 
 def kernel(*varying: str) -> Callable[[Callable[..., Any]], Any]:
     """`triton.jit` for a kernel that is compiled once for all values of its `varying` integer arguments."""
-    return lambda function: triton.jit(function, do_not_specialize=varying) if triton else function
+    return lambda function: Kernel(triton.jit(function, do_not_specialize=varying)) if triton else function
 
 
 @device_function

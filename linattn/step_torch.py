@@ -44,7 +44,7 @@ class Constants(NamedTuple):
 
 
 @lru_cache(maxsize=8)
-def _turns(steps: tuple[int, ...], gain: float, size: int, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def turns(steps: tuple[int, ...], gain: float, size: int, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """A table [count, 2, D] of each distance's cos and sin, and the matrix [D, 2 D] that spreads a query over both.
 
     Then q R(distance) k = (q @ spread) . (table[distance] * k), which needs one pass over the keys.
@@ -57,7 +57,7 @@ def _turns(steps: tuple[int, ...], gain: float, size: int, count: int, device: t
 
 
 @lru_cache(maxsize=64)
-def _fixed_positions(t: int, heads: int, sinks: int, window: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def fixed_positions(t: int, heads: int, sinks: int, window: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """The positions [H, n] in the entries for sinks and window once token t is written. All layers ask for the same."""
     entry = torch.arange(max(sinks, window), dtype=torch.int32, device=device).expand(heads, -1)
     return entry[:, :sinks], t - (t - entry[:, :window]) % window
@@ -82,7 +82,7 @@ def _scores(q: Tensor, keys: Tensor, distance: Tensor, window: int, c: Constants
     """[H, G, C]: q [H, G, D] times keys [H, C, D] that are turned back by `distance` [H, C]."""
     if not c.steps.numel():
         return torch.bmm(q, keys.mT)
-    table, spread = _turns(tuple(c.steps.tolist()), c.gain, q.shape[-1], c.max_age + window, q.device)
+    table, spread = turns(tuple(c.steps.tolist()), c.gain, q.shape[-1], c.max_age + window, q.device)
     turned = torch.embedding(table, distance).to(q.dtype)
     turned.view(*distance.shape, 2, -1).mul_(keys.unsqueeze(2))
     return torch.bmm(q @ spread.to(q.dtype), turned.mT)
@@ -92,7 +92,7 @@ def _attend(q: Tensor, slot: Stored, t: int, c: Constants) -> list[Tensor]:
     """The output [H, G, D] and log-sum-exp [H, G] of the scaled query q [H, G, D] at position t."""
     (sinks, hold, window), values = slot.sizes, slot.values
     far, start = sinks + hold, t - t % window
-    first, near = _fixed_positions(t, len(q), sinks, window, q.device)
+    first, near = fixed_positions(t, len(q), sinks, window, q.device)
     position = torch.cat([first, slot.position, near], 1)
     hidden = position > t - window
     hidden[:, far:] = False
@@ -108,7 +108,7 @@ def _attend(q: Tensor, slot: Stored, t: int, c: Constants) -> list[Tensor]:
     return [torch.bmm(weights, wide(values)), scores.amax(-1).sub_(weights.amax(-1).log_())]
 
 
-def _renew(slot: Stored, length: int) -> None:
+def renew(slot: Stored, length: int) -> None:
     """Makes the held tokens the best of themselves and of the block that ends at `length`."""
     sinks, hold, window = slot.sizes
     entry = torch.arange(hold + window, device=slot.keys.device)
@@ -136,6 +136,6 @@ def step_torch(q: Tensor, new: Tokens, slots: Tensor, stored: Stored, constants:
         leaving = _slide(slot, token, t)
         rows.append(_attend(query, slot, t, constants) + leaving)
         if hold and (t + 1) % window == 0:
-            _renew(slot, t + 1)
+            renew(slot, t + 1)
     o, lse, k, v, gates = map(torch.stack, zip(*rows, strict=True))
     return o.view(q.shape).to(q.dtype), lse.view(q.shape[:2]), k, v, gates

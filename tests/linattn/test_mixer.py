@@ -32,6 +32,10 @@ CASES = [
 ]
 
 
+STEP_CASES = [*CASES, *(pytest.param(spec, "auto", id=f"{name}-auto") for name, spec in SPECS.items())]
+"""On a CPU, "auto" steps one row in NumPy."""
+
+
 def tensor(values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
@@ -92,12 +96,55 @@ def test_any_mix_of_passes_and_steps_equals_one_pass(spec, backend):
     assert memory.state[[1, 3]].isnan().all() and memory.keys[[1, 3]].isnan().all()
 
 
-@pytest.mark.parametrize(("spec", "backend"), CASES)
+@pytest.mark.parametrize(("spec", "backend"), STEP_CASES)
 @torch.no_grad()
 def test_steps_alone_equal_one_pass(spec, backend):
     mixer, memory, text = random_mixer(spec, backend), poisoned_memory(spec, 1), random_inputs(spec, 35)
     steps = [mixer.step(*(x[t : t + 1] for x in text), memory, tensor([0]), tensor([t])) for t in range(35)]
     assert_close("output", torch.cat(steps), mixer_definition(mixer, *text), 1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize("name", SPECS)
+@torch.no_grad()
+def test_one_row_steps_between_passes_in_its_own_slot(name, dtype, tolerance):
+    spec = SPECS[name]
+    mixer, memory, text = random_mixer(spec, "auto"), poisoned_memory(spec, 3, dtype), random_inputs(spec, 80, 0, dtype)
+    if spec.hold:  # The priorities of a rounded MLP would hold other tokens than the definition does.
+        mixer.priority.weight.mul_(dtype == torch.float32)
+    outputs = [*feed(mixer, memory, [text], [1], [0], [21])]
+    for t in range(21, 70):
+        row = [x[t : t + 1] for x in text]
+        assert not mixer.step(*row, memory, tensor([-1]), tensor([t])).any()
+        outputs.append(mixer.step(*row, memory, tensor([1]), tensor([t])))
+    outputs += feed(mixer, memory, [text], [1], [70], [10])
+    assert_close("output", torch.cat(outputs), mixer_definition(mixer, *text), tolerance)
+    assert memory.state[::2].isnan().all() and memory.keys[::2].isnan().all()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, pytest.param(torch.inference_mode, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("spec", [pytest.param(c.values[0], id=c.id, marks=c.marks) for c in CASES if "triton" in c.id])
+def test_layers_that_replay_a_pass_use_their_own_weights_inputs_and_memory(spec, mode, monkeypatch):
+    mixers = [random_mixer(spec, "triton", seed) for seed in range(3)]
+    texts = [random_inputs(spec, 40, seed) for seed in range(3)]
+    memories, outputs = [poisoned_memory(spec, 2) for _ in mixers], [[] for _ in mixers]
+    monkeypatch.setattr(mixers[2], "_pass", lambda *_: pytest.fail("the third layer did not replay"))
+    with mode():
+        for start, end in [(0, 26), (26, 40)]:
+            starts = tensor([start]) if start else None
+            batch = Batch(tensor([0, end - start]), end - start, end - start, starts, tensor([1]), end)
+            for mixer, text, memory, output in zip(mixers, texts, memories, outputs, strict=True):
+                output.append(mixer(*(x[start:end] for x in text), batch, memory))
+        for mixer, text, output in zip(mixers, texts, outputs, strict=True):
+            assert_close("output", torch.cat(output), mixer_definition(mixer, *text), 1e-5)
+
+
+@torch.no_grad()
+def test_layers_with_other_constants_do_not_replay_each_other():
+    batch, text = Batch.dense(1, 20, DEVICE), random_inputs(small_spec(), 20)
+    for spec in (small_spec(), small_spec(), small_spec(reach=12)):
+        mixer = random_mixer(spec, "triton")
+        assert_close("output", mixer(*text, batch), mixer_definition(mixer, *text), 1e-5)
 
 
 @pytest.mark.parametrize("kind", ["gated", "loglinear"])

@@ -18,9 +18,9 @@ def small_spec(kind="gated", *, rotated=None, gain=1.0, softcap=None, reach=None
     return Spec(kind, rotations=(rotation,), layers=(layer,), **fields)
 
 
-def random_mixer(spec, backend="torch"):
+def random_mixer(spec, backend="torch", seed=0):
     """Every parameter matters, the state has a large share, and it decays within a short text."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     mixer = Mixer(spec, 0)
     mixer.reset_parameters(generator)
     with torch.no_grad():
