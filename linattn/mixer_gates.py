@@ -68,13 +68,16 @@ class Priority(nn.Module):
         self.hidden_weight = parameter(spec.priority_width, spec.hidden_size)
         self.hidden_bias = parameter(spec.priority_width)
         self.weight = parameter(heads, spec.priority_width)
+        self.ageing = parameter(heads)
+        """The logarithm of each head's multiple of the slope."""
 
     def forward(self, x: Tensor, positions: Tensor, backend: str = "torch") -> Tensor:
         """[..., heads] in float32, from x [..., hidden] and positions [...]."""
         if _fused(x, backend):
             from .mixer_gates_kernels import launch_priority
 
-            return launch_priority(x, self.hidden_weight, self.hidden_bias, self.weight, positions, self.slope)
+            weights = [self.hidden_weight, self.hidden_bias, self.weight, self.ageing]
+            return launch_priority(x, weights, positions, self.slope)
         with without_autocast(x):
             hidden = silu(linear(x, self.hidden_weight.to(x.dtype)).float() + self.hidden_bias)
-            return torch.add(linear(hidden, self.weight.float()), positions.unsqueeze(-1), alpha=self.slope)
+            return linear(hidden, self.weight.float()) + positions.unsqueeze(-1) * (self.slope * self.ageing.float().exp())

@@ -98,7 +98,7 @@ def gates_kernel(
 
 @kernel("tokens")
 def priority_kernel(
-    parts: tl.tensor, bias: tl.tensor, weight: tl.tensor, positions: tl.tensor, out: tl.tensor,
+    parts: tl.tensor, bias: tl.tensor, weight: tl.tensor, ageing: tl.tensor, positions: tl.tensor, out: tl.tensor,
     tokens: tl.tensor, slope: tl.tensor,
     H: tl.constexpr, C: tl.constexpr, SPLITS: tl.constexpr, BH: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -106,7 +106,8 @@ def priority_kernel(
     o_t, o_h, o_c = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.arange(0, BH), tl.arange(0, BC)
     b_hidden = _sum_parts(parts, tokens, o_t, o_c, C, SPLITS) + tl.load(bias + o_c, o_c < C, 0)[None, :]
     b_priority = tl.sum(b_hidden * tl.sigmoid(b_hidden) * load_tile(weight, o_h, o_h < H, C, o_c, C), 1)
-    tl.store(out + o_t * H + o_h, b_priority + tl.load(positions + o_t) * slope, o_h < H)
+    b_slope = slope * tl.exp(tl.load(ageing + o_h, o_h < H, 0).to(tl.float32))
+    tl.store(out + o_t * H + o_h, b_priority + tl.load(positions + o_t) * b_slope, o_h < H)
 
 
 @opaque("token", "merge", "scales")
@@ -138,22 +139,19 @@ def launch_gates(
 
 
 @opaque("out")
-def _mixer_priority(
-    x: Tensor, hidden_weight: Tensor, hidden_bias: Tensor, weight: Tensor, positions: Tensor, out: Tensor, slope: float
-) -> None:
+def _mixer_priority(x: Tensor, weights: list[Tensor], positions: Tensor, out: Tensor, slope: float) -> None:
+    hidden_weight, hidden_bias, weight, ageing = (w.contiguous() for w in weights)
     heads, width = weight.shape
     with on_card(x):
         parts = _project(x, hidden_weight)
         priority_kernel[(len(x),)](
-            parts, hidden_bias.contiguous(), weight.contiguous(), positions.contiguous(), out, len(x), slope,
+            parts, hidden_bias, weight, ageing, positions.contiguous(), out, len(x), slope,
             H=heads, C=width, SPLITS=len(parts), BH=padded(heads), BC=padded(width), num_warps=2,
         )  # fmt: skip
 
 
-def launch_priority(
-    x: Tensor, hidden_weight: Tensor, hidden_bias: Tensor, weight: Tensor, positions: Tensor, slope: float
-) -> Tensor:
+def launch_priority(x: Tensor, weights: list[Tensor], positions: Tensor, slope: float) -> Tensor:
     """See `Priority.forward`; x is [T, hidden]."""
-    out = x.new_empty(len(x), len(weight), dtype=torch.float32)
-    _mixer_priority(x, hidden_weight, hidden_bias, weight, positions, out, float(slope))
+    out = x.new_empty(len(x), len(weights[-1]), dtype=torch.float32)
+    _mixer_priority(x, weights, positions, out, float(slope))
     return out

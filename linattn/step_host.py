@@ -86,7 +86,8 @@ def _token_gates(gates: Any, e: Array, bias: Array, t: int) -> tuple[Any, Any]:
 def _priority(priority: Any, x: Array, t: int) -> Any:
     """`Priority`: [H]."""
     hidden = np.dot(_read(priority.hidden_weight), x) + _read(priority.hidden_bias)
-    return np.dot(_read(priority.weight), hidden / (1 + np.exp(-hidden))) + t * priority.slope
+    recency = t * (priority.slope * np.exp(_read(priority.ageing)))
+    return np.dot(_read(priority.weight), hidden / (1 + np.exp(-hidden))) + recency
 
 
 def _slide(memory: Memory, slot: int, t: int, spec: Spec, k: Tensor, v: Tensor, gates: tuple[Any, Any]) -> list[Array]:

@@ -101,7 +101,7 @@ def mixer_definition(mixer, x, q, k, v):
     priority = t[:, None].double().expand(-1, spec.kv_heads) / 4096
     if spec.hold:
         hidden = silu(x @ mixer.priority.hidden_weight.double().T + mixer.priority.hidden_bias)
-        priority = priority + hidden @ mixer.priority.weight.double().T
+        priority = priority * mixer.priority.ageing.exp() + hidden @ mixer.priority.weight.double().T
     mask = visible(priority, spec.window, spec.sinks, spec.hold, layer.reach).repeat_interleave(spec.group, 0)
     furthest = (t // spec.window + 1) * spec.window - spec.max_distance
     scores = layer.scale * _scores(spec, q, k, t[:, None] - torch.maximum(t, furthest[:, None]))
