@@ -91,7 +91,14 @@ def recording() -> Iterator[None]:
         call()
         return 1.0
 
-    with patch.object(triton.JITFunction, "run", note), _tuning_by(measure):
+    run = Autotuner.run
+
+    # Launches that share a ranking can still need binaries of their own, and any candidate may win it.
+    def tune_afresh(tuner: Any, *arguments: Any, **options: Any) -> Any:
+        tuner.cache.clear()
+        return run(tuner, *arguments, **options)
+
+    with patch.object(triton.JITFunction, "run", note), patch.object(Autotuner, "run", tune_afresh), _tuning_by(measure):
         yield
 
 

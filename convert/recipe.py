@@ -53,7 +53,6 @@ class Recipe:
     layerwise_share: float | None = None
     """The share of the tokens that the layerwise stage gets. The end-to-end stage gets the rest."""
     lora_rank: int = 16
-    priority_target: Literal["sum", "peak"] = "sum"
 
     placement: Literal["auto", "resident", "streamed", "sharded"] = "auto"
     max_memory: str | None = None

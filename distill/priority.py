@@ -13,8 +13,11 @@ from linconvert.linattn.spec import Layer, Spec
 
 QUERIES = 512
 """The most queries that are sampled from a row."""
-ANSWER_BOOST = 1.0
-"""A factor on the weight that a planted answer already has."""
+STRETCH = 1.5
+"""The loss sees positions this much further apart, so tokens age more slowly than the teacher's attention says.
+
+A rare lookup far back is worth more than its share of that attention.
+"""
 _SCORES = 2**25  # Attention scores at a time.
 
 
@@ -48,19 +51,12 @@ def sample_queries(weights: Tensor, first: int, random: np.random.Generator) -> 
     stands_for = torch.cat([torch.full((n,), len(pool) / max(n, 1)) for pool, n in strata])
     # In order, a block of queries can stop at its last one's position.
     positions, order = positions.sort()
-    chosen = weights[positions].float()
-    return Queries(positions, torch.where(chosen > 1, chosen * ANSWER_BOOST, chosen), stands_for[order])
+    return Queries(positions, weights[positions].float(), stands_for[order])
 
 
 @torch.no_grad()
-def priority_target(
-    q: Tensor, k: Tensor, v: Tensor, queries: Queries, spec: Spec, layer: int, pooling: str, backend: str = "auto"
-) -> Target:
-    """From the teacher's q [B, T, Hq, D], k and v [B, T, H, D] before RoPE, for the heads that the mixer covers.
-
-    With "sum" pooling a token is worth all the attention that it receives. With "peak" it is worth the most that one
-    query gives it, times the size of its value, so that a fact asked for once can outrank a token glanced at often.
-    """
+def priority_target(q: Tensor, k: Tensor, queries: Queries, spec: Spec, layer: int, backend: str = "auto") -> Target:
+    """From the teacher's q [B, T, Hq, D] and k [B, T, H, D] before RoPE, for the heads that the mixer covers."""
     settings, (rows, length), pool = spec.layers[layer], k.shape[:2], pool_torch
     if use_triton(backend, k.device, k.dtype):
         from linconvert.distill.priority_kernels import pool_triton
@@ -71,13 +67,7 @@ def priority_target(
     q = rotate(q.flatten(0, 1), queries.positions.flatten(), rotation).view(q.shape)
     k = rotate(k.flatten(0, 1), positions.repeat(rows), rotation).view(k.shape)
 
-    if pooling == "sum":
-        received, given = pool(q, k, queries.positions, queries.weights * queries.stands_for, spec, settings, False)
-    else:
-        peak, asker = pool(q, k, queries.positions, queries.weights, spec, settings, True)
-        size = torch.linalg.vector_norm(v, dim=-1, dtype=torch.float32).mT
-        received = peak * size / size.mean(-1, keepdim=True).clamp_min(1e-20)
-        given = received.new_zeros(rows, spec.kv_heads, q.shape[1]).scatter_add_(2, asker, received)
+    received, given = pool(q, k, queries.positions, queries.weights * queries.stands_for, spec, settings)
     if settings.kept:
         # Indexing by a list would copy it to the device, and wait.
         given, received = (torch.stack([x[:, head] for head in spec.mixed_heads(layer)], 1) for x in (given, received))
@@ -86,12 +76,11 @@ def priority_target(
 
 
 def pool_torch(
-    q: Tensor, k: Tensor, positions: Tensor, weights: Tensor, spec: Spec, layer: Layer, peak: bool
+    q: Tensor, k: Tensor, positions: Tensor, weights: Tensor, spec: Spec, layer: Layer
 ) -> tuple[Tensor, Tensor]:
     """Pools the far attention of q [B, n, Hq, D] at `positions` [B, n] to k [B, T, H, D], times `weights` [B, n].
 
-    Returns what each token receives [B, H, T], and what each query gives [B, H, n]. With `peak`, the most that each
-    token receives, and from which query [B, H, T].
+    Returns what each token receives [B, H, T], and what each query gives [B, H, n].
     """
     tokens, asking = torch.arange(k.shape[1], device=k.device), positions[:, None, :, None]
     unseen = (tokens > asking) | (tokens <= asking - (layer.reach or len(tokens)))
@@ -104,16 +93,16 @@ def pool_torch(
         if layer.softcap:
             scores = layer.softcap * torch.tanh(scores / layer.softcap)
         attention = scores.masked_fill_(unseen.unsqueeze(2), -torch.inf).softmax(-1, dtype=torch.float32)
-        worth = (attention.amax(2) if peak else attention.sum(2)).mul_(far)
-        parts.append(worth.max(2) if peak else (worth.sum(2), worth.sum(3)))
-    first, second = (torch.cat(x, 1) for x in zip(*parts, strict=True))
-    return first, second
+        worth = attention.sum(2).mul_(far)
+        parts.append((worth.sum(2), worth.sum(3)))
+    received, given = (torch.cat(x, 1) for x in zip(*parts, strict=True))
+    return received, given
 
 
 def priority_loss(mixer: Mixer, x: Tensor, queries: Queries, target: Target) -> Tensor:
     """[rows]: the cross-entropy of p(t, .) under a softmax of the priorities of tokens sinks <= s <= t - window."""
     spec, positions = mixer.spec, torch.arange(x.shape[1], device=x.device)
-    priority = mixer.priority(x.detach(), positions.expand(x.shape[:2])).mT
+    priority = mixer.priority(x.detach(), STRETCH * positions.expand(x.shape[:2])).mT
     running = priority[..., spec.sinks :].logcumsumexp(-1)
     last = (queries.positions - spec.window - spec.sinks).unsqueeze(1).expand_as(target.given)
     loss: Tensor = (target.given * running.gather(-1, last)).sum((1, 2)) - (target.received * priority).sum((1, 2))

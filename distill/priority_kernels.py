@@ -1,6 +1,5 @@
 """The marginals of the teacher's far attention in Triton, without storing any attention."""
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -67,15 +66,15 @@ def given_kernel(
 @kernel("count", "length", "reach", "window", "sinks")
 def received_kernel(
     q: tl.tensor, k: tl.tensor, positions: tl.tensor, lse: tl.tensor, weights: tl.tensor,
-    received: tl.tensor, asker: tl.tensor, scale: tl.tensor,
+    received: tl.tensor, scale: tl.tensor,
     count: tl.tensor, length: tl.tensor, reach: tl.tensor, window: tl.tensor, sinks: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SOFTCAP: tl.constexpr, PRECISION: tl.constexpr,
-    BN: tl.constexpr, BS: tl.constexpr, BD: tl.constexpr, PEAK: tl.constexpr,
+    BN: tl.constexpr, BS: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The sum of the weighted far attention that each token receives, or its peak and the query that gives it."""
+    """The sum of the weighted far attention that each token receives."""
     o_s, i_h, i_b = tl.program_id(0) * BS + tl.arange(0, BS), tl.program_id(1), tl.program_id(2)
     b_k = load_head(k, i_b, o_s, i_h, length, H, D, BD)
-    b_received, b_asker = tl.zeros([BS], tl.float32), tl.zeros([BS], tl.int32)
+    b_received = tl.zeros([BS], tl.float32)
     for piece in range(tl.cdiv(count, BN) * G):
         first, i_q = piece // G * BN, i_h * G + piece % G
         o_n = first + tl.arange(0, BN)
@@ -83,29 +82,19 @@ def received_kernel(
         b_weight = tl.load(weights + i_b * count + o_n, o_n < count, 0)
         b_lse = tl.load(lse + (i_b * H * G + i_q) * count + o_n, o_n < count, 0)
         b_s = scores_of(load_head(q, i_b, o_n, i_q, count, H * G, D, BD), b_k, b_age, scale, reach, SOFTCAP, PRECISION)
-        b_p = tl.where(b_age >= window, tl.exp(b_s - b_lse[:, None]) * b_weight[:, None], 0)
-        if PEAK:
-            b_peak = tl.max(b_p, 0)
-            b_best = tl.max(tl.where(b_p == b_peak[None, :], o_n[:, None], 0), 0)
-            b_asker = tl.where(b_peak > b_received, b_best, b_asker)
-            b_received = tl.maximum(b_received, b_peak)
-        else:
-            b_received += tl.sum(b_p, 0)
+        b_received += tl.sum(tl.where(b_age >= window, tl.exp(b_s - b_lse[:, None]) * b_weight[:, None], 0), 0)
     o_out = (i_b * H + i_h) * length + o_s
     tl.store(received + o_out, tl.where(o_s >= sinks, b_received, 0), o_s < length)
-    if PEAK:
-        tl.store(asker + o_out, b_asker, o_s < length)
 
 
 def pool_triton(
-    q: Tensor, k: Tensor, positions: Tensor, weights: Tensor, spec: Spec, layer: Layer, peak: bool
+    q: Tensor, k: Tensor, positions: Tensor, weights: Tensor, spec: Spec, layer: Layer
 ) -> tuple[Tensor, Tensor]:
     """See `priority.pool_torch`."""
     q, k, positions, weights = (x.contiguous() for x in (q, k, positions, weights))
     (rows, length, heads, size), count = k.shape, q.shape[1]
     lse, given = weights.new_empty(2, rows, heads, spec.group, count)
     received = weights.new_empty(rows, heads, length)
-    asker = torch.empty_like(received, dtype=torch.int64)
     sizes = float(layer.scale), count, length, layer.reach or length, spec.window, spec.sinks
     tile = 64 if padded(size) * k.element_size() <= 256 else 32
     constants = {"H": heads, "G": spec.group, "D": size, "BN": 32, "BS": tile, "BD": padded(size), "num_stages": 2}
@@ -113,6 +102,6 @@ def pool_triton(
     with on_card(k):
         given_kernel[(cdiv(count, 32), heads * spec.group, rows)](q, k, positions, lse, given, *sizes, **options)
         received_kernel[(cdiv(length, tile), heads, rows)](
-            q, k, positions, lse, weights, received, asker, *sizes, PEAK=peak, **options
+            q, k, positions, lse, weights, received, *sizes, **options
         )
-    return received, asker if peak else given.sum(2).mul_(weights.unsqueeze(1))
+    return received, given.sum(2).mul_(weights.unsqueeze(1))

@@ -31,10 +31,9 @@ def far_attention(q, k, spec):
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
-@pytest.mark.parametrize("pooling", ["sum", "peak"])
 @pytest.mark.parametrize(("family", "kept", "scores"), [("llama", (), 2**25), ("gemma2", (), 1), ("gpt2", (1,), 2**25)])
 def test_priority_loss_is_a_cross_entropy_over_the_teachers_far_attention(
-    monkeypatch, backend, pooling, family, kept, scores
+    monkeypatch, backend, family, kept, scores
 ):
     monkeypatch.setattr(priority, "_SCORES", scores)
     torch.manual_seed(0)
@@ -42,26 +41,23 @@ def test_priority_loss_is_a_cross_entropy_over_the_teachers_far_attention(
     mixer, first = Mixer(spec, 0), spec.sinks + spec.window
     torch.nn.init.normal_(mixer.priority.weight)
     x, q = torch.randn(2, length, 64), torch.randn(2, length, spec.query_heads, spec.head_size)
-    k, v = torch.randn(2, 2, length, spec.kv_heads, spec.head_size)
+    k = torch.randn(2, length, spec.kv_heads, spec.head_size)
     weights, t = 1 + 10.0 * (torch.rand(2, length) < 0.2), torch.arange(length)
 
     p = far_attention(q, k, spec) * weights[:, None, None, :, None]
-    if pooling == "peak":
-        p, size = p.amax(2), v.norm(dim=-1).mT.unsqueeze(2)
-        p = p * (p == p.amax(2, keepdim=True)) * size / size.mean(-1, keepdim=True)
-    else:
-        p = p.sum(2)
-    p = p[:, list(spec.mixed_heads(0)), first:]
+    p = p.sum(2)[:, list(spec.mixed_heads(0)), first:]
     hidden = (t[first:, None] - t < spec.window) | (t < spec.sinks)
-    log_q = mixer.priority(x, t.expand(2, -1)).mT.unsqueeze(2).masked_fill(hidden, -1e9).log_softmax(-1)
+    log_q = mixer.priority(x, 1.5 * t.expand(2, -1)).mT.unsqueeze(2).masked_fill(hidden, -1e9).log_softmax(-1)
     expected = -(p * log_q).sum((1, 2, 3)) / p.sum((1, 2, 3))
-    (expected_gradient,) = torch.autograd.grad(expected.sum(), mixer.priority.weight)
+    learned = mixer.priority.weight, mixer.priority.ageing
+    expected_gradients = torch.autograd.grad(expected.sum(), learned)
 
     everyone = t[first:].expand(2, -1), weights[:, first:], torch.ones(2, length - first)
-    queries, (x, q, k, v) = Queries(*(y.to(DEVICE) for y in everyone)), (y.to(DEVICE) for y in (x, q, k, v))
-    loss = priority_loss(mixer.to(DEVICE), x, queries, priority_target(q, k, v, queries, spec, 0, pooling, backend))
+    queries, (x, q, k) = Queries(*(y.to(DEVICE) for y in everyone)), (y.to(DEVICE) for y in (x, q, k))
+    loss = priority_loss(mixer.to(DEVICE), x, queries, priority_target(q, k, queries, spec, 0, backend))
     assert_close("loss", loss, expected, 1e-5)
-    assert_close("gradient", torch.autograd.grad(loss.sum(), mixer.priority.weight)[0], expected_gradient, 1e-4)
+    for gradient, wanted in zip(torch.autograd.grad(loss.sum(), learned), expected_gradients, strict=True):
+        assert_close("gradient", gradient, wanted, 1e-4)
 
 
 @pytest.mark.parametrize("answers", [0, 5, 150, 190])
@@ -102,26 +98,25 @@ def test_the_kl_kernel_equals_its_torch_twin(dtype, vocabulary):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("pooling", ["sum", "peak"])
 @pytest.mark.parametrize("size", [64, 80, 128, 256])
-def test_the_priority_kernels_in_bf16_at_real_sizes(pooling, size):
+def test_the_priority_kernels_in_bf16_at_real_sizes(size):
     torch.manual_seed(0)
     spec = replace(make_spec(teacher_config("gpt2")), head_size=size, query_heads=6, kv_heads=2)
-    q, k, v = (torch.randn(2, 2000, heads, size, device=DEVICE).bfloat16() for heads in (6, 2, 2))
+    q, k = (torch.randn(2, 2000, heads, size, device=DEVICE).bfloat16() for heads in (6, 2))
     queries = sample_queries(torch.ones(2000), 132, np.random.default_rng(0))
     queries = Queries(*(field.repeat(2, 1).to(DEVICE) for field in queries))
-    actual = priority_target(q, k, v, queries, spec, 0, pooling, "triton")
-    expected = priority_target(q.float(), k.float(), v.float(), queries, spec, 0, pooling, "torch")
+    actual = priority_target(q, k, queries, spec, 0, "triton")
+    expected = priority_target(q.float(), k.float(), queries, spec, 0, "torch")
     assert_close("received", actual.received, expected.received, 1e-3)
     assert_close("given", actual.given, expected.given, 2e-2)
 
 
 def launch_kernels(shapes):
-    for dtype, size, peak in shapes:
+    for dtype, size, softcap in shapes:
         x = torch.zeros(1, 64, 2, size, dtype=getattr(torch, dtype))
         spec = replace(make_spec(teacher_config("gemma2")), query_heads=2)
-        layer = spec.layers[0] if peak else replace(spec.layers[0], softcap=None)
-        pool_triton(x, x, torch.zeros(1, 64, dtype=torch.int64), torch.ones(1, 64), spec, layer, peak)
+        layer = spec.layers[0] if softcap else replace(spec.layers[0], softcap=None)
+        pool_triton(x, x, torch.zeros(1, 64, dtype=torch.int64), torch.ones(1, 64), spec, layer)
         kl_triton(*torch.zeros(2, 2, 50257, dtype=x.dtype), torch.ones(2))
 
 

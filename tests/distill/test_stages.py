@@ -78,7 +78,7 @@ def test_both_stages_learn_and_the_run_ends_with_its_report(tmp_path, capsys, ki
     assert is_finished(folder) and resume.read_position(folder) is None
 
 
-@pytest.mark.parametrize("settings", [{"window": 0}, {"hold": 0}, {"decay": "key"}, {"priority_target": "peak"}])
+@pytest.mark.parametrize("settings", [{"window": 0}, {"hold": 0}, {"decay": "key"}])
 def test_every_shape_of_mixer_trains_all_its_parts(tmp_path, settings):
     folder, recipe = swapped(tmp_path, tokens=512, device=DEVICE, **settings)
     before, after = prepared(folder, recipe).job.student.state(), trained(folder, recipe)
