@@ -32,7 +32,7 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, do: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
-        from .exact_kernels import launch_backward
+        from .exact_gradient_kernels import launch_backward
 
         q, k, v, o, lse, *tables = ctx.saved_tensors
         window, paired, scale, softcap = ctx.constants

@@ -80,4 +80,6 @@ class Priority(nn.Module):
             return launch_priority(x, weights, positions, self.slope)
         with without_autocast(x):
             hidden = silu(linear(x, self.hidden_weight.to(x.dtype)).float() + self.hidden_bias)
-            return linear(hidden, self.weight.float()) + positions.unsqueeze(-1) * (self.slope * self.ageing.float().exp())
+            return linear(hidden, self.weight.float()) + positions.unsqueeze(-1) * (
+                self.slope * self.ageing.float().exp()
+            )

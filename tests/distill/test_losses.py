@@ -32,9 +32,7 @@ def far_attention(q, k, spec):
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize(("family", "kept", "scores"), [("llama", (), 2**25), ("gemma2", (), 1), ("gpt2", (1,), 2**25)])
-def test_priority_loss_is_a_cross_entropy_over_the_teachers_far_attention(
-    monkeypatch, backend, family, kept, scores
-):
+def test_priority_loss_is_a_cross_entropy_over_the_teachers_far_attention(monkeypatch, backend, family, kept, scores):
     monkeypatch.setattr(priority, "_SCORES", scores)
     torch.manual_seed(0)
     spec, length = make_spec(teacher_config(family), **SHAPE).keeping({0: kept}), 150

@@ -6,7 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from linconvert.linattn import exact_attention
+from linconvert.linattn.batch import Batch
 from linconvert.linattn.exact_definition import exact_definition, visible
+from linconvert.linattn.exact_layout import Layout
+from linconvert.linattn.held import choose_held
 from linconvert.linattn.rotary import rotate
 from linconvert.linattn.spec import Rotation
 from support.numerics import DEVICE, DTYPES, TOLERANCE, assert_close
@@ -52,6 +55,17 @@ def test_far_keys_that_fill_whole_tiles(reach):
     check([160, 16], 1, 1, 8, torch.float32, "triton", window=16, sinks=2, hold=70, reach=reach)
 
 
+@pytest.mark.parametrize("starts", [None, (9, 0, 3, 22)])
+def test_legs_of_the_scan_hold_what_one_walk_holds(monkeypatch, starts):
+    monkeypatch.setattr("linconvert.linattn.held_kernels.LEG", 3)
+    offsets, starts = (x and torch.tensor(x, device=DEVICE) for x in ((0, 41, 41, 53, 76), starts))
+    layout = Layout.of(Batch(offsets, 76, 41, starts), window=4, sinks=1, hold=6)
+    torch.manual_seed(0)
+    priority = torch.randn(layout.remembered + 76, 1, device=DEVICE)
+    actual, expected = (choose_held(priority, layout, triton)[: layout.block_offsets[-1]] for triton in (True, False))
+    assert torch.equal(actual.sort().values, expected.sort().values)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("window", "sinks", "hold", "reach"), [(3, 7, 2, None), (4, 0, 5, 11), (5, 2, 0, None), (8, 2, 3, 5)]
@@ -76,7 +90,7 @@ def test_any_shape(lengths, group, shape, reach):
 @pytest.mark.parametrize(("heads", "group", "size"), [(3, 3, 64), (8, 4, 128), (2, 1, 80), (1, 2, 256)])
 def test_every_launch_configuration_on_the_card(heads, group, size, dtype):
     softcap = 50.0 if size == 256 else None
-    check([1500, 129, 700], heads, group, size, dtype, "triton", window=128, sinks=4, hold=384, softcap=softcap)
+    check([1500, 129, 2700], heads, group, size, dtype, "triton", window=128, sinks=4, hold=384, softcap=softcap)
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
