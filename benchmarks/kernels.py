@@ -146,7 +146,7 @@ def _figures(case: Case, bandwidth: float) -> dict[str, Any]:
     }
 
 
-def _measure(out: Path, implementation: Implementation, shapes: list[Shape], turn: Any) -> None:
+def _measure(out: Path, implementation: Implementation, shapes: list[Shape], ready: Any, turn: Any) -> None:
     """Imports, and lets torch compile, alongside the other processes. Then waits for its turn on the card."""
     if implementation.name == "flex_attention":
         _call_once(implementation, shapes)
@@ -155,6 +155,7 @@ def _measure(out: Path, implementation: Implementation, shapes: list[Shape], tur
             implementation.function(shapes[0])
     torch.ones(1, device=DEVICE).item()
     torch.cuda.empty_cache()
+    ready.set()
     turn.wait()
     bandwidth = bytes_per_ms()
     # fla would keep the first shape's tuning for all. It is given a new one whenever the parallelism changes.
@@ -168,11 +169,18 @@ def _measure(out: Path, implementation: Implementation, shapes: list[Shape], tur
     os._exit(0)
 
 
+def _await_idle_card(processes: list[BaseProcess], readies: list[Any], deadline: float) -> None:
+    for process, ready in zip(processes, readies, strict=True):
+        while process.is_alive() and not ready.wait(0.1) and time.monotonic() < deadline:
+            pass
+
+
 def measure(work: Work, out: Path, seconds: float) -> bool:
     """One implementation at a time, ours first. None but the last may take more than half of the time left."""
     deadline, passed = time.monotonic() + seconds, True
-    turns = [multiprocessing.get_context("spawn").Event() for _ in work]
-    processes = [_start(_measure, out, *job, turn) for job, turn in zip(work.items(), turns, strict=True)]
+    readies, turns = ([multiprocessing.get_context("spawn").Event() for _ in work] for _ in range(2))
+    processes = [_start(_measure, out, *job, *own) for job, *own in zip(work.items(), readies, turns, strict=True)]
+    _await_idle_card(processes, readies, deadline - seconds / 2)
     for implementation, turn, process in zip(work, turns, processes, strict=True):
         start = time.monotonic()
         turn.set()

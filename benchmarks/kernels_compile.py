@@ -98,7 +98,11 @@ def recording() -> Iterator[None]:
         tuner.cache.clear()
         return run(tuner, *arguments, **options)
 
-    with patch.object(triton.JITFunction, "run", note), patch.object(Autotuner, "run", tune_afresh), _tuning_by(measure):
+    with (
+        patch.object(triton.JITFunction, "run", note),
+        patch.object(Autotuner, "run", tune_afresh),
+        _tuning_by(measure),
+    ):
         yield
 
 

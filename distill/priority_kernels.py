@@ -101,7 +101,5 @@ def pool_triton(
     options = {"SOFTCAP": float(layer.softcap or 0), "PRECISION": dot_precision(), **constants}
     with on_card(k):
         given_kernel[(cdiv(count, 32), heads * spec.group, rows)](q, k, positions, lse, given, *sizes, **options)
-        received_kernel[(cdiv(length, tile), heads, rows)](
-            q, k, positions, lse, weights, received, *sizes, **options
-        )
+        received_kernel[(cdiv(length, tile), heads, rows)](q, k, positions, lse, weights, received, *sizes, **options)
     return received, given.sum(2).mul_(weights.unsqueeze(1))
