@@ -9,7 +9,7 @@ import torch
 from quality_tasks import rows_of
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from linconvert.distill.recall_facts import GIVEN_NAMES, NOUNS
+from linconvert.distill.recall_facts import GIVEN_NAMES
 
 Messages = list[dict[str, str]]
 
@@ -30,16 +30,19 @@ def _prompt(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> list[int]
 def _conversation(
     tokenizer: PreTrainedTokenizerBase, exchanges: list[Messages], length: int, random: Random
 ) -> tuple[list[int], str]:
-    """A prompt of at least `length` tokens, and the name that its last message asks for."""
-    pet, name = random.choice(("tortoise", "parrot", "goat", "hamster")), random.choice(GIVEN_NAMES)
+    """A prompt of at least `length` tokens, and the code that its last message asks for.
+
+    The smallest chat models can answer only what their own first reply has confirmed.
+    """
+    name, code = random.choice(GIVEN_NAMES), str(random.randrange(10_000, 100_000))
     messages = [
-        {"role": "user", "content": f"We have a {pet} called {name}, who sleeps beside the {random.choice(NOUNS)}."},
-        {"role": "assistant", "content": "How lovely! How can I help you today?"},
+        {"role": "user", "content": f"Hello! My name is {name}. Please remember that my booking code is {code}."},
+        {"role": "assistant", "content": f"Hello {name}! Your booking code is {code}. How can I help you today?"},
     ]
-    question = {"role": "user", "content": f"I told you about our {pet} when we began. What is our {pet} called?"}
+    question = {"role": "user", "content": "What is my booking code?"}
     while len(ids := _prompt(tokenizer, [*messages, question])) < length:
         messages += random.choice(exchanges)
-    return ids, name
+    return ids, code
 
 
 def _replies(model: Any, tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]]) -> list[tuple[str, bool]]:
@@ -62,14 +65,14 @@ def measure_conversations(
     random = Random(0)
     openings = (row["messages"][:2] for row in rows_of(chat))
     exchanges = [pair for pair in openings if sum(len(message["content"]) for message in pair) < 1000]
-    prompts, names = zip(*(_conversation(tokenizer, exchanges, length, random) for _ in range(count)), strict=True)
+    prompts, codes = zip(*(_conversation(tokenizer, exchanges, length, random) for _ in range(count)), strict=True)
     short = [_prompt(tokenizer, [{"role": "user", "content": question}]) for question in SHORT_QUESTIONS]
     replies = _replies(model, tokenizer, [*prompts, *short])
     return {
         "conversations": count,
         "length": length,
-        "answered": fmean(name in text for name, (text, _) in zip(names, replies, strict=False)),
+        "answered": fmean(code in text for code, (text, _) in zip(codes, replies, strict=False)),
         "stopped": fmean(stopped for _, stopped in replies),
-        "replies": {f"{i}: {name}": replies[i][0] for i, name in enumerate(names[:4])}
+        "replies": {f"{i}: {code}": replies[i][0] for i, code in enumerate(codes[:4])}
         | {question: text for question, (text, _) in zip(SHORT_QUESTIONS, replies[count:], strict=True)},
     }
