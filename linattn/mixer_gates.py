@@ -76,7 +76,7 @@ class Priority(nn.Module):
         if _fused(x, backend):
             from .mixer_gates_kernels import launch_priority
 
-            weights = [self.hidden_weight, self.hidden_bias, self.weight, self.ageing]
+            weights: list[Tensor] = [self.hidden_weight, self.hidden_bias, self.weight, self.ageing]
             return launch_priority(x, weights, positions, self.slope)
         with without_autocast(x):
             hidden = silu(linear(x, self.hidden_weight.to(x.dtype)).float() + self.hidden_bias)
