@@ -93,7 +93,8 @@ class Mixer(nn.Module):
             if torch.is_grad_enabled() or x.numel() > _SHORT_PASS or not use_triton(self.backend, v.device, v.dtype):
                 return call()
             inputs = [x, q, k, v, *self.parameters(), *(memory.tensors().values() if memory else ())]
-            return repeat(call, inputs, (self._kind, self.use_state, dot_precision()), batch.tables)
+            kind = self._kind, self.use_state, dot_precision()
+            return repeat(call, inputs, kind, batch.tables.setdefault("recordings", {}))
 
     def _pass(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: Batch, memory: Memory | None) -> Tensor:
         x, q, k, positions = x.to(v.dtype), q.to(v.dtype).contiguous(), k.to(v.dtype), batch.positions
@@ -115,7 +116,7 @@ class Mixer(nn.Module):
 
         Shapes are fixed and nothing waits for the device, so it can be captured in a CUDA graph. It has no gradient.
         """
-        if suits(self, v):
+        if suits(self, v, memory):
             return step_host(self, x, q, k, v, memory, int(slots), int(positions))
         with torch.no_grad(), without_autocast(q):
             x, q, k = x.to(v.dtype), q.to(v.dtype).contiguous(), k.to(v.dtype)

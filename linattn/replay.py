@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _ALLOCATIONS = (torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.new_empty)
+_MOST_RECORDINGS = 2
+"""Each keeps its scratch tensors until the pass ends: 250 MiB for 4,096 tokens of Llama-3-8B."""
 
 
 class _Local(threading.local):
@@ -22,6 +24,8 @@ class _Local(threading.local):
 
 
 _local = _Local()
+# A dispatch mode saves and restores flags of the whole process, so two must not overlap.
+_recording = threading.Lock()
 
 
 class Kernel:
@@ -62,7 +66,7 @@ def repeat(call: Callable[[], Tensor], inputs: Sequence[Tensor], kind: Hashable,
     key = kind, layout, torch.cuda.current_stream(device) if device.type == "cuda" else None
     if steps := recordings.get(key):
         return _replay(steps, list(inputs))
-    if steps is None:
+    if steps is None or sum(map(bool, recordings.values())) >= _MOST_RECORDINGS or not _recording.acquire(False):
         recordings[key] = []
         return call()
     _local.recorder = recorder = _Recorder(inputs)
@@ -71,6 +75,7 @@ def repeat(call: Callable[[], Tensor], inputs: Sequence[Tensor], kind: Hashable,
             result = call().clone()
     finally:
         _local.recorder = None
+        _recording.release()
     recordings[key] = recorder.steps
     return result
 

@@ -23,12 +23,14 @@ Array = np.ndarray[Any, Any]
 _CPU = torch.device("cpu")
 
 
-def suits(mixer: Any, v: Tensor) -> bool:
+def suits(mixer: Any, v: Tensor, memory: Memory) -> bool:
     """Whether `step_host` can take this step. Offloaded, sharded and narrowed weights need their modules' hooks."""
     if torch.compiler.is_compiling() or not v.is_cpu or len(v) != 1 or v.dtype not in (torch.float32, torch.bfloat16):
         return False
     weight = mixer.gates.weight
     plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
+    # Keys are copied bit for bit, and autocast may have begun or ended since the memory was made.
+    plain = plain and memory.keys.dtype == v.dtype
     return plain and mixer.backend == "auto" and mixer.use_state and mixer.spec.window > 0
 
 

@@ -50,7 +50,8 @@ def turns(steps: tuple[int, ...], gain: float, size: int, count: int, device: to
     Then q R(distance) k = (q @ spread) . (table[distance] * k), which needs one pass over the keys.
     """
     n, phases = len(steps), torch.tensor(steps, dtype=torch.int32, device=device)
-    table, same = torch.zeros(count, 2, size, device=device), torch.eye(size, device=device)
+    same = torch.eye(size, dtype=torch.float32, device=device)
+    table = same.new_zeros(count, 2, size)
     table[:, 0] = 1
     table[..., : 2 * n] = torch.stack(cos_sin(torch.arange(count, device=device), phases, gain**2), 1).repeat(1, 1, 2)
     return table.flatten(1), torch.cat([same, -same[:, n : 2 * n], same[:, :n], same[:, 2 * n :]], 1)

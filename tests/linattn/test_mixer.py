@@ -6,6 +6,7 @@ import torch
 from linconvert.linattn.batch import Batch
 from linconvert.linattn.memory import Memory, memory_bytes
 from linconvert.linattn.rotary import rotate
+from linconvert.linattn.step_torch import turns
 from support.mixers import mixer_definition, random_inputs, random_mixer, small_spec
 from support.numerics import DEVICE, assert_close
 
@@ -192,6 +193,24 @@ def test_a_narrowed_mixer_computes_its_remaining_heads():
     mixer, (x, q, k, v), batch = random_mixer(spec), random_inputs(spec, 40), Batch.dense(1, 40, DEVICE)
     narrow = mixer.narrowed(spec.keeping({0: (0,)}))
     assert_close("output", narrow(x, q[:, 3:], k[:, 1:], v[:, 1:], batch), mixer(x, q, k, v, batch)[:, 3:], 1e-5)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("stored", "stepped", "default"), [(0, 1, 0), (1, 0, 0), (1, 1, 1)], ids=["autocast", "after autocast", "default"]
+)
+def test_one_row_steps_among_other_dtypes(stored, stepped, default):
+    dtypes, spec = (torch.float32, torch.bfloat16), small_spec(hold=0, max_distance=24)
+    mixer, text = random_mixer(spec, "auto"), random_inputs(spec, 30, 0, torch.bfloat16)
+    memory, expected = poisoned_memory(spec, 1, dtypes[stored]), mixer_definition(mixer, *text)
+    turns.cache_clear()
+    torch.set_default_dtype(dtypes[default])
+    try:
+        rows = ([x[t : t + 1].to(dtypes[stepped]) for x in text] for t in range(30))
+        steps = [mixer.step(*row, memory, tensor([0]), tensor([t])) for t, row in enumerate(rows)]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_close("output", torch.cat(steps), expected, 2e-2)
 
 
 def test_memory_bytes_counts_every_tensor():
