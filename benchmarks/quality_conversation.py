@@ -1,5 +1,6 @@
 """Whether a chat model answers a question about the start of a long conversation, and then stops."""
 
+import re
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -58,6 +59,11 @@ def _replies(model: Any, tokenizer: PreTrainedTokenizerBase, prompts: list[list[
     return list(zip(texts, torch.isin(written, ends).any(dim=1).tolist(), strict=True))
 
 
+def gives(reply: str, code: str) -> bool:
+    """A longer number that only contains the code is a wrong answer."""
+    return code in re.findall(r"\d+", reply)
+
+
 def measure_conversations(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, chat: Path, count: int, length: int
 ) -> dict[str, Any]:
@@ -71,7 +77,7 @@ def measure_conversations(
     return {
         "conversations": count,
         "length": length,
-        "answered": fmean(code in text for code, (text, _) in zip(codes, replies, strict=False)),
+        "answered": fmean(gives(text, code) for code, (text, _) in zip(codes, replies, strict=False)),
         "stopped": fmean(stopped for _, stopped in replies),
         "replies": {f"{i}: {code}": replies[i][0] for i, code in enumerate(codes[:4])}
         | {question: text for question, (text, _) in zip(SHORT_QUESTIONS, replies[count:], strict=True)},

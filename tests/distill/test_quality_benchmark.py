@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 from random import Random
 
@@ -15,6 +16,12 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks" / "quality.py"
 
 def write_rows(path, rows):
     path.write_text("\n".join(map(json.dumps, rows)))
+
+
+def test_a_reply_must_give_the_code_and_no_longer_number(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    gives = import_module("quality_conversation").gives
+    assert [gives(reply, "65125") for reply in ("It is 65125.", "It is 651251", "165125")] == [True, False, False]
 
 
 @pytest.mark.slow
