@@ -154,6 +154,16 @@ class Tiles(NamedTuple):
     registers: int | None = None
 
 
+# For widths of 64 and 128, from a sweep on an H200. A gathered load gets half of the stages, and its row the other
+# half. Few registers let programs overlap.
+_TUNED = {
+    "forward": (Tiles(64, 32, 4, 5, 128), Tiles(64, 32, 4, 5, 168)),
+    "queries": (Tiles(64, 32, 4, 5, 128), Tiles(128, 32, 8, 5, 128)),
+    "far keys": (Tiles(32, 64, 4, 2, 128), Tiles(32, 64, 4, 2)),
+    "own keys": (Tiles(32, 64, 4, 3, 128), Tiles(64, 64, 4, 2)),
+}
+
+
 def tiles(name: str, width: int, element_bytes: int, shared_bytes: int) -> Tiles:
     """The launch rule, for a head padded to `width` on a card with `shared_bytes` for each program."""
     if element_bytes == 4:
@@ -162,10 +172,7 @@ def tiles(name: str, width: int, element_bytes: int, shared_bytes: int) -> Tiles
         return Tiles(32, 32, 4, 2)
     if shared_bytes < 200_000 and width == 128:
         return Tiles(32, 64, 4, 2) if name.endswith("keys") else Tiles(64, 32, 4, 2)
-    if name.endswith("keys"):
-        return Tiles(32, 64, 4, 2, 128) if width == 64 else Tiles(64, 64, 4, 2)
-    # A gathered load gets half of the stages, and its row the other half. Few registers let programs overlap.
-    return Tiles(64, 32, 4, 5, 128) if width == 64 else Tiles(128, 32, 8, 5, 128)
+    return _TUNED[name][width == 128]
 
 
 def launch(name: str, function: Any, tensors: tuple[Any, ...], view: View, scale: float, softcap: float | None) -> None:

@@ -97,10 +97,12 @@ def launch_scan(priority: Tensor, layout: Layout) -> Tensor:
     totals, legs = held.new_empty(cdiv(len(held), LEG), heads, hold), cdiv(layout.most_blocks, LEG)
     with on_card(held):
         first = _sorted_ranks(priority, layout.held_before) if layout.remembered else None
-        candidates = _sorted_ranks(priority, layout.candidates)
+        candidates, width = _sorted_ranks(priority, layout.candidates), padded(max(hold, layout.window))
+        # One warp merges without shared memory, and twice as fast as several.
+        warps = cdiv(width, 512)
         for summing in (1, 0) if legs > 1 else (0,):
             walk_held_kernel[(len(layout.block_offsets) - 1) * legs, heads](
                 first, candidates, layout.block_offsets, totals, held, legs, summing,
-                H=heads, HOLD=hold, W=layout.window, BS=padded(max(hold, layout.window)), LEG=LEG, num_warps=4,
+                H=heads, HOLD=hold, W=layout.window, BS=width, LEG=LEG, num_warps=warps,
             )  # fmt: skip
     return held
