@@ -15,6 +15,7 @@ from .gated_walk import walk_kernel
 from .ops_arguments import repeat_heads, sum_heads
 from .ops_card import card_of, padded
 from .ops_chunks import cdiv, count_pieces
+from .ops_launch import compiled_together
 
 States = tuple[Tensor | None, Tensor | None]
 """A state and its mass. None stands for zeros."""
@@ -103,12 +104,14 @@ class Launcher:
         """The gradients of `Inputs`, from those of `Outputs`. `needs` says which decays want one."""
         x, heads = self.x, self.problem.heads
         needs_g, needs_gk, needs_gv, needs_gamma = needs[3:7]
-        ends = self._scan(plan_walk(self.problem, "sums", reverse=True, transposed=True), d[2:], d.mass)
+        sums = plan_walk(self.problem, "sums", reverse=True, transposed=True)
         d_initial = (None, None) if x.state is None and x.mass is None else self._new_states(self.sequences)
-        dq, dk = self._walk_pair(True, needs_g or needs_gk or needs_gamma, d, starts, ends, d_initial)
-        again, dv = self._walk_pair(False, needs_gv, d, (starts[0], None), (ends[0], None), (None, None))
-        self._launch(dq, again if needs_gv else None)
-        self._launch(dk, dv)
+        with compiled_together((sums, self.fused)):
+            ends = self._scan(sums, d[2:], d.mass)
+            dq, dk = self._walk_pair(True, needs_g or needs_gk or needs_gamma, d, starts, ends, d_initial)
+            again, dv = self._walk_pair(False, needs_gv, d, (starts[0], None), (ends[0], None), (None, None))
+            self._launch(dq, again if needs_gv else None)
+            self._launch(dk, dv)
 
         (_, p_q), (_, p_k), (_, p_v) = dq, dk, dv
         assert p_q.out is not None and p_k.out is not None and p_v.out is not None

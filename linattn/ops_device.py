@@ -6,7 +6,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from .replay import Kernel
+from .ops_launch import Kernel
 
 try:
     import triton

@@ -14,30 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .ops_launch import intercepting, local
+
 _ALLOCATIONS = (torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.new_empty)
 _MOST_RECORDINGS = 2
 """Each keeps its scratch tensors until the pass ends: 250 MiB for 4,096 tokens of Llama-3-8B."""
-
-
-class _Local(threading.local):
-    recorder: "_Recorder | None" = None
-
-
-_local = _Local()
 # A dispatch mode saves and restores flags of the whole process, so two must not overlap.
 _recording = threading.Lock()
-
-
-class Kernel:
-    """A Triton kernel whose launches can be recorded."""
-
-    def __init__(self, function: Any) -> None:
-        self.function = function
-
-    def __getitem__(self, grid: tuple[int, ...]) -> Any:
-        recorder = _local.recorder
-        return self.function[grid] if recorder is None else partial(recorder.launch, self.function, grid)
-
 
 Values = list[Tensor]
 """The inputs, then every result so far that is made anew in each replay."""
@@ -69,12 +52,11 @@ def repeat(call: Callable[[], Tensor], inputs: Sequence[Tensor], kind: Hashable,
     if steps is None or sum(map(bool, recordings.values())) >= _MOST_RECORDINGS or not _recording.acquire(False):
         recordings[key] = []
         return call()
-    _local.recorder = recorder = _Recorder(inputs)
+    recorder = _Recorder(inputs)
     try:
-        with recorder:
+        with recorder, intercepting(recorder.launch):
             result = call().clone()
     finally:
-        _local.recorder = None
         _recording.release()
     recordings[key] = recorder.steps
     return result
@@ -106,7 +88,7 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         # A number can only come from a check of arguments on the CPU.
-        if _local.recorder is not self or func.overloadpacket in _ALLOCATIONS or isinstance(result, (int, float)):
+        if local.intercept is None or func.overloadpacket in _ALLOCATIONS or isinstance(result, (int, float)):
             return result
         if func.is_view and id(args[0]) not in self.places and _shares_memory(_tensors(result)[0], args[0]):
             return result
@@ -116,9 +98,8 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def launch(self, function: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
-        _local.recorder = None  # Triton's interpreter calls torch.
-        compiled = function[grid](*args, **kwargs)
-        _local.recorder = self
+        with intercepting(None):  # Triton's interpreter calls torch.
+            compiled = function[grid](*args, **kwargs)
         named = [kwargs[name] for name in function.arg_names[len(args) :]]
         self._add(function[grid] if compiled is None else compiled[(*grid, 1, 1)[:3]], (*args, *named), False)
 
