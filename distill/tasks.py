@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -44,8 +45,8 @@ class Tasks:
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
-        # Stdout is kept for the report.
-        with contextlib.redirect_stdout(sys.stderr):
+        # Stdout is kept for the report. Scoring would fill a cache for nothing, and generating asks for its own.
+        with contextlib.redirect_stdout(sys.stderr), patch.object(model.config, "use_cache", False):
             scorer = HFLM(
                 model, backend="causal", tokenizer=tokenizer, batch_size="auto" if device.type == "cuda" else 8
             )

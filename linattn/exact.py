@@ -116,6 +116,8 @@ def exact_attention(
     Returns the output [B, T, Hq, D] and its log-sum-exp [B, T, Hq] in float32. Both are differentiable.
     """
     rows, length, heads, size = k.shape
+    if not rows * length:
+        return q.clone(), q.new_empty(q.shape[:3], dtype=torch.float32)
     batch = _dense(rows, length, q.device) if cu_seqlens is None else Batch(cu_seqlens, length, length)
     triton = use_triton(backend, q.device, q.dtype)
     layout = Layout.of(batch, window, sinks, hold)

@@ -47,9 +47,10 @@ def attend_torch(
     (tokens, query_heads, size), heads, window = q.shape, k.shape[1], view.window
     dtype = torch.promote_types(q.dtype, torch.float32)
     queries, rows, since, until = view.queries.long(), view.rows.long(), view.since, view.until
-    if q.device.type == "cpu":  # Where looking costs no wait, skip the blocks without queries.
-        used = queries[:, 1] < queries[:, 2]
-        queries, rows, since, until = (x[used] for x in (queries, rows, since, until))
+    if q.device.type == "cpu":  # Where looking costs no wait, skip the blocks, offsets and columns that no query uses.
+        used, window = queries[:, 1] < queries[:, 2], int(queries[:, 2].max())
+        queries, seen = queries[used], (since[used] < window).flatten(0, 1).any(0)
+        rows, since, until = (x[used][..., seen] for x in (rows, since, until))
 
     offset = torch.arange(window, device=q.device)
     real = (offset >= queries[:, 1:2]) & (offset < queries[:, 2:])

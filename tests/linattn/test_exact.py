@@ -50,6 +50,12 @@ def test_softcap_and_reach(backend):
     check([63, 64], 2, 1, 8, torch.float32, backend, window=16, sinks=2, hold=8, softcap=2.0, reach=40)
 
 
+def test_no_tokens_give_no_output():
+    x = torch.zeros(1, 0, 2, 8, device=DEVICE)
+    o, lse = exact_attention(x, x, x, x[..., 0], window=4, sinks=1, hold=2)
+    assert (o.shape, lse.shape) == (x.shape, (1, 0, 2))
+
+
 @pytest.mark.parametrize("reach", [None, 100])
 def test_far_keys_that_fill_whole_tiles(reach):
     check([160, 16], 1, 1, 8, torch.float32, "triton", window=16, sinks=2, hold=70, reach=reach)
