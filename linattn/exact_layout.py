@@ -22,25 +22,27 @@ class Layout:
         self.window, self.sinks, self.hold = window, sinks, hold
         self.capacity = sinks + hold + window
         # No reference to the batch, which holds this layout: a cycle would keep both on the card until a collection.
-        self._offsets, self._before, self._after = batch.offsets, batch.before, batch.after
+        self._before, self._after = batch.before, batch.after
         self._spans: dict[int, tuple[Tensor, Tensor]] = {}
         continued = batch.starts is not None
         self.remembered = batch.sequences * self.capacity * continued
         self.most_blocks = batch.longest // window + 1 + continued
+        # Per sequence: the token at position 0, real or not, and the lengths before and after.
+        self._facts = torch.stack([batch.offsets[:-1] - batch.before, batch.before, batch.after], 1)
 
-        counts = batch.after // window - batch.before // window + 1
+        first, last = (self._facts[:, 1:] // window).unbind(1)
+        counts = last - first + 1
         self.block_offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
         blocks = self._range(batch.tokens // window + batch.sequences * (1 + continued))
         self.owner = torch.searchsorted(self.block_offsets[1:-1], blocks, right=True)
-        before = batch.before[self.owner]
-        self.start = (before // window + blocks - self.block_offsets[self.owner]) * window
+        self.start = (blocks + (first - self.block_offsets[:-1])[self.owner]) * window
 
         # Per block: the token at its first position, real or not, and the offsets at which its queries begin and end.
-        span = torch.stack([before, batch.after[self.owner]], 1) - self.start[:, None]
-        self.queries = torch.cat([batch.offsets[self.owner, None] - span[:, :1], span.clamp(0, window)], 1).int()
+        facts, start = self._facts[self.owner], self.start[:, None]
+        self.queries = torch.cat([facts[:, :1] + start, (facts[:, 1:] - start).clamp(0, window)], 1).int()
 
         owner = self.owner[:, None]
-        self.near_positions = self.start[:, None] + self._range(2 * window) - window
+        self.near_positions = start + torch.arange(-window, window, device=start.device)
         self.near = self.rows(owner, self.near_positions)
         self.sink_rows = self.rows(owner, self._range(sinks))
         # The row that leaves the window with each token. Where none does, the token's own, which is sure to be finite.
@@ -56,17 +58,18 @@ class Layout:
         return layout
 
     def _range(self, count: int) -> Tensor:
-        return torch.arange(count, device=self._offsets.device)
+        return torch.arange(count, device=self._after.device)
 
     def rows(self, sequence: Tensor, position: Tensor) -> Tensor:
         """The row of a token that is new, in the remembered window, or a sink."""
-        since = position - self._before[sequence]
-        row = self.remembered + self._offsets[sequence] + since
+        origin, before, after = self._facts[sequence].unbind(-1)
+        row = origin + position
         if self.remembered:
-            sink = torch.where(position < self.sinks, sequence * self.capacity + position, -1)
-            old = torch.where(since >= -self.window, (sequence + 1) * self.capacity + since, sink)
-            row = torch.where(since >= 0, row, old)
-        return torch.where((position >= 0) & (position < self._after[sequence]), row, -1)
+            since, entries = position - before, sequence * self.capacity
+            sink = torch.where(position < self.sinks, entries + position, -1)
+            old = torch.where(since >= -self.window, entries + self.capacity + since, sink)
+            row = torch.where(since >= 0, row + self.remembered, old)
+        return row.masked_fill_((position < 0) | (position >= after), -1)
 
     def spans(self, reach: int) -> tuple[Tensor, Tensor]:
         """[blocks, 1, columns]: what to add to a key's position for a `View`'s `since` and `until`."""

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +17,11 @@ from .mixer_gates import Gated, Gates, Priority
 from .mixer_parts import Merge
 from .mixer_state import StatePart
 from .replay import repeat
-from .rotary import rotate
+from .rotary import phase_steps, rotate
 from .spec import Spec
 from .step import exact_step
 from .step_host import step_host, suits
-from .tokens import Tokens, recall, remember
+from .tokens import Tokens, leaving, recall, remember
 
 _FEATURE_STD = 0.06
 _SHORT_PASS = 2**24
@@ -92,9 +93,21 @@ class Mixer(nn.Module):
             call = partial(self._pass, x, q, k, v, batch, memory)
             if torch.is_grad_enabled() or x.numel() > _SHORT_PASS or not use_triton(self.backend, v.device, v.dtype):
                 return call()
-            inputs = [x, q, k, v, *self.parameters(), *(memory.tensors().values() if memory else ())]
+            if not (recordings := batch.tables.setdefault("recordings", {})):
+                self._build_tables(batch, memory is not None)
+            inputs = [x, q, k, v, *_weights(self), *(memory.tensors().values() if memory else ())]
             kind = self._kind, self.use_state, dot_precision()
-            return repeat(call, inputs, kind, batch.tables.setdefault("recordings", {}))
+            return repeat(call, inputs, kind, recordings)
+
+    def _build_tables(self, batch: Batch, remembers: bool) -> None:
+        """What the layers share and would else build on first use, inside the recording."""
+        spec = self.spec
+        _ = batch.positions, batch.places
+        phase_steps(spec.rotations[self.settings.rotation].frequencies, batch.cu_seqlens.device)
+        if spec.window:
+            layout = Layout.of(batch, spec.window, spec.sinks, spec.hold)
+            _ = layout.candidates, remembers and layout.kept_after
+            _ = layout.remembered and (layout.held_before, layout.window_before)
 
     def _pass(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: Batch, memory: Memory | None) -> Tensor:
         x, q, k, positions = x.to(v.dtype), q.to(v.dtype).contiguous(), k.to(v.dtype), batch.positions
@@ -159,9 +172,7 @@ class Mixer(nn.Module):
             k_far, v_far, view = bring_closer(tokens, view, layout.start - spec.max_age, rotation, self.backend)
             k, v = torch.cat([k, k_far]), torch.cat([v, v_far])
         q = rotate(q, batch.positions, rotation, self.backend)
-        exact = attend(q, k, v, view, layer.scale, layer.softcap, triton)
-        k, v, gates = (x.index_select(0, layout.leaving) for x in (tokens.keys, tokens.values, tokens.gates))
-        return exact, [k, v, gates * layout.leaves]
+        return attend(q, k, v, view, layer.scale, layer.softcap, triton), leaving(tokens, layout, triton)
 
     def _combine(
         self,
@@ -176,3 +187,8 @@ class Mixer(nn.Module):
             return (total / (mass + self.spec.mass_floor).unsqueeze(-1)).to(q.dtype)
         merged: Tensor = self.merge(q, exact[0], total, mass, exact[1], gates.merge, positions, self.backend)
         return merged
+
+
+def _weights(module: Any) -> list[Tensor]:
+    """`module.parameters()` in a quarter of the time."""
+    return [*module._parameters.values(), *(weight for child in module._modules.values() for weight in _weights(child))]

@@ -67,3 +67,13 @@ def remember(memory: Memory, slots: Tensor, layout: Layout, tokens: Tokens, held
     if layout.hold:
         memory.priority[slots] = pick(tokens.priority, rows[..., layout.sinks :]).to(memory.priority.dtype)
         memory.position[slots] = pick(tokens.position, held).int()
+
+
+def leaving(tokens: Tokens, layout: Layout, triton: bool) -> list[Tensor]:
+    """The key, value and gates that leave the window with each new token. Where none does, the gates are 0."""
+    if triton and not torch.is_grad_enabled():
+        from .tokens_kernels import launch_leaving
+
+        return launch_leaving(tokens, layout)
+    keys, values, gates = (x.index_select(0, layout.leaving) for x in tokens[:3])
+    return [keys, values, gates * layout.leaves]

@@ -1,4 +1,4 @@
-"""Writes a prompt's last tokens to their slots in one launch. Torch takes twenty, which a short prompt feels."""
+"""Moves a prompt's tokens to their slots and towards the state, in a launch each where torch takes twenty and five."""
 
 from torch import Tensor
 
@@ -63,3 +63,33 @@ def launch_remember(memory: Memory, slots: Tensor, layout: Layout, tokens: Token
             *stored, *(x.stride(0) for x in stored), *tokens.position.stride(), H=heads, D=size,
             SINKS=layout.sinks, HOLD=layout.hold, W=layout.window, BE=_ENTRIES, BD=padded(size),
         )  # fmt: skip
+
+
+@kernel("count")
+def leaving_kernel(
+    new_keys: tl.tensor, new_values: tl.tensor, new_gates: tl.tensor, rows: tl.tensor, leaves: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, decay: tl.tensor, strength: tl.tensor, count: tl.tensor,
+    H: tl.constexpr, D: tl.constexpr, BE: tl.constexpr, BD: tl.constexpr,
+) -> None:  # fmt: skip
+    """`count` is tokens times heads."""
+    o_to, o_d = tl.program_id(0).to(tl.int64) * BE + tl.arange(0, BE), tl.arange(0, BD)
+    m_e = o_to < count
+    o_from = tl.load(rows + o_to // H, m_e, 0) * H + o_to % H
+    store_tile(keys, o_to, m_e, D, o_d, D, load_tile(new_keys, o_from, m_e, D, o_d, D))
+    store_tile(values, o_to, m_e, D, o_d, D, load_tile(new_values, o_from, m_e, D, o_d, D))
+    m_leaves = tl.load(leaves + o_to // H, m_e, 0) != 0
+    tl.store(decay + o_to, tl.load(new_gates + 2 * o_from, m_leaves, 0), m_e)
+    tl.store(strength + o_to, tl.load(new_gates + 2 * o_from + 1, m_leaves, 0), m_e)
+
+
+def launch_leaving(tokens: Tokens, layout: Layout) -> list[Tensor]:
+    """See `tokens.leaving`. Each of the two gates is contiguous and aligned, as the state's kernels want it."""
+    length, (_, heads, size) = len(layout.leaving), tokens.keys.shape
+    keys, values = (x.new_empty(length, heads, size) for x in tokens[:2])
+    gates = tokens.gates.new_empty(2, 4 * cdiv(length, 4), heads)[:, :length]
+    with on_card(keys):
+        leaving_kernel[(cdiv(length * heads, _ENTRIES),)](
+            *(x.contiguous() for x in tokens[:3]), layout.leaving, layout.leaves, keys, values, *gates.unbind(),
+            length * heads, H=heads, D=size, BE=_ENTRIES, BD=padded(size),
+        )  # fmt: skip
+    return [keys, values, gates.permute(1, 2, 0)]

@@ -7,6 +7,7 @@ from linconvert.linattn.batch import Batch
 from linconvert.linattn.memory import Memory, memory_bytes
 from linconvert.linattn.rotary import rotate
 from linconvert.linattn.step_torch import turns
+from support.interpreter import launch_by_address
 from support.mixers import mixer_definition, random_inputs, random_mixer, small_spec
 from support.numerics import DEVICE, assert_close
 
@@ -123,13 +124,18 @@ def test_one_row_steps_between_passes_in_its_own_slot(name, dtype, tolerance):
     assert memory.state[::2].isnan().all() and memory.keys[::2].isnan().all()
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, pytest.param(torch.inference_mode, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("mode", "by_address"), [(torch.no_grad, True), pytest.param(torch.inference_mode, False, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("spec", [pytest.param(c.values[0], id=c.id, marks=c.marks) for c in CASES if "triton" in c.id])
-def test_layers_that_replay_a_pass_use_their_own_weights_inputs_and_memory(spec, mode, monkeypatch):
+def test_layers_that_replay_a_pass_use_their_own_weights_inputs_and_memory(spec, mode, by_address, monkeypatch):
+    if by_address and DEVICE == "cpu":
+        launch_by_address(monkeypatch)
     mixers = [random_mixer(spec, "triton", seed) for seed in range(3)]
     texts = [random_inputs(spec, 40, seed) for seed in range(3)]
     memories, outputs = [poisoned_memory(spec, 2) for _ in mixers], [[] for _ in mixers]
-    monkeypatch.setattr(mixers[2], "_pass", lambda *_: pytest.fail("the third layer did not replay"))
+    for mixer in mixers[1:]:
+        monkeypatch.setattr(mixer, "_pass", lambda *_: pytest.fail("a later layer did not replay"))
     with mode():
         for start, end in [(0, 26), (26, 40)]:
             starts = tensor([start]) if start else None
@@ -138,6 +144,20 @@ def test_layers_that_replay_a_pass_use_their_own_weights_inputs_and_memory(spec,
                 output.append(mixer(*(x[start:end] for x in text), batch, memory))
         for mixer, text, output in zip(mixers, texts, outputs, strict=True):
             assert_close("output", torch.cat(output), mixer_definition(mixer, *text), 1e-5)
+
+
+@torch.no_grad()
+def test_a_replay_builds_no_index_table_again():
+    spec, batch = small_spec(), Batch.dense(1, 20, DEVICE)
+    mixer, text, memory = random_mixer(spec, "triton"), random_inputs(spec, 20), poisoned_memory(spec, 1)
+
+    def operations():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            mixer(*text, batch, memory)
+        return {event.name for event in profile.events()} & {"aten::arange", "aten::index", "aten::masked_fill_"}
+
+    assert len(operations()) == 3
+    assert not operations()
 
 
 @torch.no_grad()

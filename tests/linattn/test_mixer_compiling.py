@@ -11,6 +11,7 @@ OWN_KERNELS = {
     *(
         "rotate_kernel",
         "remember_kernel",
+        "leaving_kernel",
         "sort_ranks_kernel",
         "walk_held_kernel",
         "step_attend_kernel",
@@ -30,6 +31,8 @@ def train_and_decode(size, dtype):
     inputs = [torch.zeros(512, *shape, dtype=dtype, requires_grad=True) for shape in shapes]
     memory = Memory.empty(spec, 0, 1, dtype, "cpu")
     mixer(*inputs, Batch.dense(1, 512, "cpu"), memory).sum().backward()
+    with torch.no_grad():
+        mixer(*inputs, Batch.dense(1, 512, "cpu"), memory)
     first = torch.zeros(1, dtype=torch.long)
     mixer.step(*(x[:1] for x in inputs), memory, first, first)
 

@@ -100,7 +100,6 @@ def compiling(capability):
         if kernel.hash not in seen:
             seen.add(kernel.hash)
             kernels.append(_describe(kernel, capability, perf_counter() - start))
-        return kernel
 
     card = ops_card.Card(PROCESSORS[capability], SHARED_MEMORY[capability], capability)
     with (
