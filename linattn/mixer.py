@@ -49,6 +49,7 @@ class Mixer(nn.Module):
             self.merge = Merge(spec, heads)
         if spec.hold:
             self.priority = Priority(spec, heads)
+        self._weight_names = [name for name, _ in _weights(self)]
         self.reset_parameters()
 
     @torch.no_grad()
@@ -93,9 +94,13 @@ class Mixer(nn.Module):
             call = partial(self._pass, x, q, k, v, batch, memory)
             if torch.is_grad_enabled() or x.numel() > _SHORT_PASS or not use_triton(self.backend, v.device, v.dtype):
                 return call()
+            # DataParallel, FSDP and pruning put weights where a replay would take them for constants.
+            weights = _weights(self)
+            if [name for name, _ in weights] != self._weight_names:
+                return call()
             if not (recordings := batch.tables.setdefault("recordings", {})):
                 self._build_tables(batch, memory is not None)
-            inputs = [x, q, k, v, *_weights(self), *(memory.tensors().values() if memory else ())]
+            inputs = [x, q, k, v, *(weight for _, weight in weights), *(memory.tensors().values() if memory else ())]
             kind = self._kind, self.use_state, dot_precision()
             return repeat(call, inputs, kind, recordings)
 
@@ -189,6 +194,6 @@ class Mixer(nn.Module):
         return merged
 
 
-def _weights(module: Any) -> list[Tensor]:
-    """`module.parameters()` in a quarter of the time."""
-    return [*module._parameters.values(), *(weight for child in module._modules.values() for weight in _weights(child))]
+def _weights(module: Any) -> list[tuple[str, Tensor]]:
+    """Each parameter, with its name in its own module. `named_parameters` takes several times as long."""
+    return [*module._parameters.items(), *(weight for child in module._modules.values() for weight in _weights(child))]

@@ -1,6 +1,7 @@
 """Lets a thread's kernel launches be intercepted, and uses that to compile a first call's kernels side by side."""
 
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -63,7 +64,8 @@ def _postponed(kind: Hashable) -> Iterator[None]:
         with suppress(Exception), torch.cuda.device(card):
             launch(warmup=True)
 
-    with ThreadPoolExecutor(max(len(launches), 1)) as pool:
+    # Triton 3.6 saves and restores the warning filters in each thread. No pool starts once the main thread has ended.
+    with warnings.catch_warnings(), suppress(RuntimeError), ThreadPoolExecutor(max(len(launches), 1)) as pool:
         pool.map(compile_only, launches)
     for launch in launches:
         launch(warmup=False)

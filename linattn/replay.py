@@ -5,9 +5,11 @@ capturing one disturbs other threads, and it keeps memory of its own.
 """
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +19,8 @@ from .ops_launch import intercepting, local
 from .replay_plan import Launch, Operation, Plan
 
 _MOST_RECORDINGS = 2
-"""Each keeps its scratch tensors until the pass ends: 250 MiB for 4,096 tokens of Llama-3-8B."""
+"""On a device. Each keeps its scratch tensors until its pass ends: 250 MiB for 4,096 tokens of Llama-3-8B."""
+_alive: defaultdict[torch.device, WeakSet[Plan]] = defaultdict(WeakSet)
 _PLAIN = {Tensor, nn.Parameter}
 # A dispatch mode saves and restores flags of the whole process, so two must not overlap.
 _recording = threading.Lock()
@@ -40,7 +43,7 @@ def repeat(call: Callable[[], Tensor], inputs: Sequence[Tensor], kind: Hashable,
     if plan:
         return plan.run(inputs)
 
-    wanted = (key in recordings or not recordings) and sum(map(bool, recordings.values())) < _MOST_RECORDINGS
+    wanted = (key in recordings or not recordings) and len(_alive[device]) < _MOST_RECORDINGS
     recordings[key] = None
     distinct = len({id(x) for x in inputs if x.device == device}) == len(inputs)
     if not (wanted and distinct and _recording.acquire(False)):
@@ -51,7 +54,8 @@ def repeat(call: Callable[[], Tensor], inputs: Sequence[Tensor], kind: Hashable,
             result = call()
     finally:
         _recording.release()
-    recordings[key] = Plan(inputs, recorder.events, result)
+    recordings[key] = plan = Plan(inputs, recorder.events, result)
+    _alive[device].add(plan)
     return result
 
 

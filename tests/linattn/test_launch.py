@@ -1,5 +1,7 @@
 """`compiled_together` overlaps compilations, and leaves launches in their order."""
 
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -40,3 +42,20 @@ def test_a_failed_compilation_is_left_to_the_launch_and_a_failed_block_launches_
     with compiled_together(function):
         Kernel(function)[(1,)](1)
     assert function.launched == [1]
+
+
+OUTLIVING = """
+import threading, types
+from linconvert.linattn.ops_launch import Kernel, compiled_together
+
+def train():
+    threading.main_thread().join()
+    with compiled_together("kind"):
+        Kernel(types.SimpleNamespace(run=lambda grid, warmup: print(warmup)))[(1,)]()
+
+threading.Thread(target=train).start()
+"""
+
+
+def test_a_thread_that_outlives_the_main_one_still_launches():
+    assert subprocess.check_output([sys.executable, "-c", OUTLIVING], text=True) == "False\n"

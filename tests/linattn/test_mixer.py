@@ -1,7 +1,9 @@
 import itertools
+from functools import partial
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 from linconvert.linattn.batch import Batch
 from linconvert.linattn.memory import Memory, memory_bytes
@@ -158,6 +160,20 @@ def test_a_replay_builds_no_index_table_again():
 
     assert len(operations()) == 3
     assert not operations()
+
+
+def as_data_parallel_does(module, name):
+    setattr(module, name, module._parameters.pop(name).detach())
+
+
+@pytest.mark.parametrize("move", [as_data_parallel_does, partial(prune.random_unstructured, amount=0.5)])
+@torch.no_grad()
+def test_layers_whose_weights_are_not_plain_parameters_use_their_own(move):
+    batch, text = Batch.dense(1, 20, DEVICE), random_inputs(small_spec(), 20)
+    for seed in range(2):
+        mixer = random_mixer(small_spec(), "triton", seed)
+        move(mixer.gates, "weight")
+        assert_close("output", mixer(*text, batch), mixer_definition(mixer, *text), 1e-5)
 
 
 @torch.no_grad()

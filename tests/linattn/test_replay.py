@@ -25,6 +25,15 @@ def test_a_pass_keeps_at_most_two_recordings():
     assert calls_made("abc" * 4) == "abcbccc"
 
 
+def test_passes_that_live_side_by_side_share_that_limit():
+    x, passes = torch.ones(2), [{}, {}, {}]
+    for recordings in passes:
+        repeat(x.clone, [x], "", recordings)
+    assert [any(recordings.values()) for recordings in passes] == [True, True, False]
+    del passes[0]
+    assert calls_made("aaa") == "a"
+
+
 def test_a_thread_does_not_record_while_another_does():
     beside = []
     with ThreadPoolExecutor(1) as pool:
