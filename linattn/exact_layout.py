@@ -78,6 +78,14 @@ class Layout:
             self._spans[reach] = far * self.window - start, torch.where(far, reach, min(reach, self.window)) - start
         return self._spans[reach]
 
+    def build_tables(self, remembers: bool) -> None:
+        """Builds now those of the tables below that a pass will ask for. One that `remembers` writes to a memory."""
+        _ = self.candidates
+        if self.remembered:
+            _ = self.held_before, self.window_before
+        if remembers:
+            _ = self.kept_after
+
     @cached_property
     def candidates(self) -> Tensor:
         """[blocks, window]: the rows that compete to be held from each block on, which are the previous block's."""

@@ -49,8 +49,9 @@ def attend_torch(
     queries, rows, since, until = view.queries.long(), view.rows.long(), view.since, view.until
     if q.device.type == "cpu":  # Where looking costs no wait, skip the blocks, offsets and columns that no query uses.
         used, window = queries[:, 1] < queries[:, 2], int(queries[:, 2].max())
-        queries, seen = queries[used], (since[used] < window).flatten(0, 1).any(0)
-        rows, since, until = (x[used][..., seen] for x in (rows, since, until))
+        queries, rows, since, until = (x[used] for x in (queries, rows, since, until))
+        seen = (since < window).flatten(0, 1).any(0)
+        rows, since, until = (x[..., seen] for x in (rows, since, until))
 
     offset = torch.arange(window, device=q.device)
     real = (offset >= queries[:, 1:2]) & (offset < queries[:, 2:])

@@ -110,9 +110,7 @@ class Mixer(nn.Module):
         _ = batch.positions, batch.places
         phase_steps(spec.rotations[self.settings.rotation].frequencies, batch.cu_seqlens.device)
         if spec.window:
-            layout = Layout.of(batch, spec.window, spec.sinks, spec.hold)
-            _ = layout.candidates, remembers and layout.kept_after
-            _ = layout.remembered and (layout.held_before, layout.window_before)
+            Layout.of(batch, spec.window, spec.sinks, spec.hold).build_tables(remembers)
 
     def _pass(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: Batch, memory: Memory | None) -> Tensor:
         x, q, k, positions = x.to(v.dtype), q.to(v.dtype).contiguous(), k.to(v.dtype), batch.positions
