@@ -90,7 +90,8 @@ class Controller:
             list(x.split([count * self.spec.group for is_kept, count in self.runs if is_kept == side], 2))
             for side, x in enumerate((mixed, kept))
         ]
-        return torch.cat([parts[is_kept].pop(0) for is_kept, _ in self.runs], 2)
+        # torch.compile in torch 2.11 cannot index a list by a bool.
+        return torch.cat([parts[int(is_kept)].pop(0) for is_kept, _ in self.runs], 2)
 
 
 def _mix(mixer: Mixer, x: Tensor, q: Tensor, k: Tensor, v: Tensor, current: Pass, cache: CacheLayer | None) -> Tensor:
