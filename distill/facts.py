@@ -11,7 +11,7 @@ from linconvert.distill.data_tokens import ChatForm, Encoder
 from linconvert.distill.facts_values import Draw
 from linconvert.distill.facts_wordings import Fact, Query, ask, look_alike, new_fact, restate, terse_fact
 
-CHAT_SHARE = 0.4
+CHAT_SHARE = 0.6
 """Of the rows with facts, if the tokenizer has a template."""
 PLANTED_SHARE = 0.45
 """The most of a row that facts and questions take."""
@@ -21,6 +21,10 @@ _TOKENS_PER_FACT = 160
 _MOST_FACTS = 24
 _LOOK_ALIKES = 0.4
 _UNASKED = 0.2
+_CONVERSATIONS = 0.75
+"""Of the chats. The others are one long message."""
+_CONFIRMED = 0.25
+"""Of the facts in a conversation."""
 _BOUNDARY_SEARCH = 48
 _QUOTE_CUES = ("\n\n", "\n\nTo quote from above: ", "\n\nAs it said earlier:\n", "\n\n> ", "\n\nOnce more: ")
 
@@ -30,7 +34,17 @@ class _Planted(NamedTuple):
     question: list[int]
     """With its answer, and empty for a fact that only distracts."""
     answer: range
-    """Where in `question` the value stands."""
+    """Where in `question` the value stands, with the space before it and the token after it.
+
+    A model that holds a value but not what follows it cannot tell where it ends, and writes 651251 for 65125.
+    """
+    confirmed: bool = False
+    """`statement` goes on to a turn in which the assistant repeats it, so it must stand in a turn of the user."""
+
+
+class _Insert(NamedTuple):
+    depth: float
+    tokens: list[int]
 
 
 class Planter:
@@ -52,12 +66,14 @@ class Planter:
         for form in (chat, None) if chat else (None,):
             opening, closing = self._frame(form)
             queries = [ask(fact, draw, chat=form is not None) for fact in facts]
-            room = PLANTED_SHARE * len(text) - len(opening) - len(closing)
-            if planted := _select(self._encode(facts, queries, form, chance), room, chance):
-                return self._assemble(text, planted, form, chance)
+            candidates, conversation = self._encode(facts, queries, form, chance), False
+            if form is not None and (conversation := chance.random() < _CONVERSATIONS):
+                candidates = [self._maybe_confirmed(*pair, form, draw) for pair in zip(candidates, facts, strict=True)]
+            if planted := _select(candidates, PLANTED_SHARE * len(text) - len(opening) - len(closing), chance):
+                return self._assemble(text, planted, form, conversation, chance)
         fact = terse_fact(draw)
         planted = _select(self._encode([fact], [restate(fact)], None, chance), 0.9 * len(text), chance)
-        return self._assemble(text, planted, None, chance)
+        return self._assemble(text, planted, None, False, chance)
 
     def with_quotes(self, text: list[int], chance: Random) -> list[int]:
         """`text`, ending in passages from all over it. Their first words are the only cue to the rest.
@@ -89,12 +105,19 @@ class Planter:
             if form is not None:
                 lead = (form.to_user if number else "\n\n") + query.question + form.to_assistant + query.lead
             answered = lead + query.value
-            texts += [before + fact.statement + after, lead, answered, answered + query.tail]
+            texts += [before + fact.statement + after, lead.rstrip(" "), answered, answered + query.tail]
         encoded = self.encoder.encode(texts)
         return [
-            _Planted(statement, whole, range(_shared_prefix(lead, whole), self._reach(answered, whole)))
+            _Planted(statement, whole, range(_shared_prefix(lead, whole), self._reach(answered, whole) + 1))
             for statement, lead, answered, whole in zip(*(encoded[start::4] for start in range(4)), strict=True)
         ]
+
+    def _maybe_confirmed(self, planted: _Planted, fact: Fact, form: ChatForm, draw: Draw) -> _Planted:
+        if draw.chance.random() >= _CONFIRMED:
+            return planted
+        _, lead, value, tail = ask(fact, draw, chat=True)
+        exchange = fact.statement + form.to_assistant + lead + value + tail + form.to_user
+        return planted._replace(statement=self.encoder.encode([exchange])[0], confirmed=True)
 
     def _reach(self, beginning: list[int], whole: list[int]) -> int:
         """How many tokens of `whole` cover the text of `beginning`, whose last ones may have merged with the rest."""
@@ -106,41 +129,48 @@ class Planter:
         return count
 
     def _assemble(
-        self, text: list[int], planted: list[_Planted], form: ChatForm | None, chance: Random
+        self, text: list[int], planted: list[_Planted], form: ChatForm | None, conversation: bool, chance: Random
     ) -> tuple[list[int], list[range]]:
         opening, closing = self._frame(form)
-        inserts = [fact.statement for fact in planted]
-        chance.shuffle(inserts)
         spare = len(text) - len(opening + closing) - sum(len(fact.statement + fact.question) for fact in planted)
-        turns = self._turns(form, spare, chance)
-        filler = text[: spare - sum(map(len, turns))]
-        # A fact at the very start is what users test first, and chance alone would rarely put one there.
-        depths = [0.0 if chance.random() < 0.05 else chance.random() for _ in inserts]
-        depths += sorted(chance.random() for _ in turns)
-        places = [self._boundary(filler, int(depth * len(filler)), len(filler)) for depth in depths]
-        places[len(inserts) :] = sorted(places[len(inserts) :])
+        statements = [_Insert(_depth(chance), fact.statement) for fact in planted if not fact.confirmed]
+        chance.shuffle(statements)
+        turns = self._turns(form, planted, spare, chance) if form and conversation else []
+        inserts = [insert.tokens for insert in statements + turns]
+        filler = text[: spare + sum(len(fact.statement) for fact in planted) - sum(map(len, inserts))]
+        places = [self._boundary(filler, int(depth * len(filler)), len(filler)) for depth, _ in statements + turns]
+        places[len(statements) :] = sorted(places[len(statements) :])
         row, done = opening, 0
-        for place, insert in sorted(zip(places, inserts + turns, strict=True), key=lambda pair: pair[0]):
+        for place, insert in sorted(zip(places, inserts, strict=True), key=lambda pair: pair[0]):
             row, done = row + filler[done:place] + insert, place
         row += filler[done:]
         answers = []
         for fact in planted:
             if fact.question:
-                answers.append(range(len(row) + fact.answer.start, len(row) + fact.answer.stop))
+                answers.append(range(len(row) + fact.answer.start, min(len(row) + fact.answer.stop, len(text))))
                 row += fact.question
         return row + closing, answers
 
-    def _turns(self, form: ChatForm | None, spare: int, chance: Random) -> list[list[int]]:
-        """Changes of speaker that make half of the chats a long conversation instead of one long message."""
-        if form is None or chance.random() < 0.5:
-            return []
-        pair = self.encoder.encode([form.to_assistant, form.to_user])
-        return pair * min(chance.randint(1, 6), spare // (8 * sum(map(len, pair)) + 1))
+    def _turns(self, form: ChatForm, planted: list[_Planted], spare: int, chance: Random) -> list[_Insert]:
+        """Changes of speaker, which take up to an eighth of `spare`, and between them the confirmed facts. In order."""
+        to_assistant, to_user = self.encoder.encode([form.to_assistant, form.to_user])
+        count = math.ceil(chance.random() * (spare // (8 * len(to_assistant + to_user) + 1)))
+        # Depths count exchanges at first. Half of the time the last message is the question alone.
+        turns = [_Insert(exchange + chance.uniform(0.1, 0.6), to_assistant) for exchange in range(count)]
+        turns += [_Insert(exchange + 1, to_user) for exchange in range(count)]
+        turns += [_Insert(int(_depth(chance) * count), fact.statement) for fact in planted if fact.confirmed]
+        whole = max(count + chance.choice([0, chance.random()]), 1)
+        return [_Insert(depth / whole, tokens) for depth, tokens in sorted(turns, key=lambda turn: turn.depth)]
 
     def _boundary(self, text: list[int], start: int, stop: int) -> int:
         """The first start of a sentence soon after `start`, or else `start`."""
         places = range(start, min(start + min(_BOUNDARY_SEARCH, len(text) // 8), stop))
         return next((place for place in places if place == 0 or self._ends_sentence(text[place - 1])), start)
+
+
+def _depth(chance: Random) -> float:
+    """A fact at the very start is what users test first, and chance alone would rarely put one there."""
+    return 0.0 if chance.random() < 0.05 else chance.random()
 
 
 def _draw_facts(draw: Draw, length: int) -> list[Fact]:

@@ -70,7 +70,7 @@ def test_other_shares_hold_at_every_place_of_a_periodic_schedule(setting):
 
 
 @pytest.mark.parametrize("length", [16, 64, 100, 700, 4096])
-def test_weights_mark_exactly_the_values_that_were_stated_before(setting, monkeypatch, length):
+def test_weights_mark_the_values_that_were_stated_before_and_what_ends_them(setting, monkeypatch, length):
     corpus, tokenizer = setting
     values, cued = [], facts.Planter._encode
 
@@ -87,27 +87,33 @@ def test_weights_mark_exactly_the_values_that_were_stated_before(setting, monkey
         assert ids[: len(corpus.opening)].tolist() == list(corpus.opening)
         assert set(weights.tolist()) == {1, ANSWER_WEIGHT} or length < 64
         for answer in answers_in(weights):
-            said = tokenizer.decode(ids[answer]).strip()
+            said = tokenizer.decode(ids[answer][:-1] if answer.stop < length else ids[answer]).strip()
             # A token can reach a character beyond the value.
             value = max((value for value in values if value in said), key=len)
-            assert len(said) <= len(value) + 2
+            assert len(said) <= len(value) + 2 or answer.stop == length
+            assert not tokenizer.decode(ids[: answer.start]).endswith(" ")
             assert value in tokenizer.decode(ids[: answers_in(weights)[0].start])
 
 
 def test_facts_lie_at_all_depths_in_plain_and_in_well_formed_chat_rows(tmp_path):
     tokenizer = make_tokenizer()
     rows = Rows(corpus_of(tokenizer.encode(TEXT.replace("q", "<|end|>")), tmp_path), tokenizer, 0, 1, 0)
-    depths, questions, chats = [], set(), 0
+    depths, questions, exchanges, confirmed = [], set(), [], 0
     for ids, weights in zip(*rows.batch(0, 2048, 100), strict=True):
         text, answers = tokenizer.decode(ids), [tokenizer.decode(ids[answer]) for answer in answers_in(weights)]
-        depths += [text.find(answer) / len(text) for answer in answers if len(answer) > 8]
+        values = [answer.strip()[:8] for answer in answers if len(answer) > 20]
+        depths += [text.find(value) / len(text) for value in values]
         questions.add(len(answers))
         if "<|" in text:
-            chats, bare = chats + 1, re.sub(r"<(?!\|(start|end)\|>)", "", text)
+            exchanges.append(text.count("<|start|>user") - len(answers))
+            confirmed += sum(text.count(value) == 3 for value in values)
+            bare = re.sub(r"<(?!\|(start|end)\|>)", "", text)
             assert re.fullmatch(r"(<\|start\|>user\n[^<]*<\|end\|>\n<\|start\|>assistant\n[^<]*<\|end\|>\n)+", bare)
     assert np.histogram(depths, bins=4, range=(0, 0.8))[0].min() > len(depths) / 8
     assert questions >= {1, 2, 3, 4}
-    assert 25 < chats < 55
+    assert 45 < len(exchanges) < 75
+    assert min(exchanges) == 0 and max(exchanges) > 6
+    assert confirmed > 5
 
 
 def test_the_kinds_kept_for_evaluation_are_never_planted():
