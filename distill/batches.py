@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from linconvert.distill.parallel import Processes
-from linconvert.distill.priority import Queries, sample_queries
+from linconvert.distill.priority import Queries, sample_queries, with_questions
 from linconvert.distill.rows import Rows
 from linconvert.distill.schedule import Schedule, Stage
 from linconvert.linattn.spec import Spec
@@ -55,7 +55,7 @@ class Batches:
         ids, weights = self.rows.batch(number, length, count, mine)
         weights = weights.float()
         sampled = [
-            sample_queries(row, first, np.random.default_rng([self.seed, number, index]))
+            sample_queries(with_questions(row), first, np.random.default_rng([self.seed, number, index]))
             for index, row in zip(mine, weights, strict=True)
         ]
         queries = (torch.stack(field) for field in zip(*sampled, strict=True))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from linconvert.distill.data_tokens import ChatForm, Encoder
 from linconvert.distill.facts_values import Draw
-from linconvert.distill.facts_wordings import Fact, Query, ask, look_alike, new_fact, restate, terse_fact
+from linconvert.distill.facts_wordings import OWN_SHARE, Fact, Query, ask, look_alike, new_fact, restate, terse_fact
 
 CHAT_SHARE = 0.6
 """Of the rows with facts, if the tokenizer has a template."""
@@ -25,6 +25,8 @@ _CONVERSATIONS = 0.75
 """Of the chats. The others are one long message."""
 _CONFIRMED = 0.25
 """Of the facts in a conversation."""
+_OWN_IN_CHATS = 0.4
+"""Of the facts. In a chat, users speak of themselves."""
 _BOUNDARY_SEARCH = 48
 _QUOTE_CUES = ("\n\n", "\n\nTo quote from above: ", "\n\nAs it said earlier:\n", "\n\n> ", "\n\nOnce more: ")
 
@@ -61,8 +63,8 @@ class Planter:
         # An end token between fact and question tells the teacher to forget, and would break a chat's turn.
         text = [self._gap[-1] if token in self._special else token for token in text]
         draw = Draw(chance, self.encoder, text)
-        facts = _draw_facts(draw, len(text))
         chat = self.encoder.chat_form if chance.random() < CHAT_SHARE else None
+        facts = _draw_facts(draw, len(text), _OWN_IN_CHATS if chat else OWN_SHARE)
         for form in (chat, None) if chat else (None,):
             opening, closing = self._frame(form)
             queries = [ask(fact, draw, chat=form is not None) for fact in facts]
@@ -173,12 +175,12 @@ def _depth(chance: Random) -> float:
     return 0.0 if chance.random() < 0.05 else chance.random()
 
 
-def _draw_facts(draw: Draw, length: int) -> list[Fact]:
+def _draw_facts(draw: Draw, length: int, own: float) -> list[Fact]:
     """No two have the same subject and attribute, so every question has one answer."""
-    facts = [new_fact(draw)]
+    facts = [new_fact(draw, own)]
     for _ in range(draw.between(0, min(_MOST_FACTS - 1, math.ceil(length / _TOKENS_PER_FACT)))):
         alike = draw.chance.random() < _LOOK_ALIKES
-        facts.append(look_alike(draw.chance.choice(facts), draw) if alike else new_fact(draw))
+        facts.append(look_alike(draw.chance.choice(facts), draw) if alike else new_fact(draw, own))
     return list({(fact.subject.lower(), fact.attribute): fact for fact in facts}.values())
 
 

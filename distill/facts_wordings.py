@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from linconvert.distill.facts_values import KINDS, Draw, make_value
 
+OWN_SHARE = 0.1
+
 # Most do not announce themselves, or the priority would learn to wait for "remember". In some the value comes first.
 _STATEMENTS = (
     "The {a} of {s} is {v}.",
@@ -57,9 +59,26 @@ _ANSWERS = (
 _SHORT_ANSWERS = ("{v}", "It is {v}.", "That would be {v}.")
 _EXCHANGES = ("Question: {0}\nAnswer: {1}", "Q: {0}\nA: {1}", "{0} {1}", "{0}\n{1}")
 
-_OWN_STATEMENTS = ("My {a} is {v}.", "Before I forget, my {a} is {v}.", "I use {v} as my {a}.", "Hi! My {a} is {v}.")
-_OWN_QUESTIONS = ("What is my {a}?", "Do you remember my {a}?", "What did I say my {a} was?")
-_OWN_ANSWERS = ("Your {a} is {v}.", "You said that your {a} is {v}.")
+_OWN_STATEMENTS = (
+    "My {a} is {v}.",
+    "Before I forget, my {a} is {v}.",
+    "I use {v} as my {a}.",
+    "Hi! My {a} is {v}.",
+    "In case it matters, I have the {a} {v}.",
+    "They gave me {v} as my {a}.",
+    "Here is my {a}: {v}",
+    "I checked, and my {a} is still {v}.",
+    "Could you note that {v} is my {a}?",
+    "Good morning. I am writing about my {a}, {v}.",
+)
+_OWN_QUESTIONS = (
+    "What is my {a}?",
+    "Do you remember my {a}?",
+    "What did I say my {a} was?",
+    "Which {a} did I give you?",
+    "Remind me of my {a}, please.",
+)
+_OWN_ANSWERS = ("Your {a} is {v}.", "You said that your {a} is {v}.", "The {a} you gave me is {v}.")
 
 _THINGS = "project team ship room vault account shipment server club garden experiment library office expedition"
 _QUALIFIERS = "||||||secret |special |new |official |backup |original "
@@ -90,12 +109,13 @@ class Query(NamedTuple):
     tail: str
 
 
-def new_fact(draw: Draw) -> Fact:
+def new_fact(draw: Draw, own: float = OWN_SHARE) -> Fact:
+    """`own` is the chance that the speaker states it of themselves."""
     kind = draw.chance.choices(list(KINDS), [kind.weight for kind in KINDS.values()])[0]
     # A label that does not suit the value, or means nothing, keeps the labels from becoming the cue.
     labels = KINDS[kind if draw.chance.random() < 0.8 else draw.chance.choice(list(KINDS))].labels
     attribute = draw.one(_QUALIFIERS, "|") + (draw.one(labels, ",") if draw.chance.random() < 0.9 else draw.word())
-    if draw.chance.random() < 0.1:
+    if draw.chance.random() < own:
         return Fact(kind, attribute, "", make_value(kind, draw), draw.chance.choice(_OWN_STATEMENTS))
     return Fact(kind, attribute, _subject(draw), make_value(kind, draw), draw.chance.choice(_STATEMENTS))
 

@@ -156,11 +156,11 @@ class Layerwise(Trainer):
     ) -> Tensor:
         """Add one layer's gradients, and return its two losses."""
         assert self._group.optimizer is not None
-        (x, q, k, _), attention, spec = seen, self.student.attentions[layer], self.student.spec
+        (x, q, k, v), attention, spec = seen, self.student.attentions[layer], self.student.spec
         error = relative_error(attention(x, **keywords)[0], target) @ rows.share
         holding = torch.zeros_like(error)
         if spec.hold:
-            worth = priority_target(q, k, rows.queries, spec, layer)
+            worth = priority_target(q, k, rows.queries, spec, layer, v=v)
             holding = priority_loss(attention.mixer, x, rows.queries, worth) @ rows.share
         (error + holding).backward(self._group.optimizer.scale)
         return torch.stack([error.detach(), holding.detach()])

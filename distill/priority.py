@@ -1,4 +1,8 @@
-"""Teaches each KV head which tokens to hold: those that the teacher attends to after they have left the window."""
+"""Teaches each KV head which tokens to hold: those that the teacher draws on after they have left the window.
+
+A token's worth to a query is the squared size of what it adds to the output: its attention times its value. Unsquared,
+a little attention from every query would outweigh all of it from the few that look a fact up.
+"""
 
 from typing import Any, NamedTuple
 
@@ -13,11 +17,14 @@ from linconvert.linattn.spec import Layer, Spec
 
 QUERIES = 512
 """The most queries that are sampled from a row."""
-STRETCH = 1.5
+STRETCH = 2.0
 """The loss sees positions this much further apart, so tokens age more slowly than the teacher's attention says.
 
 A rare lookup far back is worth more than its share of that attention.
 """
+QUESTION_WEIGHT = 44.0
+QUESTION_TOKENS = 32
+"""About the length of a planted question, with the words that lead to its answer."""
 _SCORES = 2**25  # Attention scores at a time.
 
 
@@ -39,8 +46,19 @@ class Target(NamedTuple):
     """[rows, heads, T], by token."""
 
 
+def with_questions(weights: Tensor) -> Tensor:
+    """The weights of a row's queries, from its loss `weights` [T]: the questions at its end count like their answers.
+
+    A model finds the fact while it reads the question, by other tokens than the value's own.
+    """
+    asking = weights.clone()
+    if len(answers := (weights > 1).nonzero()):
+        asking[max(0, int(answers[0]) - QUESTION_TOKENS) :] = QUESTION_WEIGHT
+    return asking
+
+
 def sample_queries(weights: Tensor, first: int, random: np.random.Generator) -> Queries:
-    """Queries from position `first` on, for one row of `weights` [T]. Planted answers get up to half of the places."""
+    """Queries from position `first` on, for one row of `weights` [T]. Those above 1 get up to half of the places."""
     candidates = np.arange(first, len(weights))
     count = min(len(candidates), QUERIES, len(weights) // 4)
     is_answer = weights.numpy()[first:] > 1
@@ -55,8 +73,13 @@ def sample_queries(weights: Tensor, first: int, random: np.random.Generator) -> 
 
 
 @torch.no_grad()
-def priority_target(q: Tensor, k: Tensor, queries: Queries, spec: Spec, layer: int, backend: str = "auto") -> Target:
-    """From the teacher's q [B, T, Hq, D] and k [B, T, H, D] before RoPE, for the heads that the mixer covers."""
+def priority_target(
+    q: Tensor, k: Tensor, queries: Queries, spec: Spec, layer: int, backend: str = "auto", v: Tensor | None = None
+) -> Target:
+    """From the teacher's q [B, T, Hq, D] and k, v [B, T, H, D] before RoPE, for the heads that the mixer covers.
+
+    Without `v`, all values count as equally large.
+    """
     settings, (rows, length), pool = spec.layers[layer], k.shape[:2], pool_torch
     if use_triton(backend, k.device, k.dtype):
         from linconvert.distill.priority_kernels import pool_triton
@@ -67,7 +90,8 @@ def priority_target(q: Tensor, k: Tensor, queries: Queries, spec: Spec, layer: i
     q = rotate(q.flatten(0, 1), queries.positions.flatten(), rotation).view(q.shape)
     k = rotate(k.flatten(0, 1), positions.repeat(rows), rotation).view(k.shape)
 
-    received, given = pool(q, k, queries.positions, queries.weights * queries.stands_for, spec, settings)
+    energy = None if v is None else torch.linalg.vector_norm(v, dim=-1, dtype=torch.float32).square().mT
+    received, given = pool(q, k, queries.positions, queries.weights * queries.stands_for, spec, settings, energy)
     if settings.kept:
         # Indexing by a list would copy it to the device, and wait.
         given, received = (torch.stack([x[:, head] for head in spec.mixed_heads(layer)], 1) for x in (given, received))
@@ -76,10 +100,11 @@ def priority_target(q: Tensor, k: Tensor, queries: Queries, spec: Spec, layer: i
 
 
 def pool_torch(
-    q: Tensor, k: Tensor, positions: Tensor, weights: Tensor, spec: Spec, layer: Layer
+    q: Tensor, k: Tensor, positions: Tensor, weights: Tensor, spec: Spec, layer: Layer, energy: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Pools the far attention of q [B, n, Hq, D] at `positions` [B, n] to k [B, T, H, D], times `weights` [B, n].
+    """Pools the worth of far k [B, T, H, D] to q [B, n, Hq, D] at `positions` [B, n], times `weights` [B, n].
 
+    `energy` [B, H, T] is the values' squared size.
     Returns what each token receives [B, H, T], and what each query gives [B, H, n].
     """
     tokens, asking = torch.arange(k.shape[1], device=k.device), positions[:, None, :, None]
@@ -88,12 +113,13 @@ def pool_torch(
     q, k = (q * layer.scale).unflatten(2, (-1, spec.group)).permute(0, 2, 3, 1, 4), k.transpose(1, 2)
 
     heads, parts = max(1, _SCORES // (far.numel() * spec.group)), list[Any]()
-    for q_part, k_part in zip(q.split(heads, 1), k.split(heads, 1), strict=True):
+    energy = weights.new_ones(k.shape[:3]) if energy is None else energy
+    for q_part, k_part, energy_part in zip(*(x.split(heads, 1) for x in (q, k, energy)), strict=True):
         scores = (q_part.flatten(2, 3) @ k_part.mT).unflatten(2, (spec.group, -1))
         if layer.softcap:
             scores = layer.softcap * torch.tanh(scores / layer.softcap)
         attention = scores.masked_fill_(unseen.unsqueeze(2), -torch.inf).softmax(-1, dtype=torch.float32)
-        worth = attention.sum(2).mul_(far)
+        worth = attention.square_().sum(2).mul_(far).mul_(energy_part.unsqueeze(2))
         parts.append((worth.sum(2), worth.sum(3)))
     received, given = (torch.cat(x, 1) for x in zip(*parts, strict=True))
     return received, given

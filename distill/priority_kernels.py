@@ -1,5 +1,6 @@
-"""The marginals of the teacher's far attention in Triton, without storing any attention."""
+"""The marginals of far tokens' worth in Triton, without storing any attention."""
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -36,12 +37,13 @@ def scores_of(
 
 @kernel("count", "length", "reach", "window", "sinks")
 def given_kernel(
-    q: tl.tensor, k: tl.tensor, positions: tl.tensor, lse: tl.tensor, given: tl.tensor, scale: tl.tensor,
+    q: tl.tensor, k: tl.tensor, positions: tl.tensor, energy: tl.tensor,
+    lse: tl.tensor, given: tl.tensor, scale: tl.tensor,
     count: tl.tensor, length: tl.tensor, reach: tl.tensor, window: tl.tensor, sinks: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SOFTCAP: tl.constexpr, PRECISION: tl.constexpr,
     BN: tl.constexpr, BS: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each query's log-sum-exp, and the share of its attention that is far."""
+    """Each query's log-sum-exp, and the worth of all far tokens to it."""
     o_n, i_h, i_b = tl.program_id(0) * BN + tl.arange(0, BN), tl.program_id(1), tl.program_id(2)
     b_t = tl.load(positions + i_b * count + o_n, o_n < count, 0).to(tl.int32)
     b_q = load_head(q, i_b, o_n, i_h, count, H * G, D, BD)
@@ -56,11 +58,12 @@ def given_kernel(
         b_new = tl.maximum(b_top, tl.max(b_s, 1))
         b_p, b_fade = tl.exp(b_s - b_new[:, None]), tl.exp(b_top - b_new)
         b_total = b_total * b_fade + tl.sum(b_p, 1)
-        b_far = b_far * b_fade + tl.sum(tl.where((b_age >= window) & (o_s >= sinks)[None, :], b_p, 0), 1)
+        b_energy = tl.load(energy + (i_b * H + i_h // G) * length + o_s, (o_s >= sinks) & (o_s < length), 0)
+        b_far = b_far * b_fade * b_fade + tl.sum(tl.where(b_age >= window, b_p * b_p * b_energy[None, :], 0), 1)
         b_top = b_new
     o_out = (i_b * H * G + i_h) * count + o_n
     tl.store(lse + o_out, b_top + tl.log(b_total), o_n < count)
-    tl.store(given + o_out, b_far / b_total, o_n < count)
+    tl.store(given + o_out, b_far / (b_total * b_total), o_n < count)
 
 
 @kernel("count", "length", "reach", "window", "sinks")
@@ -71,7 +74,7 @@ def received_kernel(
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SOFTCAP: tl.constexpr, PRECISION: tl.constexpr,
     BN: tl.constexpr, BS: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The sum of the weighted far attention that each token receives."""
+    """The weighted sum of the squares of the far attention that each token receives."""
     o_s, i_h, i_b = tl.program_id(0) * BS + tl.arange(0, BS), tl.program_id(1), tl.program_id(2)
     b_k = load_head(k, i_b, o_s, i_h, length, H, D, BD)
     b_received = tl.zeros([BS], tl.float32)
@@ -82,24 +85,28 @@ def received_kernel(
         b_weight = tl.load(weights + i_b * count + o_n, o_n < count, 0)
         b_lse = tl.load(lse + (i_b * H * G + i_q) * count + o_n, o_n < count, 0)
         b_s = scores_of(load_head(q, i_b, o_n, i_q, count, H * G, D, BD), b_k, b_age, scale, reach, SOFTCAP, PRECISION)
-        b_received += tl.sum(tl.where(b_age >= window, tl.exp(b_s - b_lse[:, None]) * b_weight[:, None], 0), 0)
+        b_worth = tl.exp((b_s - b_lse[:, None]) * 2)
+        b_received += tl.sum(tl.where(b_age >= window, b_worth * b_weight[:, None], 0), 0)
     o_out = (i_b * H + i_h) * length + o_s
     tl.store(received + o_out, tl.where(o_s >= sinks, b_received, 0), o_s < length)
 
 
 def pool_triton(
-    q: Tensor, k: Tensor, positions: Tensor, weights: Tensor, spec: Spec, layer: Layer
+    q: Tensor, k: Tensor, positions: Tensor, weights: Tensor, spec: Spec, layer: Layer, energy: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """See `priority.pool_torch`."""
     q, k, positions, weights = (x.contiguous() for x in (q, k, positions, weights))
     (rows, length, heads, size), count = k.shape, q.shape[1]
     lse, given = weights.new_empty(2, rows, heads, spec.group, count)
     received = weights.new_empty(rows, heads, length)
+    energy = torch.ones_like(received) if energy is None else energy.contiguous()
     sizes = float(layer.scale), count, length, layer.reach or length, spec.window, spec.sinks
     tile = 64 if padded(size) * k.element_size() <= 256 else 32
     constants = {"H": heads, "G": spec.group, "D": size, "BN": 32, "BS": tile, "BD": padded(size), "num_stages": 2}
     options = {"SOFTCAP": float(layer.softcap or 0), "PRECISION": dot_precision(), **constants}
     with on_card(k):
-        given_kernel[(cdiv(count, 32), heads * spec.group, rows)](q, k, positions, lse, given, *sizes, **options)
+        given_kernel[(cdiv(count, 32), heads * spec.group, rows)](
+            q, k, positions, energy, lse, given, *sizes, **options
+        )
         received_kernel[(cdiv(length, tile), heads, rows)](q, k, positions, lse, weights, received, *sizes, **options)
-    return received, given.sum(2).mul_(weights.unsqueeze(1))
+    return received.mul_(energy), given.sum(2).mul_(weights.unsqueeze(1))

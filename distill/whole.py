@@ -61,8 +61,8 @@ def backward_whole(job: Job, rows: StepRows, fit: Fit, scale: Tensor, priorities
                 with student.as_teacher(layer) as seen:
                     expected = _run_block(job, theirs, layer, expected)
                 if layer in taught:
-                    _, q, k, _ = seen
-                    target = priority_target(q, k, rows.queries, spec, layer)
+                    _, q, k, v = seen
+                    target = priority_target(q, k, rows.queries, spec, layer, v=v)
                     loss = priority_loss(student.attentions[layer].mixer, inputs[0], rows.queries, target)
                     loss = loss @ rows.share / len(taught)
                     loss.backward(scale)

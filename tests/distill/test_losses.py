@@ -8,7 +8,7 @@ from linconvert.convert.families import make_spec
 from linconvert.distill import losses, priority
 from linconvert.distill.losses_kernels import kl_triton
 from linconvert.distill.optimizer import Adam, Rates
-from linconvert.distill.priority import Queries, priority_loss, priority_target, sample_queries
+from linconvert.distill.priority import Queries, priority_loss, priority_target, sample_queries, with_questions
 from linconvert.distill.priority_kernels import pool_triton
 from linconvert.distill.selection import project
 from linconvert.linattn.mixer import Mixer
@@ -39,20 +39,20 @@ def test_priority_loss_is_a_cross_entropy_over_the_teachers_far_attention(monkey
     mixer, first = Mixer(spec, 0), spec.sinks + spec.window
     torch.nn.init.normal_(mixer.priority.weight)
     x, q = torch.randn(2, length, 64), torch.randn(2, length, spec.query_heads, spec.head_size)
-    k = torch.randn(2, length, spec.kv_heads, spec.head_size)
+    k, v = torch.randn(2, 2, length, spec.kv_heads, spec.head_size)
     weights, t = 1 + 10.0 * (torch.rand(2, length) < 0.2), torch.arange(length)
 
-    p = far_attention(q, k, spec) * weights[:, None, None, :, None]
-    p = p.sum(2)[:, list(spec.mixed_heads(0)), first:]
+    p = far_attention(q, k, spec) ** 2 * weights[:, None, None, :, None]
+    p = (p.sum(2) * v.square().sum(-1).mT.unsqueeze(2))[:, list(spec.mixed_heads(0)), first:]
     hidden = (t[first:, None] - t < spec.window) | (t < spec.sinks)
-    log_q = mixer.priority(x, 1.5 * t.expand(2, -1)).mT.unsqueeze(2).masked_fill(hidden, -1e9).log_softmax(-1)
+    log_q = mixer.priority(x, 2 * t.expand(2, -1)).mT.unsqueeze(2).masked_fill(hidden, -1e9).log_softmax(-1)
     expected = -(p * log_q).sum((1, 2, 3)) / p.sum((1, 2, 3))
     learned = mixer.priority.weight, mixer.priority.ageing
     expected_gradients = torch.autograd.grad(expected.sum(), learned)
 
     everyone = t[first:].expand(2, -1), weights[:, first:], torch.ones(2, length - first)
-    queries, (x, q, k) = Queries(*(y.to(DEVICE) for y in everyone)), (y.to(DEVICE) for y in (x, q, k))
-    loss = priority_loss(mixer.to(DEVICE), x, queries, priority_target(q, k, queries, spec, 0, backend))
+    queries, (x, q, k, v) = Queries(*(y.to(DEVICE) for y in everyone)), (y.to(DEVICE) for y in (x, q, k, v))
+    loss = priority_loss(mixer.to(DEVICE), x, queries, priority_target(q, k, queries, spec, 0, backend, v))
     assert_close("loss", loss, expected, 1e-5)
     for gradient, wanted in zip(torch.autograd.grad(loss.sum(), learned), expected_gradients, strict=True):
         assert_close("gradient", gradient, wanted, 1e-4)
@@ -66,6 +66,14 @@ def test_sampled_queries_stand_for_the_whole_row(answers):
     assert len(queries.positions.unique()) == 50 and queries.positions.min() >= 10
     assert (queries.weights > 1).sum() >= min(answers, 25)
     assert (queries.weights * queries.stands_for).sum() == pytest.approx(weights[10:].sum().item())
+
+
+@pytest.mark.parametrize(("answers", "plain"), [([], 200), ([150, 151, 180], 118), ([20], 0)])
+def test_questions_weigh_as_much_as_their_answers(answers, plain):
+    weights = torch.ones(200)
+    weights[answers] = 11
+    assert with_questions(weights).tolist() == [1] * plain + [44] * (200 - plain)
+    assert (weights > 1).sum() == len(answers)
 
 
 def test_chunked_kl_equals_the_whole(monkeypatch):
@@ -100,11 +108,11 @@ def test_the_kl_kernel_equals_its_torch_twin(dtype, vocabulary):
 def test_the_priority_kernels_in_bf16_at_real_sizes(size):
     torch.manual_seed(0)
     spec = replace(make_spec(teacher_config("gpt2")), head_size=size, query_heads=6, kv_heads=2)
-    q, k = (torch.randn(2, 2000, heads, size, device=DEVICE).bfloat16() for heads in (6, 2))
+    q, k, v = (torch.randn(2, 2000, heads, size, device=DEVICE).bfloat16() for heads in (6, 2, 2))
     queries = sample_queries(torch.ones(2000), 132, np.random.default_rng(0))
     queries = Queries(*(field.repeat(2, 1).to(DEVICE) for field in queries))
-    actual = priority_target(q, k, queries, spec, 0, "triton")
-    expected = priority_target(q.float(), k.float(), queries, spec, 0, "torch")
+    actual = priority_target(q, k, queries, spec, 0, "triton", v)
+    expected = priority_target(q.float(), k.float(), queries, spec, 0, "torch", v.float())
     assert_close("received", actual.received, expected.received, 1e-3)
     assert_close("given", actual.given, expected.given, 2e-2)
 
