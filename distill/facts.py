@@ -40,8 +40,8 @@ class _Planted(NamedTuple):
 
     A model that holds a value but not what follows it cannot tell where it ends, and writes 651251 for 65125.
     """
-    confirmed: bool = False
-    """`statement` goes on to a turn in which the assistant repeats it, so it must stand in a turn of the user."""
+    by_user: bool = False
+    """`statement` must open a turn of the user: it is their own fact, or it goes on to the assistant's confirmation."""
 
 
 class _Insert(NamedTuple):
@@ -116,10 +116,10 @@ class Planter:
 
     def _maybe_confirmed(self, planted: _Planted, fact: Fact, form: ChatForm, draw: Draw) -> _Planted:
         if draw.chance.random() >= _CONFIRMED:
-            return planted
+            return planted._replace(by_user=not fact.subject)
         _, lead, value, tail = ask(fact, draw, chat=True)
         exchange = fact.statement + form.to_assistant + lead + value + tail + form.to_user
-        return planted._replace(statement=self.encoder.encode([exchange])[0], confirmed=True)
+        return planted._replace(statement=self.encoder.encode([exchange])[0], by_user=True)
 
     def _reach(self, beginning: list[int], whole: list[int]) -> int:
         """How many tokens of `whole` cover the text of `beginning`, whose last ones may have merged with the rest."""
@@ -135,7 +135,7 @@ class Planter:
     ) -> tuple[list[int], list[range]]:
         opening, closing = self._frame(form)
         spare = len(text) - len(opening + closing) - sum(len(fact.statement + fact.question) for fact in planted)
-        statements = [_Insert(_depth(chance), fact.statement) for fact in planted if not fact.confirmed]
+        statements = [_Insert(_depth(chance), fact.statement) for fact in planted if not fact.by_user]
         chance.shuffle(statements)
         turns = self._turns(form, planted, spare, chance) if form and conversation else []
         inserts = [insert.tokens for insert in statements + turns]
@@ -154,13 +154,13 @@ class Planter:
         return row + closing, answers
 
     def _turns(self, form: ChatForm, planted: list[_Planted], spare: int, chance: Random) -> list[_Insert]:
-        """Changes of speaker, which take up to an eighth of `spare`, and between them the confirmed facts. In order."""
+        """Changes of speaker, which take up to an eighth of `spare`, and between them the user's facts. In order."""
         to_assistant, to_user = self.encoder.encode([form.to_assistant, form.to_user])
         count = math.ceil(chance.random() * (spare // (8 * len(to_assistant + to_user) + 1)))
         # Depths count exchanges at first. Half of the time the last message is the question alone.
         turns = [_Insert(exchange + chance.uniform(0.1, 0.6), to_assistant) for exchange in range(count)]
         turns += [_Insert(exchange + 1, to_user) for exchange in range(count)]
-        turns += [_Insert(int(_depth(chance) * count), fact.statement) for fact in planted if fact.confirmed]
+        turns += [_Insert(round(_depth(chance) * count), fact.statement) for fact in planted if fact.by_user]
         whole = max(count + chance.choice([0, chance.random()]), 1)
         return [_Insert(depth / whole, tokens) for depth, tokens in sorted(turns, key=lambda turn: turn.depth)]
 

@@ -1,7 +1,7 @@
 """Teaches each KV head which tokens to hold: those that the teacher draws on after they have left the window.
 
-A token's worth to a query is the squared size of what it adds to the output: its attention times its value. Unsquared,
-a little attention from every query would outweigh all of it from the few that look a fact up.
+A token's worth to a query is the squared size of what it adds to the head's output: its attention times its value.
+Unsquared, a little attention from every query would outweigh all of it from the few that look a fact up.
 """
 
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ STRETCH = 2.0
 A rare lookup far back is worth more than its share of that attention.
 """
 QUESTION_WEIGHT = 44.0
+"""Of a query in a planted question or its answer."""
 QUESTION_TOKENS = 32
 """About the length of a planted question, with the words that lead to its answer."""
 _SCORES = 2**25  # Attention scores at a time.
@@ -47,7 +48,7 @@ class Target(NamedTuple):
 
 
 def with_questions(weights: Tensor) -> Tensor:
-    """The weights of a row's queries, from its loss `weights` [T]: the questions at its end count like their answers.
+    """The weights of a row's queries, from its loss `weights` [T], which mark the answers but not the questions.
 
     A model finds the fact while it reads the question, by other tokens than the value's own.
     """

@@ -69,7 +69,7 @@ def test_sampled_queries_stand_for_the_whole_row(answers):
 
 
 @pytest.mark.parametrize(("answers", "plain"), [([], 200), ([150, 151, 180], 118), ([20], 0)])
-def test_questions_weigh_as_much_as_their_answers(answers, plain):
+def test_queries_weigh_more_from_the_first_question_on(answers, plain):
     weights = torch.ones(200)
     weights[answers] = 11
     assert with_questions(weights).tolist() == [1] * plain + [44] * (200 - plain)

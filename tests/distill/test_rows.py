@@ -116,6 +116,15 @@ def test_facts_lie_at_all_depths_in_plain_and_in_well_formed_chat_rows(tmp_path)
     assert confirmed > 5
 
 
+def test_only_the_user_states_facts_of_their_own(tmp_path):
+    tokenizer = make_tokenizer()
+    rows = Rows(corpus_of(tokenizer.encode(TEXT), tmp_path), tokenizer, 0, 1, 0)
+    texts = tokenizer.batch_decode(rows.batch(0, 2048, 60)[0])
+    turns = re.findall(r"<\|start\|>(\w+)\n(.*?)<\|end\|>", "".join(texts), re.DOTALL)
+    speakers = [role for role, said in turns if re.search("Before I forget, my|Here is my|I checked, and my", said)]
+    assert len(speakers) > 5 and set(speakers) == {"user"}
+
+
 def test_the_kinds_kept_for_evaluation_are_never_planted():
     encoder = Encoder(make_tokenizer())
     bait = "write to a@b.org or see https://c.net/d at 48.8566, 2.3522 in car KLM-482 " * 20
