@@ -28,7 +28,7 @@ from linconvert.distill.teacher_sampling import FREE, sample
 FORMAT = 1
 MOST_TOKENS = 2**21
 ADVICE = (
-    "Real text saves the time of writing, and gave SmolLM2-135M a 0.1% lower perplexity than its own text did. "
+    "Real text saves the time of writing, and gave SmolLM2-135M a slightly lower perplexity than its own text did. "
     "Pass a file, a folder or a Hub data set, as in --data notes.jsonl or --data HuggingFaceFW/fineweb-edu:sample-10BT."
 )
 
