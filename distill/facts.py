@@ -47,6 +47,8 @@ class _Planted(NamedTuple):
 class _Insert(NamedTuple):
     depth: float
     tokens: list[int]
+    ends_turn: bool = False
+    """Some text must come before it, or the turn would be empty."""
 
 
 class Planter:
@@ -55,7 +57,7 @@ class Planter:
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
         self._special = set(encoder.special)
-        self._gap, *self._cues = encoder.encode(["\n", *_QUOTE_CUES])
+        self._gap, self._paragraph, *self._cues = encoder.encode(["\n", "\n\n", *_QUOTE_CUES])
         self._ends_sentence = cache(lambda token: encoder.decode([token]).endswith(("\n", ".", "?", "!", "。")))
 
     def with_facts(self, text: list[int], chance: Random) -> tuple[list[int], list[range]]:
@@ -105,7 +107,7 @@ class Planter:
             before, after = chance.choice([(" ", ""), ("\n", "\n"), ("\n\n", "\n\n")])
             lead = "\n\n" + query.lead
             if form is not None:
-                lead = (form.to_user if number else "\n\n") + query.question + form.to_assistant + query.lead
+                lead = (form.to_user if number else "") + query.question + form.to_assistant + query.lead
             answered = lead + query.value
             texts += [before + fact.statement + after, lead.rstrip(" "), answered, answered + query.tail]
         encoded = self.encoder.encode(texts)
@@ -115,11 +117,14 @@ class Planter:
         ]
 
     def _maybe_confirmed(self, planted: _Planted, fact: Fact, form: ChatForm, draw: Draw) -> _Planted:
-        if draw.chance.random() >= _CONFIRMED:
-            return planted._replace(by_user=not fact.subject)
-        _, lead, value, tail = ask(fact, draw, chat=True)
-        exchange = fact.statement + form.to_assistant + lead + value + tail + form.to_user
-        return planted._replace(statement=self.encoder.encode([exchange])[0], by_user=True)
+        if draw.chance.random() < _CONFIRMED:
+            _, lead, value, tail = ask(fact, draw, chat=True)
+            sequel = form.to_assistant + lead + value + tail + form.to_user
+        elif fact.subject:
+            return planted
+        else:
+            sequel = draw.chance.choice(["", "\n"])
+        return planted._replace(statement=self.encoder.encode([fact.statement + sequel])[0], by_user=True)
 
     def _reach(self, beginning: list[int], whole: list[int]) -> int:
         """How many tokens of `whole` cover the text of `beginning`, whose last ones may have merged with the rest."""
@@ -137,11 +142,14 @@ class Planter:
         spare = len(text) - len(opening + closing) - sum(len(fact.statement + fact.question) for fact in planted)
         statements = [_Insert(_depth(chance), fact.statement) for fact in planted if not fact.by_user]
         chance.shuffle(statements)
-        turns = self._turns(form, planted, spare, chance) if form and conversation else []
+        turns = self._turns(form, planted, spare if conversation else 0, chance) if form else []
         inserts = [insert.tokens for insert in statements + turns]
         filler = text[: spare + sum(len(fact.statement) for fact in planted) - sum(map(len, inserts))]
-        places = [self._boundary(filler, int(depth * len(filler)), len(filler)) for depth, _ in statements + turns]
-        places[len(statements) :] = sorted(places[len(statements) :])
+        places = [self._boundary(filler, int(fact.depth * len(filler)), len(filler)) for fact in statements]
+        place = 0
+        for turn in turns:
+            earliest = min(place + turn.ends_turn, len(filler))
+            places.append(place := self._boundary(filler, max(earliest, int(turn.depth * len(filler))), len(filler)))
         row, done = opening, 0
         for place, insert in sorted(zip(places, inserts, strict=True), key=lambda pair: pair[0]):
             row, done = row + filler[done:place] + insert, place
@@ -154,15 +162,21 @@ class Planter:
         return row + closing, answers
 
     def _turns(self, form: ChatForm, planted: list[_Planted], spare: int, chance: Random) -> list[_Insert]:
-        """Changes of speaker, which take up to an eighth of `spare`, and between them the user's facts. In order."""
+        """Changes of speaker, which take up to an eighth of `spare`, and between them the user's facts.
+
+        They are in order, and the last one leads to the first question.
+        """
         to_assistant, to_user = self.encoder.encode([form.to_assistant, form.to_user])
         count = math.ceil(chance.random() * (spare // (8 * len(to_assistant + to_user) + 1)))
-        # Depths count exchanges at first. Half of the time the last message is the question alone.
-        turns = [_Insert(exchange + chance.uniform(0.1, 0.6), to_assistant) for exchange in range(count)]
-        turns += [_Insert(exchange + 1, to_user) for exchange in range(count)]
-        turns += [_Insert(round(_depth(chance) * count), fact.statement) for fact in planted if fact.by_user]
-        whole = max(count + chance.choice([0, chance.random()]), 1)
-        return [_Insert(depth / whole, tokens) for depth, tokens in sorted(turns, key=lambda turn: turn.depth)]
+        question_alone = count > 0 and chance.random() < 0.5
+        # Depths count exchanges at first.
+        turns = [_Insert(exchange + chance.uniform(0.1, 0.6), to_assistant, True) for exchange in range(count)]
+        turns += [_Insert(exchange + 1, to_user, True) for exchange in range(count)]
+        last = count - question_alone
+        turns += [_Insert(round(_depth(chance) * last), fact.statement) for fact in planted if fact.by_user]
+        whole = count if question_alone else count + chance.uniform(0.1, 1)
+        turns += [] if question_alone else [_Insert(whole, self._paragraph)]
+        return [turn._replace(depth=turn.depth / whole) for turn in sorted(turns, key=lambda turn: turn.depth)]
 
     def _boundary(self, text: list[int], start: int, stop: int) -> int:
         """The first start of a sentence soon after `start`, or else `start`."""

@@ -102,25 +102,35 @@ def test_facts_lie_at_all_depths_in_plain_and_in_well_formed_chat_rows(tmp_path)
     for ids, weights in zip(*rows.batch(0, 2048, 100), strict=True):
         text, answers = tokenizer.decode(ids), [tokenizer.decode(ids[answer]) for answer in answers_in(weights)]
         values = [answer.strip()[:8] for answer in answers if len(answer) > 20]
-        depths += [text.find(value) / len(text) for value in values]
+        body = tokenizer.decode(ids[: answers_in(weights)[0].start])
+        depths += [body.find(value) / len(body) for value in values]
         questions.add(len(answers))
         if "<|" in text:
             exchanges.append(text.count("<|start|>user") - len(answers))
             confirmed += sum(text.count(value) == 3 for value in values)
             bare = re.sub(r"<(?!\|(start|end)\|>)", "", text)
             assert re.fullmatch(r"(<\|start\|>user\n[^<]*<\|end\|>\n<\|start\|>assistant\n[^<]*<\|end\|>\n)+", bare)
-    assert np.histogram(depths, bins=4, range=(0, 0.8))[0].min() > len(depths) / 8
+    assert np.histogram(depths, bins=4, range=(0, 1))[0].min() > len(depths) / 8
     assert questions >= {1, 2, 3, 4}
     assert 45 < len(exchanges) < 75
     assert min(exchanges) == 0 and max(exchanges) > 6
     assert confirmed > 5
 
 
-def test_only_the_user_states_facts_of_their_own(tmp_path):
+@pytest.fixture
+def turns(tmp_path):
     tokenizer = make_tokenizer()
     rows = Rows(corpus_of(tokenizer.encode(TEXT), tmp_path), tokenizer, 0, 1, 0)
     texts = tokenizer.batch_decode(rows.batch(0, 2048, 60)[0])
-    turns = re.findall(r"<\|start\|>(\w+)\n(.*?)<\|end\|>", "".join(texts), re.DOTALL)
+    return re.findall(r"<\|start\|>(\w+)\n(.*?)<\|end\|>", "".join(texts), re.DOTALL)
+
+
+def test_no_turn_is_empty_and_no_question_opens_with_a_blank_line(turns):
+    assert len(turns) > 300 and all(said for _, said in turns)
+    assert not [said for _, said in turns if re.fullmatch(r"\n\n[^\n]*\?", said)]
+
+
+def test_only_the_user_states_facts_of_their_own(turns):
     speakers = [role for role, said in turns if re.search("Before I forget, my|Here is my|I checked, and my", said)]
     assert len(speakers) > 5 and set(speakers) == {"user"}
 
