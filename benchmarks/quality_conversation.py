@@ -1,16 +1,17 @@
 """Whether a chat model answers a question about the start of a long conversation, and then stops."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from random import Random
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from quality_tasks import rows_of
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from linconvert.distill.recall_facts import GIVEN_NAMES
+from linconvert.distill.recall_facts import FAMILY_NAMES, GIVEN_NAMES, NOUNS
 
 Messages = list[dict[str, str]]
 
@@ -23,27 +24,67 @@ SHORT_QUESTIONS = (
 )
 
 
+class Topic(NamedTuple):
+    statement: str
+    confirmation: str
+    """The smallest chat models can answer only what their own first reply has confirmed."""
+    question: str
+    value: Callable[[Random], str]
+
+
+BOOKING = Topic(
+    "Hello! My name is {name}. Please remember that my booking code is {value}.",
+    "Hello {name}! Your booking code is {value}. How can I help you today?",
+    "What is my booking code?",
+    lambda random: str(random.randrange(10_000, 100_000)),
+)
+OTHERS = (
+    Topic(
+        "I am {name}, and I have just adopted a dog called {value}.",
+        "Congratulations, {name}! {value} is a lovely name for a dog.",
+        "What is the name of the dog that I adopted?",
+        lambda random: random.choice(FAMILY_NAMES),
+    ),
+    Topic(
+        "Tomorrow's rehearsal has moved to room {value}.",
+        "Understood. Tomorrow's rehearsal will be in room {value}.",
+        "In which room is tomorrow's rehearsal?",
+        lambda random: str(random.randrange(200, 1000)),
+    ),
+    Topic(
+        "This is {name}. If we get cut off, write to {value}.",
+        "Thank you, {name}. I have {value} down as your e-mail address.",
+        "Which e-mail address do you have down for me?",
+        lambda random: f"{random.choice(NOUNS)}{random.randrange(10, 100)}@post.example",
+    ),
+    Topic(
+        "I have to buy a birthday present for my aunt. She wants a new {value}.",
+        "A new {value} will make a fine birthday present for your aunt.",
+        "What does my aunt want for her birthday?",
+        lambda random: random.choice(NOUNS),
+    ),
+)
+"""The defaults of `distill` were chosen with an eye on `BOOKING`. Keep these out of such choices."""
+
+
 def _prompt(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> list[int]:
     ids: Any = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     return list(ids)
 
 
 def _conversation(
-    tokenizer: PreTrainedTokenizerBase, exchanges: list[Messages], length: int, random: Random
+    tokenizer: PreTrainedTokenizerBase, topic: Topic, exchanges: list[Messages], length: int, random: Random
 ) -> tuple[list[int], str]:
-    """A prompt of at least `length` tokens, and the code that its last message asks for.
-
-    The smallest chat models can answer only what their own first reply has confirmed.
-    """
-    name, code = random.choice(GIVEN_NAMES), str(random.randrange(10_000, 100_000))
+    """A prompt of at least `length` tokens, and the value that its last message asks for."""
+    name, value = random.choice(GIVEN_NAMES), topic.value(random)
     messages = [
-        {"role": "user", "content": f"Hello! My name is {name}. Please remember that my booking code is {code}."},
-        {"role": "assistant", "content": f"Hello {name}! Your booking code is {code}. How can I help you today?"},
+        {"role": "user", "content": topic.statement.format(name=name, value=value)},
+        {"role": "assistant", "content": topic.confirmation.format(name=name, value=value)},
     ]
-    question = {"role": "user", "content": "What is my booking code?"}
+    question = {"role": "user", "content": topic.question}
     while len(ids := _prompt(tokenizer, [*messages, question])) < length:
         messages += random.choice(exchanges)
-    return ids, code
+    return ids, value
 
 
 def _replies(model: Any, tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]]) -> list[tuple[str, bool]]:
@@ -59,9 +100,9 @@ def _replies(model: Any, tokenizer: PreTrainedTokenizerBase, prompts: list[list[
     return list(zip(texts, torch.isin(written, ends).any(dim=1).tolist(), strict=True))
 
 
-def gives(reply: str, code: str) -> bool:
-    """A longer number that only contains the code is a wrong answer."""
-    return code in re.findall(r"\d+", reply)
+def gives(reply: str, value: str) -> bool:
+    """A longer number or word that only contains the value is a wrong answer."""
+    return re.search(rf"\b{re.escape(value)}\b", reply) is not None
 
 
 def measure_conversations(
@@ -71,14 +112,14 @@ def measure_conversations(
     random = Random(0)
     openings = (row["messages"][:2] for row in rows_of(chat))
     exchanges = [pair for pair in openings if sum(len(message["content"]) for message in pair) < 1000]
-    prompts, codes = zip(*(_conversation(tokenizer, exchanges, length, random) for _ in range(count)), strict=True)
     short = [_prompt(tokenizer, [{"role": "user", "content": question}]) for question in SHORT_QUESTIONS]
-    replies = _replies(model, tokenizer, [*prompts, *short])
-    return {
-        "conversations": count,
-        "length": length,
-        "answered": fmean(gives(text, code) for code, (text, _) in zip(codes, replies, strict=False)),
-        "stopped": fmean(stopped for _, stopped in replies),
-        "replies": {f"{i}: {code}": replies[i][0] for i, code in enumerate(codes[:4])}
-        | {question: text for question, (text, _) in zip(SHORT_QUESTIONS, replies[count:], strict=True)},
-    }
+    replies = _replies(model, tokenizer, short)
+    samples = {question: text for question, (text, _) in zip(SHORT_QUESTIONS, replies, strict=True)}
+    figures: dict[str, Any] = {"conversations": count, "length": length}
+    for key, topics in (("answered", [BOOKING]), ("answered_others", OTHERS)):
+        drawn = [_conversation(tokenizer, topics[i % len(topics)], exchanges, length, random) for i in range(count)]
+        replies += _replies(model, tokenizer, [prompt for prompt, _ in drawn])
+        pairs = [(text, value) for (text, _), (_, value) in zip(replies[-count:], drawn, strict=True)]
+        figures[key] = fmean(gives(*pair) for pair in pairs)
+        samples |= {f"{i}: {value}": text for i, (text, value) in enumerate(pairs[:4])}
+    return figures | {"stopped": fmean(stopped for _, stopped in replies), "replies": samples}

@@ -47,9 +47,9 @@ def _cells(student: Figures) -> Iterator[tuple[str, str]]:
             f"{figures['far'] / figures['near']:.4f}",
         )
     if figures := student.get("conversation"):
-        for share in ("answered", "stopped"):
+        for share in ("answered", "answered_others", "stopped"):
             pair = f"{figures['student'][share]:.2f} / {figures['teacher'][share]:.2f}"
-            yield f"conversations {share}: student / teacher", pair
+            yield f"conversations {share.replace('_', ', ')}: student / teacher", pair
     if figures := student.get("tasks"):
         lost = (100 * (scores["acc"] - figures["student"][task]["acc"]) for task, scores in figures["teacher"].items())
         yield "mean points lost on short tasks", f"{fmean(lost):.2f}"

@@ -38,7 +38,7 @@ class Recipe:
 
     data: tuple[str, ...] = ()
     text_field: str | None = None
-    fact_share: float = 0.25
+    fact_share: float = 0.375
     """The share of training rows with planted facts."""
     repeat_share: float = 0.125
     """The share of training rows that quote their own earlier passages."""

@@ -123,8 +123,11 @@ def _useful(spec: Spec) -> int:
 
 
 def _mixed_lengths(longest: int, spec: Spec) -> tuple[int, ...]:
-    """Each halving of the length takes twice as many steps: 2048, 4096, 2048, 8192, 2048, 4096, 2048."""
-    if longest // 2 < max(SHORTEST, _useful(spec)):
-        return (longest,)
-    shorter = _mixed_lengths(longest // 2, spec)
-    return (*shorter, longest, *shorter)
+    """4096, 8192, 4096, 2048. Most rows are long, since only those teach a head to hold a fact for long."""
+    lengths = [longest]
+    while lengths[-1] // 2 >= max(SHORTEST, _useful(spec)):
+        lengths.append(lengths[-1] // 2)
+    cycle: tuple[int, ...] = ()
+    for length in reversed(lengths[:-1]):
+        cycle = (*cycle, length, *cycle)
+    return (*cycle, lengths[-1])

@@ -43,8 +43,8 @@ def names(made):
 def test_a_large_card_holds_everything(on_a_card):
     made = on_a_card(80, keep=0.1)
     assert names(made) == ["layerwise", "selection", "end to end"] and not made.streamed and made.whole == "resident"
-    assert [stage.first for stage in made.schedule.stages] == [0, 342, 422]
-    assert made.schedule.tokens(342) == pytest.approx(1.6e6, rel=0.01)
+    assert [stage.first for stage in made.schedule.stages] == [0, 313, 393]
+    assert made.schedule.tokens(313) == pytest.approx(1.6e6, rel=0.01)
     assert made.footprint.parameters == 8_030_261_248
 
 
@@ -79,8 +79,9 @@ def test_a_resumed_run_must_be_shared_evenly(on_a_card, monkeypatch):
 @pytest.mark.parametrize(
     ("device", "context", "settings", "lengths"),
     [
-        ("cuda", 131072, {}, [2048, 4096, 2048, 8192, 2048, 4096, 2048]),
-        ("cuda", 4096, {}, [2048, 4096, 2048]),
+        ("cuda", 131072, {}, [4096, 8192, 4096, 2048]),
+        ("cuda", 131072, {"seq_len": 16384}, [4096, 8192, 4096, 16384, 4096, 8192, 4096, 2048]),
+        ("cuda", 4096, {}, [4096, 2048]),
         ("cuda", 1024, {}, [1024]),
         ("cuda", 8192, {"seq_len": 3000}, [3000]),
         ("cuda", 8192, {"lengths": (512, 1024)}, [512, 1024]),

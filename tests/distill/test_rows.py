@@ -56,8 +56,8 @@ def test_a_row_depends_on_seed_step_and_number_alone(setting):
 
 
 @pytest.mark.parametrize("count", [1, 2, 8])
-def test_one_row_in_every_four_has_facts(setting, count):
-    rows = Rows(*setting, seed=0)
+def test_a_share_of_a_quarter_gives_one_row_in_every_four_facts(setting, count):
+    rows = Rows(*setting, seed=0, fact_share=0.25)
     planted = torch.cat([rows.batch(step, 64, count)[1].amax(1) > 1 for step in range(64 // count)])
     assert planted.view(-1, 4).sum(1).tolist() == [1] * 16
 
