@@ -59,6 +59,7 @@ class Planter:
         self._special = set(encoder.special)
         self._gap, self._paragraph, *self._cues = encoder.encode(["\n", "\n\n", *_QUOTE_CUES])
         self._ends_sentence = cache(lambda token: encoder.decode([token]).endswith(("\n", ".", "?", "!", "。")))
+        self._blank = cache(lambda token: not encoder.decode([token]).strip())
 
     def with_facts(self, text: list[int], chance: Random) -> tuple[list[int], list[range]]:
         """`text` with facts at any depth and questions at its end, and where their answers stand."""
@@ -109,7 +110,7 @@ class Planter:
             if form is not None:
                 lead = (form.to_user if number else "") + query.question + form.to_assistant + query.lead
             answered = lead + query.value
-            texts += [before + fact.statement + after, lead.rstrip(" "), answered, answered + query.tail]
+            texts += [before + _stated(fact, after), lead.rstrip(" "), answered, answered + query.tail]
         encoded = self.encoder.encode(texts)
         return [
             _Planted(statement, whole, range(_shared_prefix(lead, whole), self._reach(answered, whole) + 1))
@@ -124,7 +125,7 @@ class Planter:
             return planted
         else:
             sequel = draw.chance.choice(["", "\n"])
-        return planted._replace(statement=self.encoder.encode([fact.statement + sequel])[0], by_user=True)
+        return planted._replace(statement=self.encoder.encode([_stated(fact, sequel)])[0], by_user=True)
 
     def _reach(self, beginning: list[int], whole: list[int]) -> int:
         """How many tokens of `whole` cover the text of `beginning`, whose last ones may have merged with the rest."""
@@ -148,8 +149,9 @@ class Planter:
         places = [self._boundary(filler, int(fact.depth * len(filler)), len(filler)) for fact in statements]
         place = 0
         for turn in turns:
-            earliest = min(place + turn.ends_turn, len(filler))
-            places.append(place := self._boundary(filler, max(earliest, int(turn.depth * len(filler))), len(filler)))
+            if turn.ends_turn:
+                place = next((i + 1 for i in range(place, len(filler)) if not self._blank(filler[i])), place)
+            places.append(place := self._boundary(filler, max(place, int(turn.depth * len(filler))), len(filler)))
         row, done = opening, 0
         for place, insert in sorted(zip(places, inserts, strict=True), key=lambda pair: pair[0]):
             row, done = row + filler[done:place] + insert, place
@@ -182,6 +184,11 @@ class Planter:
         """The first start of a sentence soon after `start`, or else `start`."""
         places = range(start, min(start + min(_BOUNDARY_SEARCH, len(text) // 8), stop))
         return next((place for place in places if place == 0 or self._ends_sentence(text[place - 1])), start)
+
+
+def _stated(fact: Fact, sequel: str) -> str:
+    """A statement that ends in its value must not run into the text after it."""
+    return fact.statement + (sequel or "\n" * fact.statement.endswith(fact.value))
 
 
 def _depth(chance: Random) -> float:

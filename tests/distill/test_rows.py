@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from linconvert.distill import facts
+from linconvert.distill import facts, facts_wordings
 from linconvert.distill.data import Corpus
 from linconvert.distill.data_tokens import Encoder, TokenFile
 from linconvert.distill.facts_values import KINDS, Draw, make_value
@@ -120,19 +120,27 @@ def test_facts_lie_at_all_depths_in_plain_and_in_well_formed_chat_rows(tmp_path)
 @pytest.fixture
 def turns(tmp_path):
     tokenizer = make_tokenizer()
-    rows = Rows(corpus_of(tokenizer.encode(TEXT), tmp_path), tokenizer, 0, 1, 0)
+    rows = Rows(corpus_of(tokenizer.encode(TEXT.replace(". ", ".\n\n")), tmp_path), tokenizer, 0, 1, 0)
     texts = tokenizer.batch_decode(rows.batch(0, 2048, 60)[0])
     return re.findall(r"<\|start\|>(\w+)\n(.*?)<\|end\|>", "".join(texts), re.DOTALL)
 
 
 def test_no_turn_is_empty_and_no_question_opens_with_a_blank_line(turns):
-    assert len(turns) > 300 and all(said for _, said in turns)
+    assert len(turns) > 300 and all(said.strip() for _, said in turns)
     assert not [said for _, said in turns if re.fullmatch(r"\n\n[^\n]*\?", said)]
 
 
 def test_only_the_user_states_facts_of_their_own(turns):
     speakers = [role for role, said in turns if re.search("Before I forget, my|Here is my|I checked, and my", said)]
     assert len(speakers) > 5 and set(speakers) == {"user"}
+
+
+def test_a_value_does_not_run_into_the_text_after_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(facts_wordings, "make_value", lambda kind, draw: "7070")
+    tokenizer = make_tokenizer()
+    rows = Rows(corpus_of(tokenizer.encode("letters" * 999), tmp_path), tokenizer, 0, 1, 0)
+    text = "\n".join(tokenizer.batch_decode(rows.batch(0, 2048, 60)[0]))
+    assert text.count(": 7070") > 10 and not re.search("7070[a-zA-Z]", text)
 
 
 def test_the_kinds_kept_for_evaluation_are_never_planted():
