@@ -47,7 +47,7 @@ def _cells(student: Figures) -> Iterator[tuple[str, str]]:
             f"{figures['far'] / figures['near']:.4f}",
         )
     if figures := student.get("conversation"):
-        for share in ("answered", "answered_others", "stopped"):
+        for share in (key for key in ("answered", "answered_others", "stopped") if key in figures["student"]):
             pair = f"{figures['student'][share]:.2f} / {figures['teacher'][share]:.2f}"
             yield f"conversations {share.replace('_', ', ')}: student / teacher", pair
     if figures := student.get("tasks"):

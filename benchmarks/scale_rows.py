@@ -33,6 +33,7 @@ from linconvert.distill.student import Student
 
 Figures = dict[str, Any]
 GB = 1e9
+LENGTHS = (2048, 4096, 2048, 8192, 2048, 4096, 2048)
 _UNTIMED = ("70b", "tenfold")
 
 
@@ -47,8 +48,9 @@ class Setting:
 
     def recipe(self, folder: Path, tokens: int, characters: int = 2_000_000, **fields: Any) -> Recipe:
         folder.mkdir(parents=True, exist_ok=True)
+        fields.setdefault("lengths", LENGTHS)
         if self.tiny:
-            fields.pop("lengths", None)
+            del fields["lengths"]
         data = write_text(folder / "text.jsonl", characters // (50 if self.tiny else 1))
         return Recipe(data=(data,), tokens=tokens // (50 if self.tiny else 1), **fields)
 

@@ -22,6 +22,8 @@ def test_a_reply_must_give_the_code_and_no_longer_number(monkeypatch):
     monkeypatch.syspath_prepend(SCRIPT.parent)
     gives = import_module("quality_conversation").gives
     assert [gives(reply, "65125") for reply in ("It is 65125.", "It is 651251", "165125")] == [True, False, False]
+    assert [gives(reply, "mitten") for reply in ("A mitten!", "She is smitten.")] == [True, False]
+    assert [gives(reply, "a1@b.example") for reply in ("It is a1@b.example.", "a1@b-example")] == [True, False]
 
 
 @pytest.mark.slow
@@ -47,6 +49,7 @@ def test_every_figure_is_measured_and_the_teachers_only_once(tmp_path):
     assert run.returncode == 0, run.stderr
     assert run.stderr.count("teacher, recall:") == 1 and run.stderr.count(", recall:") == 3
     assert "| mean points lost on short tasks | 0.00 | 0.00 |" in run.stdout
+    assert "| conversations answered, others: student / teacher | 0.00 / 0.00 |" in run.stdout
     small, large = json.loads((tmp_path / "quality.json").read_text())["students"].values()
     assert small["perplexity"]["student"]["kl"] > large["perplexity"]["student"]["kl"] > 0
     assert small["far-recall"]["student"]["length"] == 1024 and small["long"]["student"]["before"] == 4096
