@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from quality_conversation import BOOKING, OTHERS, measure_conversations
+from quality_conversation import measure_conversations, texts_checksum
 from quality_summary import draw, markdown
 from quality_tasks import short_tasks
 from transformers import PreTrainedModel
@@ -96,8 +96,7 @@ class Bench:
         if figure == "tasks":
             return f"{self.dtype} {o.limit} {[file.name for file in o.task_files]}"
         if figure == "conversation":
-            texts = o.chat.read_bytes() + "".join("".join(topic[:3]) for topic in (BOOKING, *OTHERS)).encode()
-            return f"{self.dtype} {o.conversations} {o.conversation_length} {zlib.crc32(texts)}"
+            return f"{self.dtype} {o.conversations} {o.conversation_length} {texts_checksum(o.chat)}"
         return f"{self.dtype} {zlib.crc32(self._texts(figure).numpy().tobytes())}"
 
     def _texts(self, figure: str) -> torch.Tensor:

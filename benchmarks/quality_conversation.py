@@ -1,6 +1,7 @@
 """Whether a chat model answers a question about the start of a long conversation, and then stops."""
 
 import re
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from random import Random
@@ -67,6 +68,12 @@ OTHERS = (
 """The defaults of `distill` were chosen with an eye on `BOOKING`. Keep these out of such choices."""
 
 
+def texts_checksum(chat: Path) -> int:
+    """Of what the conversations are made of."""
+    wordings = "".join(topic.statement + topic.confirmation + topic.question for topic in (BOOKING, *OTHERS))
+    return zlib.crc32(chat.read_bytes() + wordings.encode())
+
+
 def _prompt(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> list[int]:
     ids: Any = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     return list(ids)
@@ -118,8 +125,9 @@ def measure_conversations(
     figures: dict[str, Any] = {"conversations": count, "length": length}
     for key, topics in (("answered", [BOOKING]), ("answered_others", OTHERS)):
         drawn = [_conversation(tokenizer, topics[i % len(topics)], exchanges, length, random) for i in range(count)]
-        replies += _replies(model, tokenizer, [prompt for prompt, _ in drawn])
-        pairs = [(text, value) for (text, _), (_, value) in zip(replies[-count:], drawn, strict=True)]
+        answers = _replies(model, tokenizer, [prompt for prompt, _ in drawn])
+        replies += answers
+        pairs = [(text, value) for (text, _), (_, value) in zip(answers, drawn, strict=True)]
         figures[key] = fmean(gives(*pair) for pair in pairs)
         samples |= {f"{i}: {value}": text for i, (text, value) in enumerate(pairs[:4])}
     return figures | {"stopped": fmean(stopped for _, stopped in replies), "replies": samples}

@@ -147,11 +147,7 @@ class Planter:
         inserts = [insert.tokens for insert in statements + turns]
         filler = text[: spare + sum(len(fact.statement) for fact in planted) - sum(map(len, inserts))]
         places = [self._boundary(filler, int(fact.depth * len(filler)), len(filler)) for fact in statements]
-        place = 0
-        for turn in turns:
-            if turn.ends_turn:
-                place = next((i + 1 for i in range(place, len(filler)) if not self._blank(filler[i])), place)
-            places.append(place := self._boundary(filler, max(place, int(turn.depth * len(filler))), len(filler)))
+        places += self._turn_places(filler, turns)
         row, done = opening, 0
         for place, insert in sorted(zip(places, inserts, strict=True), key=lambda pair: pair[0]):
             row, done = row + filler[done:place] + insert, place
@@ -180,6 +176,16 @@ class Planter:
         turns += [] if question_alone else [_Insert(whole, self._paragraph)]
         return [turn._replace(depth=turn.depth / whole) for turn in sorted(turns, key=lambda turn: turn.depth)]
 
+    def _turn_places(self, filler: list[int], turns: list[_Insert]) -> list[int]:
+        """Where each of `turns` goes, none before the last one."""
+        places, place = [], 0
+        for turn in turns:
+            if turn.ends_turn:
+                place = next((i + 1 for i in range(place, len(filler)) if not self._blank(filler[i])), place)
+            place = self._boundary(filler, max(place, int(turn.depth * len(filler))), len(filler))
+            places.append(place)
+        return places
+
     def _boundary(self, text: list[int], start: int, stop: int) -> int:
         """The first start of a sentence soon after `start`, or else `start`."""
         places = range(start, min(start + min(_BOUNDARY_SEARCH, len(text) // 8), stop))
@@ -188,7 +194,9 @@ class Planter:
 
 def _stated(fact: Fact, sequel: str) -> str:
     """A statement that ends in its value must not run into the text after it."""
-    return fact.statement + (sequel or "\n" * fact.statement.endswith(fact.value))
+    if not sequel and fact.statement.endswith(fact.value):
+        sequel = "\n"
+    return fact.statement + sequel
 
 
 def _depth(chance: Random) -> float:
