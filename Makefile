@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 TO ?= gated
+PACKAGES := $(patsubst %/__init__.py,%,$(wildcard */__init__.py))
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: test test-all test-newest lint demo
@@ -25,7 +26,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	mkdir -p $(VENV)/typed && ln -sfn "$(CURDIR)" $(VENV)/typed/linconvert
 	cd $(VENV)/typed && MYPYPATH="$(CURDIR)/benchmarks" ../bin/mypy --config-file linconvert/pyproject.toml \
-		--explicit-package-bases -m linconvert.cli $(addprefix -p linconvert.,linattn convert distill serve) \
+		--explicit-package-bases $(addprefix -m linconvert.,$(basename $(wildcard *.py))) $(addprefix -p linconvert.,$(PACKAGES)) \
 		$(addprefix -m ,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
 demo: $(VENV)/installed

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Context, Option
 
-from linconvert.convert.errors import Failure, UserError
+from linconvert.common.errors import Failure, UserError
 
 app = typer.Typer(
     help="Convert a Hugging Face language model to gated or log-linear attention with a fixed-size cache.",
@@ -85,7 +85,7 @@ def _command(name: str) -> Callable[[Callable[..., None]], None]:
             except Exception as error:
                 if (verdict := _verdict(error)) is None:
                     raise
-                from linconvert.convert.terminal import plain, say
+                from linconvert.common.terminal import plain, say
 
                 say(f"Error: {plain(verdict[1], limit=2000)}", style="red")
                 raise typer.Exit(verdict[0]) from None
@@ -160,7 +160,7 @@ def convert(
     private: Private = None,
 ) -> None:
     """Swap, distil and evaluate. The same command resumes a stopped run."""
-    from linconvert.distill.commands import run_convert
+    from linconvert.api import run_convert
 
     run_convert(context.params)
 
@@ -194,7 +194,7 @@ def swap(
 
     This runs on the CPU. --seq-len, --device and --dtype are recorded for `distill`.
     """
-    from linconvert.distill.commands import run_swap
+    from linconvert.api import run_swap
 
     run_swap(context.params)
 
@@ -228,7 +228,7 @@ def distill(
     private: Private = None,
 ) -> None:
     """Train a swapped model to match its teacher. The same command resumes a stopped run."""
-    from linconvert.distill.commands import run_distill
+    from linconvert.api import run_distill
 
     run_distill(folder, context.params)
 
@@ -253,12 +253,12 @@ def evaluate(
     trust_remote_code: Trust = None,
 ) -> None:
     """Compare a model's quality and cache size with its teacher's."""
-    from linconvert.distill.commands import evaluation_recipe
+    from linconvert.api import evaluation_recipe
 
     settings = evaluation_recipe(folder, context.params)
     with redirect_stdout(sys.stderr):
-        from linconvert.distill.evaluate import evaluate
-        from linconvert.distill.report import print_report
+        from linconvert.evaluate import evaluate
+        from linconvert.evaluate.report import print_report
 
         names = tasks.replace(",", " ").split()
         options: dict[str, Any] = {"texts": texts, "tasks": names, "include_path": include_path, "limit": limit}
@@ -282,12 +282,12 @@ def chat(
     trust_remote_code: Trust = None,
 ) -> None:
     """Talk to a converted model."""
+    from linconvert.api import make_recipe
     from linconvert.convert.folder import require_converted
-    from linconvert.distill.commands import make_recipe
 
     require_converted(folder)
     recipe = make_recipe(context.params)
-    from linconvert.distill.chat import chat
+    from linconvert.chat import chat
 
     chat(folder, recipe, prompt, system, max_new_tokens, temperature)
 
@@ -319,7 +319,7 @@ def bench(
 ) -> None:
     """Time a model against its teacher. Shows prefill, decoding and peak memory, by length."""
     with redirect_stdout(sys.stderr):
-        from linconvert.distill.bench import bench, parse_lengths, print_results
+        from linconvert.evaluate.bench import bench, parse_lengths, print_results
 
         results = bench(model, parse_lengths(lengths) if lengths else (), device, dtype, compile, out)
     (_print_json if as_json else print_results)(results)

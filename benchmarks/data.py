@@ -35,7 +35,7 @@ def prepare(model: str, path: Path, tokens: int) -> tuple[float, float]:
     """Seconds, and the process's peak memory in MB."""
     from transformers import AutoTokenizer
 
-    from linconvert.distill.data import open_corpus
+    from linconvert.data import open_corpus
 
     tokenizer, start = AutoTokenizer.from_pretrained(model), time.perf_counter()
     with tempfile.TemporaryDirectory() as work:
@@ -59,9 +59,9 @@ def compare_sizes(model: str, folder: Path) -> None:
 def time_teacher_text(model: str, folder: Path, tokens: int) -> None:
     from transformers import AutoTokenizer
 
+    from linconvert.common.devices import pick_device, pick_dtype
     from linconvert.convert.checkpoint import Checkpoint
-    from linconvert.convert.load import pick_device, pick_dtype
-    from linconvert.distill.teacher_text import teacher_writer
+    from linconvert.data.teacher import teacher_writer
 
     os.environ["LINCONVERT_CACHE"] = str(folder)
     device = pick_device()

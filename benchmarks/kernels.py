@@ -34,7 +34,7 @@ from kernels_compile import compile_recorded, quick_tuning, recording
 from kernels_report import Results, draw, markdown
 from timing import DEVICE, bytes_per_ms, median_ms, peak_bytes
 
-from linconvert.linattn.backend import use_triton
+from linconvert.linattn.common.backend import use_triton
 
 PHASES = ("warm", "first", "time", "report")
 TOLERANCE = 1e-2

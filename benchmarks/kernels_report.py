@@ -9,7 +9,7 @@ from typing import Any
 from kernels_cases import OURS, Shape
 
 from linconvert.convert.tables import Table
-from linconvert.distill.plots import panels
+from linconvert.evaluate.report import panels
 
 Record = dict[str, Any]
 

@@ -21,25 +21,18 @@ from quality_summary import draw, markdown
 from quality_tasks import short_tasks
 from transformers import PreTrainedModel
 
+from linconvert.common.devices import pick_device, pick_dtype
+from linconvert.common.files import write_json
+from linconvert.common.terminal import say
 from linconvert.convert.checkpoint import Checkpoint
-from linconvert.convert.folder import teacher_record, write_json
-from linconvert.convert.load import (
-    find_teacher,
-    load_student,
-    load_teacher,
-    load_tokenizer,
-    pick_device,
-    pick_dtype,
-    read_spec,
-)
+from linconvert.convert.folder import teacher_record
+from linconvert.convert.load import find_teacher, load_student, load_teacher, load_tokenizer, read_spec
 from linconvert.convert.recipe import Recipe
-from linconvert.convert.terminal import say
-from linconvert.distill.data import Corpus, open_evaluation
-from linconvert.distill.evaluate_reading import Reading, read
-from linconvert.distill.evaluate_variants import student_variants, teacher_variants
-from linconvert.distill.perplexity import measure_perplexity
-from linconvert.distill.recall import Probes, make_probes, measure_recall
-from linconvert.distill.tasks import Tasks
+from linconvert.data import Corpus, open_evaluation
+from linconvert.evaluate.metrics import Reading, measure_perplexity, read
+from linconvert.evaluate.recall import Probes, make_probes, measure_recall
+from linconvert.evaluate.tasks import Tasks
+from linconvert.evaluate.variants import student_variants, teacher_variants
 from linconvert.linattn.spec import Spec
 
 FIGURES = ("perplexity", "recall", "far-recall", "long", "conversation", "tasks")

@@ -12,7 +12,7 @@ import torch
 from quality_tasks import rows_of
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from linconvert.distill.recall_facts import FAMILY_NAMES, GIVEN_NAMES, NOUNS
+from linconvert.evaluate.recall_facts import FAMILY_NAMES, GIVEN_NAMES, NOUNS
 
 Messages = list[dict[str, str]]
 

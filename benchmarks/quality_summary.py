@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 
 from linconvert.convert.tables import short_bytes
-from linconvert.distill.plots import STYLES, panels, png
+from linconvert.evaluate.report import STYLES, panels, png
 
 Figures = dict[str, Any]
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from linconvert.distill.tasks import Tasks
+from linconvert.evaluate.tasks import Tasks
 
 _COMPLETION = {"output_type": "loglikelihood", "doc_to_text": "{{context}}", "doc_to_target": "{{' ' + continuation}}"}
 _CHOICE = {

@@ -12,8 +12,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
+from linconvert.common.files import write_json
 from linconvert.convert.checkpoint import Checkpoint
-from linconvert.convert.folder import INDEX, write_json
+from linconvert.convert.folder import INDEX
 from linconvert.convert.shards import Layout, write_shard
 
 _LLAMA_3 = {

@@ -17,18 +17,18 @@ import torch
 from filelock import FileLock
 from scale_models import RandomTeacher, make_tokenizer, write_text
 
+from linconvert.common.devices import pick_device
 from linconvert.convert.families import make_spec
 from linconvert.convert.folder import work_dir
-from linconvert.convert.load import pick_device
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.swap import swap
+from linconvert.data import open_corpus
+from linconvert.data.sampler import Sampler
 from linconvert.distill import run
-from linconvert.distill.budget import impose_cap
-from linconvert.distill.data import open_corpus
+from linconvert.distill.memory import impose_cap
 from linconvert.distill.parallel import Processes
 from linconvert.distill.plan import check_plan
 from linconvert.distill.resume import History, Position
-from linconvert.distill.rows import Rows
 from linconvert.distill.student import Student
 
 Figures = dict[str, Any]
@@ -98,7 +98,7 @@ def layerwise(setting: Setting, name: str, shape: str, layers: int | None, token
     plan = check_plan(recipe, teacher.config, spec)
     corpus = open_corpus(recipe, tokenizer, work_dir(folder), plan.schedule.total_tokens, quiet=True)
     student, alone = Student(teacher, spec, recipe.lora_rank, 0, device, plan.dtype), Processes(device)
-    job = run.make_job(student, recipe, plan, Rows(corpus, tokenizer, 0), alone)
+    job = run.make_job(student, recipe, plan, Sampler(corpus, tokenizer, 0), alone)
     position = Position({}, [], corpus.fingerprint, "", plan.schedule, History(), [])
     if not name.startswith(_UNTIMED):
         return timed_training(setting, folder, run.Run(job, position, teacher, corpus), run.train)

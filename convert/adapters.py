@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from linconvert.convert.errors import UserError
-from linconvert.convert.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
+from linconvert.common.errors import UserError
+from linconvert.common.files import read_json
+from linconvert.convert.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from linconvert.convert.shards import Layout, Shard, write_shard
 
 if TYPE_CHECKING:

@@ -7,27 +7,19 @@ from typing import Any
 
 import yaml
 
+from linconvert.common.files import read_json, write_text
+from linconvert.common.terminal import plain
 from linconvert.convert.config import read_spec
 from linconvert.convert.families import STUDENT_PREFIX
-from linconvert.convert.folder import (
-    ADAPTER_WEIGHTS,
-    ADAPTERS,
-    CARD,
-    CONFIG,
-    RECIPE,
-    read_json,
-    teacher_record,
-    write_text,
-)
+from linconvert.convert.folder import ADAPTER_WEIGHTS, ADAPTERS, CARD, CONFIG, RECIPE, teacher_record
 from linconvert.convert.licence import licence_name, terms_of
 from linconvert.convert.tables import PLOTS, REPORT_NAME, Report, Table, tables
-from linconvert.convert.terminal import plain
-from linconvert.linattn.serving import vllm_refusal
 from linconvert.linattn.spec import Spec
+from linconvert.methods import get_method
+from linconvert.methods.engines import vllm_refusal
 
 _BEGIN = "<!-- linconvert rewrites this card from here to the next mark. -->"
 _END = "<!-- End of linconvert's part. -->"
-_KINDS = {"gated": "gated linear attention", "loglinear": "log-linear attention"}
 VLLM_RUNS = "It was run on vLLM 0.32.0, on an x86-64 CPU only, and not in vLLM on a GPU."
 
 
@@ -95,10 +87,12 @@ def _introduction(name: str, record: dict[str, Any], spec: Spec, distilled: bool
     parts = [f"# {escape(name.rpartition('/')[2])}"]
     if (terms := terms_of(record)) and terms.credit:
         parts.append(f"**{terms.credit}**")
-    parts.append(f"{_teacher(record)}, converted to {_KINDS[spec.kind]} by linconvert.")
+    method = get_method(spec.kind)
+    parts.append(f"{_teacher(record)}, converted to {method.title} by linconvert.")
     if not distilled:
-        exact = f"It equals its teacher on up to {spec.sinks + spec.window:,} tokens, and is worse beyond."
-        parts.append(f"**This model has not been distilled yet.** {exact if spec.window else 'Expect nonsense.'}")
+        length = method.exact_length(spec)
+        exact = f"It equals its teacher on up to {length:,} tokens, and is worse beyond."
+        parts.append(f"**This model has not been distilled yet.** {exact if length else 'Expect nonsense.'}")
     return "\n\n".join(parts)
 
 
@@ -118,17 +112,11 @@ It needs only torch and transformers 5.17 or later. On a GPU with Triton, it run
 
 def _attention(spec: Spec) -> str:
     kept = sum(len(layer.kept) for layer in spec.layers)
-    rows = [
-        ["State", f"{_KINDS[spec.kind]}, decay: {spec.decay}"],
-        ["Window", f"{spec.window:,} tokens"],
-        ["Sinks", f"{spec.sinks:,} tokens"],
-        ["Held tokens", f"{spec.hold:,} per KV head"],
-        ["KV heads that keep softmax", f"{kept:,} of {spec.kv_heads * len(spec.layers):,}"],
-    ]
+    summary, parts = get_method(spec.kind).describe(spec)
+    rows = [*map(list, parts), ["KV heads that keep softmax", f"{kept:,} of {spec.kv_heads * len(spec.layers):,}"]]
     growing = any(layer.kept and layer.reach is None for layer in spec.layers)
     cache = "Only the kept heads' cache grows with the text." if growing else "The cache does not grow with the text."
-    summary = f"Softmax covers the sinks, the window and the held tokens, and a state sums up the rest. {cache}"
-    return "## Attention\n\n" + _table(Table(summary, ["Part", "Size"], rows))
+    return "## Attention\n\n" + _table(Table(f"{summary} {cache}", ["Part", "Size"], rows))
 
 
 def _quality(folder: Path, report: Report | None) -> str:

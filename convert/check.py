@@ -18,14 +18,15 @@ from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from linconvert.common.errors import UserError
 from linconvert.convert.blocks import Blocks
 from linconvert.convert.checkpoint import Checkpoint, empty_model
-from linconvert.convert.errors import UserError
 from linconvert.convert.families import family_of
 from linconvert.convert.folder import CONFIG
 from linconvert.convert.mixers import new_mixers
 from linconvert.convert.stub import student_config
 from linconvert.linattn.spec import Spec
+from linconvert.methods import get_method
 
 TOLERANCE = 1e-3
 _NEVER_ROUNDING = 0.05
@@ -67,7 +68,7 @@ def check_swap(teacher: Checkpoint, spec: Spec, tokenizer: PreTrainedTokenizerBa
         raise UserError(f"{teacher.name} gives NaN or infinity on a short text: its weights are damaged.")
 
     student = empty_model(student_config(config, spec), torch.float32)
-    student.load_state_dict(new_mixers(config, spec, seed=0), strict=False, assign=True)
+    student.load_state_dict(new_mixers(teacher, spec, seed=0), strict=False, assign=True)
     found = _trace(teacher, student, ids, paths, lambda layer, _: expected.inputs[layer])
 
     errors = _errors(found, expected)
@@ -104,13 +105,12 @@ def _jitter(x: Tensor) -> Tensor:
 
 
 def _shortened(config: PreTrainedConfig, spec: Spec, length: int) -> tuple[PreTrainedConfig, Spec]:
-    """Sinks and a window that just cover `length` tokens, and the teacher's sliding window cut to end inside them."""
+    """A student that is exact on `length` tokens, and the teacher's sliding window cut to end inside them."""
     config, reach = deepcopy(config), 3 * length // 4
     if reach < (getattr(config, "sliding_window", None) or 0) < spec.context:
         config.sliding_window = reach
         spec = replace(spec, layers=tuple(replace(layer, reach=layer.reach and reach) for layer in spec.layers))
-    window = min(length // 2, *(layer.reach or length for layer in spec.layers))
-    return config, replace(spec, window=window, sinks=length - window, max_distance=max(spec.max_distance, 2 * length))
+    return config, get_method(spec.kind).for_self_check(spec, length)
 
 
 def _own_model(teacher: Checkpoint, config: PreTrainedConfig) -> PreTrainedModel:

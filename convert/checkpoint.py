@@ -14,8 +14,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
+from linconvert.common.errors import UserError
 from linconvert.convert.config import parse_config
-from linconvert.convert.errors import UserError
 from linconvert.convert.families import family_of
 from linconvert.convert.folder import CONFIG, SPEC_KEY
 from linconvert.convert.shards import Layout, Shard, shard_names

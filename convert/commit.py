@@ -10,21 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from linconvert.common.files import read_json, replacing, sync, write_json
 from linconvert.convert.contents import code_files, goes_with_weights, model_files
-from linconvert.convert.folder import (
-    CONFIG,
-    INDEX,
-    LOCK,
-    TEACHER_KEY,
-    WEIGHTS,
-    WORK,
-    is_converted,
-    lock,
-    read_json,
-    replacing,
-    sync,
-    write_json,
-)
+from linconvert.convert.folder import CONFIG, INDEX, LOCK, TEACHER_KEY, WEIGHTS, WORK, is_converted, lock
 
 _STAGING = f"{WORK}/staging"
 _STAGED = f"{WORK}/staged"

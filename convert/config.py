@@ -7,10 +7,12 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-from linconvert.convert.errors import UserError
+from linconvert.common.errors import UserError
+from linconvert.common.files import read_json
 from linconvert.convert.families import STUDENT_PREFIX, family_of
-from linconvert.convert.folder import CONFIG, SPEC_KEY, TEACHER_KEY, read_json, require_converted
+from linconvert.convert.folder import CONFIG, SPEC_KEY, TEACHER_KEY, require_converted
 from linconvert.convert.stub import student_config
+from linconvert.linattn.mixer import mixer_class
 from linconvert.linattn.spec import Spec
 
 # These name code to run or files to read, neither of which carries over to a student.
@@ -79,6 +81,8 @@ def _teacher_config(stored: dict[str, Any], name: str) -> PreTrainedConfig:
 
 def _spec(stored: dict[str, Any], name: str) -> Spec:
     try:
-        return Spec.from_dict(stored[SPEC_KEY])
+        spec = Spec.from_dict(stored[SPEC_KEY])
+        mixer_class(spec)
     except (ValueError, TypeError, KeyError) as error:
         raise UserError(f'{name}: cannot read "{SPEC_KEY}" in {CONFIG}: {error}.') from error
+    return spec

@@ -3,16 +3,8 @@
 import re
 from pathlib import Path
 
-from linconvert.convert.folder import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    CARD,
-    CONFIG,
-    RECIPE,
-    TEACHER_KEY,
-    TEMPLATES,
-    read_json,
-)
+from linconvert.common.files import read_json
+from linconvert.convert.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, CONFIG, RECIPE, TEACHER_KEY, TEMPLATES
 from linconvert.convert.tables import PLOTS, REPORT_NAME
 
 GENERATION_CONFIG = "generation_config.json"

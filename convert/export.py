@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from linconvert.common.errors import UserError
+from linconvert.common.files import require_disk
 from linconvert.convert.adapters import Adapters, read_adapters
 from linconvert.convert.card import card_text
 from linconvert.convert.checkpoint import Checkpoint, empty_model
 from linconvert.convert.commit import staging
 from linconvert.convert.config import export_config, teacher_config
 from linconvert.convert.contents import goes_with_weights, model_files
-from linconvert.convert.errors import UserError
 from linconvert.convert.families import family_of
-from linconvert.convert.folder import ADAPTERS, CARD, CONFIG, require_disk, teacher_record
+from linconvert.convert.folder import ADAPTERS, CARD, CONFIG, teacher_record
 from linconvert.convert.provenance import saved_recipe
 from linconvert.convert.recipe import parse_size
 from linconvert.convert.shards import Layout, write_weights

@@ -10,10 +10,10 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from linconvert.convert.errors import UserError
-from linconvert.linattn.spec import Kind, Layer, Rotation, Spec
+from linconvert.common.errors import UserError
+from linconvert.linattn.spec import Layer, Rotation, Spec
+from linconvert.methods import get_method
 
-LONGEST_TRAINING_TEXT = 8192
 MAX_DISTANCE = 4096
 
 
@@ -143,40 +143,24 @@ def _is_encoder(model_type: str) -> bool:
     return model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 
-def make_spec(config: PreTrainedConfig, kind: Kind = "gated", keep_layers: Iterable[int] = (), **fields: Any) -> Spec:
-    """The student of the teacher with this config. `fields` are Spec's; one that is None takes its default.
+def make_spec(config: PreTrainedConfig, kind: str = "gated", keep_layers: Iterable[int] = (), **fields: Any) -> Spec:
+    """The student of the teacher with this config. `fields` are the method's;  one that is None takes its default.
 
     Besides `keep_layers`, a layer keeps softmax if its own sliding window holds no more tokens than the mixer would.
     """
-    fields = {name: value for name, value in fields.items() if value is not None}
-    if fields.get("window") == 0:
-        fields |= {"sinks": 0, "hold": 0}
+    settings = {name: value for name, value in fields.items() if value is not None}
     try:
-        spec = replace(_read_teacher(config), kind=kind, **fields)
+        spec = get_method(kind).configure(_read_teacher(config), settings)
     except ValueError as error:
         raise UserError(str(error)) from error
-
-    nearest = 2 * spec.window + spec.sinks
-    if fields.get("max_distance", nearest) < nearest:
-        raise UserError(f"max distance {spec.max_distance} must be at least twice the window plus the sinks, {nearest}")
-    spec = replace(
-        spec,
-        max_distance=max(spec.max_distance, nearest),
-        levels=fields.get("levels", levels_for(min(spec.context, LONGEST_TRAINING_TEXT), spec.block)),
-    )
     return spec.keeping(dict.fromkeys(_kept_layers(spec, keep_layers), tuple(range(spec.kv_heads))))
-
-
-def levels_for(length: int, block: int = Spec.block) -> int:
-    """The number of log-linear levels that a text of `length` tokens reaches."""
-    return ((length - 1) // block).bit_length() + 1
 
 
 def _kept_layers(spec: Spec, asked: Iterable[int]) -> set[int]:
     kept = set(asked)
     if missing := sorted(kept - set(range(len(spec.layers)))):
         raise UserError(f"cannot keep layer {missing[0]}: this model has layers 0 to {len(spec.layers) - 1}")
-    exact = spec.sinks + spec.window + spec.hold
+    exact = get_method(spec.kind).cached_tokens(spec)
     kept |= {i for i, layer in enumerate(spec.layers) if layer.reach is not None and layer.reach <= exact}
     if len(kept) == len(spec.layers):
         raise UserError(

@@ -7,16 +7,16 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+from linconvert.common.errors import Failure, UserError
+from linconvert.common.terminal import say, warn
 from linconvert.convert.card import published_card
 from linconvert.convert.commit import writing
 from linconvert.convert.contents import goes_with_weights, is_tokenizer_file, model_files
-from linconvert.convert.errors import Failure, UserError
 from linconvert.convert.folder import CARD, CONFIG, require_converted, teacher_record
 from linconvert.convert.licence import licence_warnings
 from linconvert.convert.shards import require_weights
 from linconvert.convert.source import NETWORK_ERRORS
 from linconvert.convert.stub import MODULE
-from linconvert.convert.terminal import say, warn
 
 # The client wraps a failed upload in a RuntimeError, and a rejected card in a ValueError.
 _PUSH_ERRORS: tuple[type[Exception], ...] = (*NETWORK_ERRORS, RuntimeError, ValueError)

@@ -9,10 +9,10 @@ from typing import Any
 import yaml
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
+from linconvert.common.terminal import plain
 from linconvert.convert.contents import NOTICE
 from linconvert.convert.folder import CARD
 from linconvert.convert.source import Source
-from linconvert.convert.terminal import plain
 
 _NOTICE_FILE = re.compile(
     r"([\w -]*[_ -])?(licen[cs]e|notices?|copying|use[_ -]policy)([_ -][\w .-]*)?(\.(txt|md|rst|pdf|docx))?", re.I

@@ -7,15 +7,15 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from linconvert.common.devices import free_memory, parse_device, pick_device, pick_dtype
+from linconvert.common.errors import UserError
 from linconvert.convert.adapters import read_adapters
 from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.config import read_spec, teacher_config
-from linconvert.convert.errors import UserError
 from linconvert.convert.folder import CONFIG, SPEC_KEY, read_state, require_converted, teacher_record
 from linconvert.convert.tokenizer import load_tokenizer
 
@@ -33,59 +33,8 @@ __all__ = [
     "read_spec",
     "teacher_config",
 ]
-
-_DTYPES = {
-    **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
-}
 # The shares of free memory that weights may take: to stay whole, and once some are offloaded anyway.
 _WHOLE, _OFFLOADED = 0.8, 0.5
-
-
-def parse_device(name: str | None) -> tuple[str, str]:
-    """--device as its kind and its index, which may be empty. The device need not be here."""
-    kind, _, index = (name or "auto").lower().partition(":")
-    if kind.isdecimal():
-        kind, index = "cuda", kind
-    if kind not in ("auto", "cpu", "mps", "cuda") or (index and not index.isdecimal()):
-        raise UserError(f"--device {name}: expected auto, cpu, mps, cuda or cuda:N.")
-    return kind, index
-
-
-def pick_device(name: str | None = None) -> torch.device:
-    """The device that --device names; for "auto", the best one here."""
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
-    kind, index = parse_device(name)
-    if kind == "auto":
-        kind = next(kind for kind, count in counts.items() if count)
-    if int(index or 0) >= counts[kind]:
-        raise UserError(f"--device {name}: PyTorch finds {counts[kind]} {kind} devices here.")
-    if kind == "cuda":
-        return torch.device(kind, int(index) if index else torch.cuda.current_device())
-    return torch.device(kind)
-
-
-def pick_dtype(name: str | None, device: torch.device) -> torch.dtype:
-    """The dtype that --dtype names; for "auto", bf16 on a card that has it, fp16 on others, and else float32."""
-    spelled = (name or "auto").lower().removeprefix("torch.")
-    if spelled != "auto" and spelled not in _DTYPES:
-        raise UserError(f"--dtype {name}: expected auto, float32, bfloat16 or float16.")
-    if spelled != "auto":
-        return _DTYPES[spelled]
-    if device.type != "cuda":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
-
-
-def free_memory(device: torch.device) -> int:
-    """Bytes that this process can still allocate, within any cap from `set_per_process_memory_fraction`."""
-    if device.type != "cuda":
-        return int(psutil.virtual_memory().available)
-    index = torch.cuda.current_device() if device.index is None else device.index
-    free, total = torch.cuda.mem_get_info(index)
-    cap = int(total * torch.cuda.get_per_process_memory_fraction(index))
-    return min(free + torch.cuda.memory_reserved(index), cap) - torch.cuda.memory_allocated(index)
 
 
 def load_student(folder: Path, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:

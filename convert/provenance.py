@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from linconvert.convert.errors import UserError
-from linconvert.convert.folder import RECIPE, WORK, teacher_record, work_dir, write_text
+from linconvert.common.errors import UserError
+from linconvert.common.files import write_text
+from linconvert.convert.folder import RECIPE, WORK, teacher_record, work_dir
 from linconvert.convert.recipe import Recipe, flag, read_saved_recipe, recipe_text
 
 # What `swap` fixes for good.

@@ -10,8 +10,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from linconvert.convert.errors import UserError
+from linconvert.common.errors import UserError
 from linconvert.convert.recipe_file import dump_entries, read_entries
+from linconvert.methods import method_names
 
 FORMAT = 1
 RECIPE_NAME = "recipe.yaml"
@@ -24,7 +25,7 @@ class Recipe:
     model: str | None = None
     revision: str | None = None
 
-    to: Literal["gated", "loglinear"] = "gated"
+    to: str = "gated"
     window: int = 128
     sinks: int = 4
     hold: int = 384
@@ -198,6 +199,8 @@ def _out_of_range(name: str, value: object) -> str | None:
 def _parse_setting(name: str, value: object, where: str) -> Any:
     try:
         parsed = _parse(_TYPES[name], value, _DEFAULTS[name])
+        if name == "to":
+            parsed = _parse_choice(parsed, method_names())
     except UserError as error:
         raise UserError(f"{where}: {error}") from None
     if problem := _out_of_range(name, parsed):

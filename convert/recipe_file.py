@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from linconvert.convert.errors import UserError
-from linconvert.convert.text import read_text
+from linconvert.common.errors import UserError
+from linconvert.common.text import read_text
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 8

@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from linconvert.convert.errors import UserError
+from linconvert.common.errors import UserError
 from linconvert.convert.folder import CONFIG, INDEX, WEIGHTS
 from linconvert.convert.source import Source
 

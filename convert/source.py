@@ -11,8 +11,9 @@ from typing import Any
 from huggingface_hub import HfApi, errors, hf_hub_download
 from huggingface_hub.hf_api import RepoFile
 
-from linconvert.convert.errors import Failure, UserError
-from linconvert.convert.folder import CONFIG, TEMPLATES, read_json, user_path
+from linconvert.common.errors import Failure, UserError
+from linconvert.common.files import read_json, user_path
+from linconvert.convert.folder import CONFIG, TEMPLATES
 
 # huggingface_hub 1 and 2 use different HTTP libraries; this is the base error of whichever is in use.
 NETWORK_ERRORS: tuple[type[Exception], ...] = (errors.HfHubHTTPError.__bases__[0], errors.OfflineModeIsEnabled)

@@ -6,38 +6,31 @@ from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from transformers import GenerationConfig
 
+from linconvert.common.errors import UserError
+from linconvert.common.files import require_disk, write_json
+from linconvert.common.terminal import say, short_count, warn
 from linconvert.convert.card import write_card
 from linconvert.convert.check import check_swap
 from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.commit import is_interrupted, is_interrupted_swap, staging
 from linconvert.convert.config import export_config, without_local
 from linconvert.convert.contents import GENERATION_CONFIG
-from linconvert.convert.errors import UserError
 from linconvert.convert.export import SMALL_FILES, write_model
 from linconvert.convert.families import make_spec
-from linconvert.convert.folder import (
-    CONFIG,
-    SPEC_KEY,
-    WORK,
-    is_converted,
-    lock,
-    output_folder,
-    require_disk,
-    update_state,
-    write_json,
-)
+from linconvert.convert.folder import CONFIG, SPEC_KEY, WORK, is_converted, lock, output_folder, update_state
 from linconvert.convert.licence import licence_warnings, read_licence, write_notices
 from linconvert.convert.mixers import new_mixers
 from linconvert.convert.provenance import SHAPE, save_recipe
-from linconvert.convert.recipe import Recipe, parse_size
+from linconvert.convert.recipe import Recipe, flag, parse_size
 from linconvert.convert.shards import shard_names
-from linconvert.convert.terminal import say, short_count, warn
 from linconvert.convert.tokenizer import teacher_tokenizer, write_tokenizer
-from linconvert.linattn.serving import vllm_refusal
 from linconvert.linattn.spec import Spec
+from linconvert.methods import get_method
+from linconvert.methods.engines import vllm_refusal
 
 
 def swap(recipe: Recipe, out: Path | None = None, overwrite: bool = False) -> Path:
@@ -62,8 +55,16 @@ def plan_swap(recipe: Recipe) -> tuple[Checkpoint, Spec]:
         raise UserError(
             f"{recipe.model} holds a peft adapter. Merge it with `merge_and_unload`, and convert the result."
         )
-    shape = {name: getattr(recipe, name) for name in SHAPE if name != "to"}
-    return teacher, make_spec(teacher.config, recipe.to, **shape)
+    return teacher, make_spec(teacher.config, recipe.to, recipe.keep_layers, **_method_settings(recipe))
+
+
+def _method_settings(recipe: Recipe) -> dict[str, Any]:
+    """What the recipe says about the layer's shape. A setting that this kind of layer would ignore is refused."""
+    options = get_method(recipe.to).options
+    for name in SHAPE:
+        if name not in (*options, "to", "keep_layers") and getattr(recipe, name) != getattr(Recipe(), name):
+            raise UserError(f"{flag(name)} does not apply to --to {recipe.to}. Leave it out.")
+    return {name: getattr(recipe, name) for name in options}
 
 
 def check_output(out: Path, teacher: Checkpoint, overwrite: bool) -> None:
@@ -120,7 +121,7 @@ def _write(out: Path, teacher: Checkpoint, spec: Spec, recipe: Recipe) -> None:
 
     config = export_config(deepcopy(teacher.config), spec, record)
     config.dtype = teacher.config.dtype or teacher.dtype
-    mixers = new_mixers(teacher.config, spec, recipe.seed)
+    mixers = new_mixers(teacher, spec, recipe.seed)
     with staging(out, fresh=True) as stage:
         write_tokenizer(stage, tokenizer, config)
         _write_generation_config(stage, teacher)

@@ -29,7 +29,13 @@ class Table:
 
 def models_in(report: Report) -> dict[str, dict[str, Any]]:
     """The figures of each model that the report has, by its label."""
-    return {label: report[name] for name, label in LABELS.items() if name in report}
+    others = (name for name in report if name.startswith("student_") and name not in LABELS)
+    return {label_of(name): report[name] for name in (*LABELS, *others) if name in report}
+
+
+def label_of(name: str) -> str:
+    """A model's name in tables, from its key in the report."""
+    return LABELS.get(name, name.replace("_", " "))
 
 
 def short_bytes(count: float) -> str:

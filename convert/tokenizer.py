@@ -5,10 +5,11 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
+from linconvert.common.errors import UserError
+from linconvert.common.files import read_json, write_json
 from linconvert.convert.config import parse_config, without_local
 from linconvert.convert.contents import is_tokenizer_file
-from linconvert.convert.errors import UserError
-from linconvert.convert.folder import CONFIG, read_json, require_converted, write_json
+from linconvert.convert.folder import CONFIG, require_converted
 from linconvert.convert.source import Source
 
 _SETTINGS = "tokenizer_config.json"

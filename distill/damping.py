@@ -62,10 +62,10 @@ def _factor(size: float, usual: float) -> float:
 
 
 def _choose(name: str, factors: Sizes, student: Student) -> float:
-    if name.endswith(("gates.weight", "priority.hidden_weight")):
-        return factors.inputs
-    if name.endswith(("features.weight", "key_decay.weight")):
-        return factors.heads
+    _, in_mixer, own_name = name.partition(".mixer.")
+    if in_mixer:
+        damped_by = student.method.parameter_group(own_name).damped_by
+        return getattr(factors, damped_by) if damped_by else 1.0
     # Values and outputs do not reach the logits. A needs no damping of its own, since it acts through B.
     harmless = ("v_proj", student.family.projections[-1])
     projection, is_b, _ = name.partition(".lora_B.")

@@ -12,18 +12,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from linconvert.convert.errors import UserError
-from linconvert.convert.terminal import say, warn
+from linconvert.common.devices import release_memory
+from linconvert.common.errors import UserError
+from linconvert.common.metrics import Metrics
+from linconvert.common.progress import Progress
+from linconvert.common.terminal import say, warn
 from linconvert.distill import resume
-from linconvert.distill.budget import release_memory
-from linconvert.distill.end_to_end import EndToEnd
-from linconvert.distill.job import Job, Trainer
-from linconvert.distill.layerwise import Layerwise
-from linconvert.distill.metrics import Metrics
 from linconvert.distill.plan import Plan
-from linconvert.distill.progress import Progress
 from linconvert.distill.resume import Position
-from linconvert.distill.selection import Selection
+from linconvert.distill.stages import Job, Trainer
+from linconvert.distill.stages.end_to_end import EndToEnd
+from linconvert.distill.stages.layerwise import Layerwise
+from linconvert.distill.stages.selection import Selection
 
 _TRAINERS: dict[str, type[Trainer]] = {"layerwise": Layerwise, "selection": Selection, "end to end": EndToEnd}
 _STEPS_UNSEEN = 8  # Reading a loss waits for the card, so we read several steps' at once.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from linconvert.linattn.backend import use_triton
+from linconvert.linattn.common.backend import use_triton
 
 LOGITS = 2**25
 """Logits at a time."""

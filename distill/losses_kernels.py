@@ -4,8 +4,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from linconvert.linattn.backend import on_card
-from linconvert.linattn.ops_device import device_function, kernel
+from linconvert.linattn.common.backend import on_device
+from linconvert.linattn.common.kernels import device_function, kernel
 
 _ABSENT = tl.constexpr(-1e30)
 
@@ -46,7 +46,7 @@ def kl_triton(student: Tensor, teacher: Tensor, factors: Tensor) -> tuple[Tensor
     """See `losses.kl_torch`."""
     student, teacher = student.contiguous(), teacher.contiguous()
     divergence, slope = torch.empty_like(factors), torch.empty_like(student)
-    with on_card(student):
+    with on_device(student):
         kl_kernel[(len(student),)](
             student, teacher, factors, divergence, slope, V=student.shape[1], BV=4096, num_warps=8
         )

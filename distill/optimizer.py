@@ -1,6 +1,6 @@
 """Adam that never waits for the device, skips a step that is not finite, and moves along with its block."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ class Rates(NamedTuple):
     """Peak learning rates."""
 
     mixer: float
-    priority: float
+    auxiliary: float
     lora: float
 
 
@@ -28,12 +28,14 @@ def loss_scale(dtype: torch.dtype) -> Tensor:
 class Adam:
     """Trains named float32 parameters. With `clip`, each of the three groups' gradients has at most that norm.
 
-    `damping` has a factor on each parameter's rate. Gradients stay at one address, as a CUDA graph needs.
+    `group_of` names a parameter's field of `rates`, and `damping` has a factor on that rate. Gradients stay at one
+    address, as a CUDA graph needs.
     """
 
     def __init__(
         self,
         parameters: Mapping[str, nn.Parameter],
+        group_of: Callable[[str], str],
         rates: Rates,
         damping: Mapping[str, float],
         dtype: torch.dtype,
@@ -45,8 +47,7 @@ class Adam:
         self._groups: dict[str, list[str]] = {}
         self.state: dict[str, Tensor] = {}
         for name, parameter in parameters.items():
-            group = "lora" if ".lora_" in name else "priority" if ".priority." in name else "mixer"
-            self._groups.setdefault(group, []).append(name)
+            self._groups.setdefault(group_of(name), []).append(name)
             for moment, shape in zip(_MOMENTS, (parameter.shape, parameter.shape, ()), strict=True):
                 self.state[f"{name}:{moment}"] = torch.zeros(shape)
 

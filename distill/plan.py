@@ -9,18 +9,20 @@ from typing import Literal
 import torch
 from transformers import PreTrainedConfig
 
-from linconvert.convert.errors import UserError
-from linconvert.convert.load import pick_device, pick_dtype
+from linconvert.common.devices import pick_device, pick_dtype
+from linconvert.common.errors import UserError
+from linconvert.common.terminal import plain, short_count
 from linconvert.convert.recipe import Recipe, parse_size
-from linconvert.convert.terminal import plain, short_count
-from linconvert.distill import lanes
-from linconvert.distill.budget import Fit, Footprint, Relief, capacity, host_memory, show_bytes
+from linconvert.distill import streams
+from linconvert.distill.memory import Checkpointing, Footprint, MicroBatch, capacity, host_memory, show_bytes
 from linconvert.distill.parallel import launched_count, launched_with_fsdp
 from linconvert.distill.resume import History, read_history
 from linconvert.distill.schedule import Schedule, Stage, default_share, make_schedule, step_shapes
-from linconvert.linattn.backend import use_triton
-from linconvert.linattn.cache import cache_bytes, teacher_cache_bytes
+from linconvert.linattn.common.backend import use_triton
+from linconvert.linattn.mixer import mixer_class
+from linconvert.linattn.modeling.cache import cache_bytes, teacher_cache_bytes
 from linconvert.linattn.spec import Spec
+from linconvert.methods import get_method
 
 Placement = Literal["resident", "sharded", "streamed"]
 
@@ -52,24 +54,29 @@ class Plan:
         step = max(rows * length for rows, length in self.schedule.shapes) // self.processes
         return min(max(self.buffer // self.footprint.hidden, step), self.schedule.tokens(stage.steps) // self.processes)
 
-    def layerwise_fit(self, rows: int, length: int) -> Fit:
+    def layerwise_fit(self, rows: int, length: int) -> MicroBatch:
         while rows > 1 and self.footprint.layerwise(rows * length, self.streamed) > self.capacity:
             rows = math.ceil(rows / 2)
-        at_once = 1 if self.streamed else lanes.LAYERWISE
+        at_once = 1 if self.streamed else streams.LAYERWISE
         roomy = self.footprint.layerwise(int(_GRAPH_COST * at_once * rows * length), self.streamed) <= self.capacity
-        return Fit(rows, graph=self.graphs and roomy)
+        return MicroBatch(rows, graph=self.graphs and roomy)
 
-    def whole_fit(self, rows: int, length: int) -> Fit:
+    def whole_fit(self, rows: int, length: int) -> MicroBatch:
         """The least relief, and then the most rows, that should fit."""
-        reliefs = list(Relief) if self.whole == "resident" else [Relief.RECOMPUTE, Relief.OFFLOAD]
+        reliefs = list(Checkpointing) if self.whole == "resident" else [Checkpointing.RECOMPUTE, Checkpointing.OFFLOAD]
         room = _ROOMY * self.capacity
-        relief = next((relief for relief in reliefs if self._whole_bytes(length, relief) <= room), Relief.OFFLOAD)
+        relief = next(
+            (relief for relief in reliefs if self._whole_bytes(length, relief) <= room), Checkpointing.OFFLOAD
+        )
         while rows > 1 and self._whole_bytes(rows * length, relief) > room:
             rows = math.ceil(rows / 2)
-        roomy = relief == Relief.NONE and self._whole_bytes(int(_GRAPH_COST * rows * length), relief) <= self.capacity
-        return Fit(rows, relief, self.graphs and roomy)
+        roomy = (
+            relief == Checkpointing.NONE
+            and self._whole_bytes(int(_GRAPH_COST * rows * length), relief) <= self.capacity
+        )
+        return MicroBatch(rows, relief, self.graphs and roomy)
 
-    def _whole_bytes(self, tokens: int, relief: Relief) -> int:
+    def _whole_bytes(self, tokens: int, relief: Checkpointing) -> int:
         return self.footprint.end_to_end(tokens, relief, _blocks(self.whole, self.footprint, self.processes))
 
     def peak(self, stage: Stage) -> int:
@@ -108,7 +115,9 @@ class Plan:
 
 def heads_to_choose(recipe: Recipe, spec: Spec) -> int:
     """How many more KV heads `--keep` asks for. Layers that were kept whole at the swap are outside the share."""
-    exact = spec.sinks + spec.window + spec.hold
+    if recipe.keep and mixer_class(spec).replaces == "attention":
+        raise UserError(f"--to {spec.kind} replaces whole layers, so it cannot keep single heads. Use --keep-layers.")
+    exact = get_method(spec.kind).cached_tokens(spec)
     layers = [
         layer
         for i, layer in enumerate(spec.layers)
@@ -147,7 +156,9 @@ def make_plan(
         share = _layerwise_share(recipe, device, history)
         if share < 1 and whole == "streamed" and (recipe.placement == "auto" or recipe.layerwise_share is None):
             share = 1.0
-            notes.append(_without_end_to_end(recipe, footprint.end_to_end(longest, Relief.OFFLOAD, footprint.layers)))
+            notes.append(
+                _without_end_to_end(recipe, footprint.end_to_end(longest, Checkpointing.OFFLOAD, footprint.layers))
+            )
         schedule = make_schedule(recipe, shapes, device.type, share, heads_to_choose(recipe, spec) > 0, history.steps)
     crowded = footprint.layerwise(longest, streamed=False) > room
     return Plan(
@@ -182,7 +193,7 @@ def _place_whole(recipe: Recipe, footprint: Footprint, longest: int, room: int, 
         return "sharded"
     options: list[Placement] = ["resident", "sharded"] if processes > 1 else ["resident"]
     for option in options:
-        if footprint.end_to_end(longest, Relief.OFFLOAD, _blocks(option, footprint, processes)) <= room:
+        if footprint.end_to_end(longest, Checkpointing.OFFLOAD, _blocks(option, footprint, processes)) <= room:
             return option
     return "streamed"
 

@@ -11,8 +11,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from linconvert.convert.errors import UserError
-from linconvert.convert.folder import WORK, read_state, replacing, update_state
+from linconvert.common.errors import UserError
+from linconvert.common.files import replacing
+from linconvert.convert.folder import WORK, read_state, update_state
 from linconvert.convert.recipe import Recipe
 from linconvert.distill.schedule import Schedule
 

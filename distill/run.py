@@ -4,39 +4,33 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from linconvert.common.devices import pick_device, release_memory
+from linconvert.common.errors import UserError
+from linconvert.common.files import require_disk
+from linconvert.common.metrics import Metrics, check_trackers
+from linconvert.common.terminal import say, short_count
 from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.commit import writing
-from linconvert.convert.errors import UserError
 from linconvert.convert.export import export, export_bytes, require_unedited
-from linconvert.convert.folder import mark_finished, require_converted, require_disk, work_dir
-from linconvert.convert.load import (
-    find_teacher,
-    load_tokenizer,
-    pick_device,
-    read_adapters,
-    read_mixers,
-    read_spec,
-    teacher_config,
-)
+from linconvert.convert.folder import mark_finished, require_converted, work_dir
+from linconvert.convert.load import find_teacher, load_tokenizer, read_adapters, read_mixers, read_spec, teacher_config
 from linconvert.convert.provenance import require_same_shape, save_recipe
 from linconvert.convert.recipe import Recipe
-from linconvert.convert.terminal import say, short_count
+from linconvert.data import Corpus, check_sources, open_corpus
+from linconvert.data.sampler import Sampler
+from linconvert.data.sources import parse_source
+from linconvert.data.teacher import teacher_writer
 from linconvert.distill import damping, resume
 from linconvert.distill.batches import Batches
-from linconvert.distill.budget import capacity, impose_cap, release_memory
-from linconvert.distill.data import Corpus, check_sources, open_corpus
-from linconvert.distill.data_sources import parse_source
-from linconvert.distill.evaluate import evaluate
-from linconvert.distill.job import Job
 from linconvert.distill.loop import Loop, advising
-from linconvert.distill.metrics import Metrics, check_trackers
+from linconvert.distill.memory import capacity, impose_cap
 from linconvert.distill.parallel import Processes, joining
 from linconvert.distill.plan import Plan, make_plan, neighbours
-from linconvert.distill.report import print_report
 from linconvert.distill.resume import Position
-from linconvert.distill.rows import Rows
+from linconvert.distill.stages import Job
 from linconvert.distill.student import Student
-from linconvert.distill.teacher_text import teacher_writer
+from linconvert.evaluate import evaluate
+from linconvert.evaluate.report import print_report
 
 METRICS = "metrics.jsonl"
 
@@ -110,7 +104,7 @@ def prepare(folder: Path, recipe: Recipe, teacher_name: str | None, processes: P
     return Run(make_job(student, recipe, plan, rows, processes), position, teacher, corpus)
 
 
-def make_job(student: Student, recipe: Recipe, plan: Plan, rows: Rows, processes: Processes) -> Job:
+def make_job(student: Student, recipe: Recipe, plan: Plan, rows: Sampler, processes: Processes) -> Job:
     ids, _ = rows.batch(0, plan.schedule.longest, 1)
     with advising("first pass", plan):
         factors = damping.measure_damping(student, ids[:, : damping.TOKENS], plan.streamed)
@@ -135,12 +129,14 @@ def _student(folder: Path, recipe: Recipe, teacher: Checkpoint, plan: Plan, stor
 
 def _open_data(
     folder: Path, recipe: Recipe, teacher: Checkpoint, plan: Plan, tokens: int, processes: Processes
-) -> tuple[Corpus, Rows]:
+) -> tuple[Corpus, Sampler]:
     tokenizer = load_tokenizer(folder)
     writer = teacher_writer(teacher, tokenizer, recipe.seed, plan.device, plan.dtype)
     length, quiet = min(length for _, length in plan.schedule.shapes), not processes.writes
     corpus = open_corpus(recipe, tokenizer, work_dir(folder), tokens, writer, length=length, quiet=quiet)
-    return corpus, Rows(corpus, tokenizer, recipe.seed, fact_share=recipe.fact_share, repeat_share=recipe.repeat_share)
+    return corpus, Sampler(
+        corpus, tokenizer, recipe.seed, fact_share=recipe.fact_share, repeat_share=recipe.repeat_share
+    )
 
 
 def _begin(folder: Path, recipe: Recipe, position: Position, resumed: bool, hardware: str) -> None:

@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from linconvert.convert.errors import UserError
-from linconvert.convert.families import LONGEST_TRAINING_TEXT
+from linconvert.common.errors import UserError
 from linconvert.convert.recipe import Recipe
 from linconvert.linattn.spec import Spec
+from linconvert.methods import get_method
+from linconvert.methods.base import LONGEST_TRAINING_TEXT
 
 T = TypeVar("T")
 StageName = Literal["layerwise", "selection", "end to end"]
@@ -72,7 +73,8 @@ class Schedule:
 def step_shapes(recipe: Recipe, spec: Spec, device_type: str, processes: int) -> tuple[tuple[int, int], ...]:
     """One cycle of (rows, length). Every process gets the same number of rows."""
     lengths = recipe.lengths or _mixed_lengths(recipe.seq_len or _longest(spec, device_type), spec)
-    source, near = "lengths in the recipe" if recipe.lengths else "--seq-len", spec.sinks + spec.window
+    source = "lengths in the recipe" if recipe.lengths else "--seq-len"
+    near = get_method(spec.kind).exact_length(spec)
     if max(lengths) > spec.context:
         raise UserError(f"The teacher reads at most {spec.context} tokens, not {max(lengths)}. Lower {source}.")
     if min(lengths) <= near:
@@ -119,7 +121,7 @@ def _longest(spec: Spec, device_type: str) -> int:
 
 def _useful(spec: Spec) -> int:
     """A length at which the mixer must choose among many more tokens than it holds."""
-    return 1 << (3 * (spec.sinks + spec.window + spec.hold) // 2).bit_length()
+    return 1 << (3 * get_method(spec.kind).cached_tokens(spec) // 2).bit_length()
 
 
 def _mixed_lengths(longest: int, spec: Spec) -> tuple[int, ...]:

@@ -11,16 +11,17 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm
 
+from linconvert.common.errors import UserError
 from linconvert.convert.adapters import Adapters
+from linconvert.convert.blocks import ReadAhead
 from linconvert.convert.checkpoint import Checkpoint, empty_model
-from linconvert.convert.errors import UserError
 from linconvert.convert.families import family_of, finish_logits
-from linconvert.distill.read_ahead import ReadAhead
-from linconvert.linattn.attention import PASS, attention_modules, no_rotation, set_mixer
-from linconvert.linattn.mixer import Mixer
+from linconvert.linattn.batch import AttentionMetadata
+from linconvert.linattn.mixer import make_mixer
 from linconvert.linattn.modeling import attach
-from linconvert.linattn.modeling_pass import Pass
+from linconvert.linattn.modeling.attention import PASS, attention_modules, no_rotation, set_mixer
 from linconvert.linattn.spec import Spec
+from linconvert.methods import get_method
 
 _ADAPTER = "default"
 
@@ -37,6 +38,7 @@ class Student:
         self, teacher: Checkpoint, spec: Spec, rank: int, seed: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.spec, self.device, self.dtype = spec, device, dtype
+        self.method = get_method(spec.kind)
         self.config, self.family = teacher.config, family_of(teacher.config)
         self.model = empty_model(teacher.config, dtype)
         self.weights = ReadAhead(teacher, self.model, device)
@@ -53,7 +55,7 @@ class Student:
                 module.forward = partial(_normalise, module)
         self._add_adapters(rank, torch.Generator().manual_seed(seed))
         for layer, attention in enumerate(self.attentions):
-            set_mixer(attention, spec, Mixer(spec, layer) if spec.mixed_heads(layer) else None)
+            set_mixer(attention, spec, make_mixer(spec, layer))
 
     def _parts(self, *paths: str | None) -> nn.ModuleList:
         return nn.ModuleList(self.model.get_submodule(path) for path in paths if path)
@@ -90,7 +92,7 @@ class Student:
     def keywords(hidden: Tensor) -> dict[str, Any]:
         """For calling blocks and attention modules on `hidden`. They then share one set of index tables."""
         rows, length, _ = hidden.shape
-        return {PASS: Pass.dense(rows, length, hidden.device), "position_embeddings": no_rotation(hidden)}
+        return {PASS: AttentionMetadata.dense(rows, length, hidden.device), "position_embeddings": no_rotation(hidden)}
 
     def logits(self, hidden: Tensor) -> Tensor:
         """From the last block's output."""
@@ -124,6 +126,11 @@ class Student:
             for name, parameter in self.attentions[layer].named_parameters(self.family.attention_path(layer))
             if ".mixer." in name or ".lora_" in name
         }
+
+    def rate_group(self, name: str) -> str:
+        """Which of a stage's learning rates a trainable weight takes."""
+        _, in_mixer, own_name = name.partition(".mixer.")
+        return self.method.parameter_group(own_name).rate if in_mixer else "lora"
 
     def state(self) -> dict[str, Tensor]:
         """All that training changes, under the names that an export uses."""

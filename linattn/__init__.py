@@ -1,7 +1,7 @@
-"""Everything an exported model runs. The files beside this one are copied into an export byte for byte."""
+"""Everything an exported model runs. It imports only torch, transformers and, where installed, triton."""
 
-from .exact import exact_attention
-from .gated import gated_attention
-from .loglinear import LogLinearState, loglinear_attention
+from linconvert.linattn.exact import exact_attention
+from linconvert.linattn.gated import gated_attention
+from linconvert.linattn.loglinear import LogLinearState, loglinear_attention
 
 __all__ = ["LogLinearState", "exact_attention", "gated_attention", "loglinear_attention"]

@@ -1,4 +1,4 @@
-"""One layer's cache: fixed shapes, addressed by slot, updated in place."""
+"""A layer's cache: tensors of fixed shape, addressed by slot and updated in place."""
 
 import math
 from dataclasses import dataclass, fields
@@ -6,12 +6,24 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from .spec import Spec
+from linconvert.linattn.spec import Spec
+
+CacheLayout = dict[str, tuple[tuple[int, ...], torch.dtype]]
+"""By name, each tensor's shape within one slot, and its dtype."""
+
+
+def allocate(layout: CacheLayout, slots: int, device: torch.device | str) -> dict[str, Tensor]:
+    """Uninitialised tensors [slots, ...]."""
+    return {name: torch.empty(slots, *shape, dtype=dtype, device=device) for name, (shape, dtype) in layout.items()}
+
+
+def slot_bytes(layout: CacheLayout) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
 
 
 @dataclass(eq=False)
 class Memory:
-    """Every tensor is [slots, KV heads, ...], and contiguous within a slot.
+    """The hybrid mixer's view of its cache. Every tensor is [slots, KV heads, ...], and contiguous within a slot.
 
     There is no counter: the caller knows each sequence's length n, and n says which entries are in use. They are the
     first min(n, sinks) sinks, the window's entry p % window for each of the last `window` positions p, and as many
@@ -33,7 +45,7 @@ class Memory:
     """[features], or [levels, features]."""
 
     @staticmethod
-    def layout(spec: Spec, layer: int, dtype: torch.dtype) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    def layout(spec: Spec, layer: int, dtype: torch.dtype) -> CacheLayout:
         """Each tensor's shape within a slot, and its dtype, for a model that runs in `dtype`."""
         heads = len(spec.mixed_heads(layer))
         tokens = (heads, spec.sinks + spec.hold + spec.window, spec.head_size)
@@ -50,13 +62,7 @@ class Memory:
 
     @classmethod
     def empty(cls, spec: Spec, layer: int, slots: int, dtype: torch.dtype, device: torch.device | str) -> "Memory":
-        layout = cls.layout(spec, layer, dtype).items()
-        return cls(**{name: torch.empty(slots, *shape, dtype=kind, device=device) for name, (shape, kind) in layout})
+        return cls(**allocate(cls.layout(spec, layer, dtype), slots, device))
 
     def tensors(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
-
-
-def memory_bytes(spec: Spec, layer: int, dtype: torch.dtype) -> int:
-    """The size of one slot."""
-    return sum(math.prod(shape) * kind.itemsize for shape, kind in Memory.layout(spec, layer, dtype).values())

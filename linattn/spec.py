@@ -1,11 +1,12 @@
 """Every constant of the mixer, as `config.json` stores it under "linconvert"."""
 
-from dataclasses import asdict, dataclass, replace
+import math
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 added fields, and changed none. Their defaults are what format 1 computed, so it needs no migration."""
 
-Kind = Literal["gated", "loglinear"]
 Decay = Literal["scalar", "key", "constant", "none"]
 
 
@@ -39,7 +40,8 @@ class Layer:
 class Spec:
     """The shape of a converted model's attention. Nothing that the mixer computes depends on any other constant."""
 
-    kind: Kind
+    kind: str
+    """The name under which the mixer is registered, and the value of --to."""
     hidden_size: int
     query_heads: int
     kv_heads: int
@@ -51,6 +53,7 @@ class Spec:
     rotations: tuple[Rotation, ...]
     layers: tuple[Layer, ...]
 
+    # The hybrid mixer's constants. Kept heads use `sinks` too.
     window: int = 128
     sinks: int = 4
     hold: int = 384
@@ -71,9 +74,10 @@ class Spec:
     reach_decay: float = 32.0
     """In a layer with a `reach`, the nats that the state forgets at least before a token passes out of it."""
 
+    options: dict[str, Any] = field(default_factory=dict, hash=False)
+    """The constants of any other kind of mixer, as JSON values."""
+
     def __post_init__(self) -> None:
-        if self.kind not in ("gated", "loglinear"):
-            raise ValueError(f"kind must be gated or loglinear, not {self.kind!r}")
         if self.decay not in ("scalar", "key", "constant", "none"):
             raise ValueError(f"decay must be scalar, key, constant or none, not {self.decay!r}")
         if self.kind == "loglinear" and self.decay == "key":
@@ -114,10 +118,11 @@ class Spec:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Spec":
         fields = dict(stored)
-        if (number := fields.pop("format", None)) != FORMAT:
-            raise ValueError(
-                f"this model has format {number!r} and this code reads format {FORMAT}: upgrade linconvert"
-            )
+        if (number := fields.pop("format", None)) not in range(1, FORMAT + 1):
+            raise ValueError(f"this model has format {number!r} and this code reads 1 to {FORMAT}: upgrade linconvert")
         fields["rotations"] = tuple(Rotation(tuple(r["frequencies"]), r["gain"]) for r in fields["rotations"])
         fields["layers"] = tuple(Layer(**{**layer, "kept": tuple(layer["kept"])}) for layer in fields["layers"])
         return cls(**fields)
+
+
+RADIANS = 2 * math.pi / 2**32

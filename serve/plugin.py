@@ -10,9 +10,9 @@ def register() -> None:
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP
     from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
-    from linconvert.linattn.serving import VLLM_FAMILIES
-    from linconvert.serve.configs import CONFIGS, PREFIX, UnservedConfig
-    from linconvert.serve.startup import MIXER_OPERATOR, Startup
+    from linconvert.methods.engines import VLLM_FAMILIES
+    from linconvert.serve.vllm.configs import CONFIGS, PREFIX, UnservedConfig
+    from linconvert.serve.vllm.startup import MIXER_OPERATOR, Startup
 
     for config in CONFIGS:
         AutoConfig.register(config.model_type, config, exist_ok=True)
@@ -21,7 +21,7 @@ def register() -> None:
     for stem in VLLM_FAMILIES.values():
         architecture = f"Linconvert{stem}ForCausalLM"
         # By name, since importing the models would initialise CUDA before vLLM forks.
-        ModelRegistry.register_model(architecture, f"linconvert.serve.models:Converted{stem}")
+        ModelRegistry.register_model(architecture, f"linconvert.serve.vllm.models:Converted{stem}")
         MODELS_CONFIG_MAP[architecture] = Startup
     # Like attention, a mixer must stay outside the piecewise CUDA graphs, which know nothing of requests.
     if (operator := f"vllm::{MIXER_OPERATOR}") not in CompilationConfig._attention_ops:

@@ -16,7 +16,11 @@ def test_the_wheel_holds_every_file_and_runs_away_from_the_checkout(tmp_path):
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored, symlinks=True)
     # A conversion made in the checkout holds Python files too, but no __init__.py.
     packages = [path.parent for path in source.glob("*/__init__.py")]
-    files = [source / "cli.py", *(path for package in packages for path in package.rglob("*") if path.is_file())]
+    files = [
+        *source.glob("*.py"),
+        source / "LICENSE",
+        *(path for package in packages for path in package.rglob("*") if path.is_file()),
+    ]
     build = "from setuptools.build_meta import build_wheel; build_wheel('..')"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
+from linconvert.common.errors import UserError
 from linconvert.convert import families
 from linconvert.convert.checkpoint import Checkpoint
-from linconvert.convert.errors import UserError
 from linconvert.convert.families import family_of, make_spec
 from linconvert.convert.load import load_student, load_teacher, load_tokenizer
 from linconvert.convert.recipe import Recipe

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from linconvert.convert.families import finish_logits, student_family
-from linconvert.linattn.attention import attention_modules
-from linconvert.linattn.modeling_base import BaseHooks
+from linconvert.linattn.modeling.attention import attention_modules
+from support import bundled
 from support.students import CASES, assert_same, cache_of, make_student, padded, random_ids, save_student
 from support.tiny import SHAPE, make_teacher
 
@@ -85,8 +85,8 @@ def test_a_long_prompt_is_taken_in_pieces(family, variant, use_cache, monkeypatc
     ids, mask = padded([random_ids(1, length)[0] for length in (49, 20)], "left")
     whole = student(ids, attention_mask=mask).logits
 
-    monkeypatch.setattr(BaseHooks, "piece_values", 0)
-    monkeypatch.setattr(BaseHooks, "shortest_piece", 16)
+    monkeypatch.setattr(bundled.model.BaseHooks, "piece_values", 0)
+    monkeypatch.setattr(bundled.model.BaseHooks, "shortest_piece", 16)
     columns = []
     attention_modules(student)[0].register_forward_hook(lambda _, __, output: columns.append(output[0].shape[1]))
     output = student(ids, attention_mask=mask, use_cache=use_cache)

@@ -6,10 +6,9 @@ import pytest
 import torch
 from transformers import CompileConfig, DynamicCache, StaticCache, TextIteratorStreamer
 
-from linconvert.linattn import softmax
-from linconvert.linattn.attention import attention_modules
-from linconvert.linattn.cache import cache_bytes
-from linconvert.linattn.modeling_graph import GraphedStep
+from linconvert.linattn.modeling.attention import attention_modules
+from linconvert.linattn.modeling.cache import cache_bytes
+from support import bundled
 from support.numerics import DEVICE
 from support.students import VARIANTS, assert_same, cache_of, make_student, padded, random_ids
 from support.tiny import make_teacher, make_tokenizer
@@ -107,7 +106,7 @@ def test_a_cache_works_with_gradients_left_on(student):
 def test_cache_bytes_counts_what_is_held(student):
     spec = student.base_model.hooks.spec
     cache = cache_of(student(random_ids(1, 600)))
-    tensors = [t for layer in cache.layers for t in layer.memory.tensors().values()]
+    tensors = [t for layer in cache.layers for t in layer.tensors.values()]
     tensors += [layer.kept.store[:, :, :, :-1] for layer in cache.layers if layer.kept]
     assert sum(t.nbytes for t in tensors) == cache_bytes(spec, 600, torch.float32)
 
@@ -131,8 +130,8 @@ def test_the_step_that_a_card_would_capture(student, prompts, monkeypatch):
         step.inputs = inputs
         return step.forward(**inputs)
 
-    monkeypatch.setattr(softmax, "_GROWTH", 8)
-    monkeypatch.setattr(GraphedStep, "__call__", uncaptured)
+    monkeypatch.setattr(bundled.model, "_GROWTH", 8)
+    monkeypatch.setattr(bundled.model.GraphedStep, "__call__", uncaptured)
     monkeypatch.setattr(student, "_can_capture", lambda: True)
     assert torch.equal(generate(student, **prompts), expected)
     grows = bool(student.base_model.hooks.spec.layers[0].kept)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import CompileConfig
 
-from linconvert.linattn import softmax
+from support import bundled
 from support.numerics import assert_close
 from support.students import VARIANTS, cache_of, make_student, padded, random_ids
 
@@ -48,7 +48,7 @@ def test_generate_replays_one_graph(family, variant, replays):
 
 
 def test_growing_kept_heads_are_captured_anew(replays, monkeypatch):
-    monkeypatch.setattr(softmax, "_GROWTH", 8)
+    monkeypatch.setattr(bundled.model, "_GROWTH", 8)
     assert_close("logits", *decode(make_student("llama", "gated-kept").cuda()), 1e-4)
     assert 1 < len(set(replays)) < 5
 

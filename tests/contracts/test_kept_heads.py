@@ -5,15 +5,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from linconvert.linattn import softmax
-from linconvert.linattn.attention import attention_modules
-from linconvert.linattn.modeling_pass import Pass
+from linconvert.linattn.batch import AttentionMetadata
+from linconvert.linattn.modeling.attention import attention_modules
 from linconvert.linattn.rotary import rotate
-from linconvert.linattn.softmax import KeptTokens, Softmax, Span
 from linconvert.linattn.spec import Layer, Rotation
+from support import bundled
 from support.numerics import DEVICE, assert_close
 from support.students import assert_same, make_student, random_ids
 from support.tiny import make_teacher
+
+KeptTokens, Softmax, Span = bundled.model.KeptTokens, bundled.model.Softmax, bundled.model.Span
 
 ROTATION = Rotation((1.0, 0.3, 0.05, 0.01), gain=1.1)
 LENGTH = 45
@@ -36,14 +37,14 @@ def definition(q, k, v, span, softcap):
 @pytest.mark.parametrize("softcap", [None, 1.5])
 @pytest.mark.parametrize("span", [Span(100, 2), Span(12, 2), Span(12)], ids=["all", "past context", "sliding"])
 def test_softmax_matches_its_definition(span, softcap, monkeypatch):
-    monkeypatch.setattr(softmax, "_QUERY_BLOCK", 8)
-    monkeypatch.setattr(softmax, "_GROWTH", 4)
+    monkeypatch.setattr(bundled.model, "_QUERY_BLOCK", 8)
+    monkeypatch.setattr(bundled.model, "_GROWTH", 4)
     torch.manual_seed(0)
     exact = [torch.randn(LENGTH, heads, 16, dtype=torch.float64, requires_grad=True) for heads in (4, 2, 2)]
     inputs = [x.detach().float().to(DEVICE)[None].requires_grad_() for x in exact]
     attend = Softmax(Layer(0.3, softcap=softcap), ROTATION, span)
 
-    expected, whole = definition(*exact, span, softcap), attend(*inputs, Pass.dense(1, LENGTH, DEVICE))[0]
+    expected, whole = definition(*exact, span, softcap), attend(*inputs, AttentionMetadata.dense(1, LENGTH, DEVICE))[0]
     assert_close("output", whole, expected, 1e-5)
     gradients = (torch.autograd.grad(o.square().sum(), xs) for o, xs in ((whole, inputs), (expected, exact)))
     for name, actual, wanted in zip("qkv", *gradients, strict=True):
@@ -52,7 +53,9 @@ def test_softmax_matches_its_definition(span, softcap, monkeypatch):
     kept, seen, parts = KeptTokens(span, None), 0, []
     for count in (3, 1, 26, 1, 1, 12, 1):
         real, before = torch.ones(1, count, dtype=torch.bool, device=DEVICE), torch.tensor([seen], device=DEVICE)
-        current = Pass.step(None, before, seen + 1) if count == 1 else Pass.read(real, None, before)
+        current = (
+            AttentionMetadata.step(None, before, seen + 1) if count == 1 else AttentionMetadata.read(real, None, before)
+        )
         parts.append(attend(*(x.detach()[:, seen : seen + count] for x in inputs), current, kept)[0])
         seen += count
     assert_close("cached", torch.cat(parts), expected, 1e-5)

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 from transformers import AutoModelForCausalLM
 
+from linconvert.common.errors import UserError
 from linconvert.convert import families
 from linconvert.convert.check import TOLERANCE, check_swap
 from linconvert.convert.checkpoint import Checkpoint
-from linconvert.convert.errors import UserError
 from linconvert.convert.families import make_spec
-from linconvert.linattn.mixer import Mixer
+from linconvert.linattn.mixer.hybrid import Mixer
 from linconvert.linattn.spec import Rotation
 from support.converting import swap_tiny
 from support.tiny import SHAPE, make_teacher, make_tokenizer, save_teacher, teacher_config

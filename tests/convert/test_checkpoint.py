@@ -4,10 +4,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from linconvert.common.errors import UserError
 from linconvert.convert import load
 from linconvert.convert.blocks import Blocks
 from linconvert.convert.checkpoint import Checkpoint, empty_model
-from linconvert.convert.errors import UserError
 from linconvert.convert.recipe import parse_size
 from linconvert.convert.shards import Layout, write_weights
 from support.converting import CPU, edit_json, linconvert, logits, swap_tiny

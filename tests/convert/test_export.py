@@ -14,9 +14,9 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 
+from linconvert.common.errors import UserError
 from linconvert.convert.adapters import Adapters, read_adapters
 from linconvert.convert.commit import writing
-from linconvert.convert.errors import UserError
 from linconvert.convert.export import export
 from linconvert.convert.families import family_of
 from linconvert.convert.load import find_teacher, load_student, read_mixers, read_spec
@@ -119,7 +119,7 @@ class Replacement:
     def __init__(self, folder, shard_size):
         self.original, self.shard_size = folder, shard_size
         self.teacher, self.spec = find_teacher(folder), read_spec(folder).keeping({1: (0,)})
-        self.mixers, self.adapters = new_mixers(self.teacher.config, self.spec, seed=1), adapted(folder)[1]
+        self.mixers, self.adapters = new_mixers(self.teacher, self.spec, seed=1), adapted(folder)[1]
         (folder / "evaluation.json").write_text("{}")
         (folder / "notes.txt").write_text("mine")
         done = self.copy("done")

@@ -4,16 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from linconvert.convert.errors import UserError
-from linconvert.convert.recipe import (
-    Recipe,
-    parse_count,
-    read_recipe,
-    read_saved_recipe,
-    with_settings,
-    write_recipe,
-)
-from linconvert.convert.terminal import plain, say, short_count
+from linconvert.common.errors import UserError
+from linconvert.common.terminal import plain, say, short_count
+from linconvert.convert.recipe import Recipe, parse_count, read_recipe, read_saved_recipe, with_settings, write_recipe
 
 CLEAN = "to: loglinear\nseq_len: 2048\nkeep: 0.1\nkeep_layers: [3, 17]\ndata:\n  - café.txt\n"
 MEANT = Recipe(to="loglinear", seq_len=2048, keep=0.1, keep_layers=(3, 17), data=("café.txt",))

@@ -10,8 +10,8 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from transformers import AutoTokenizer, dynamic_module_utils
 
+from linconvert.common.errors import UserError
 from linconvert.convert.card import escape, write_card
-from linconvert.convert.errors import UserError
 from linconvert.convert.load import load_tokenizer
 from support.converting import SHAPE_FLAGS, edit_json, linconvert, swap_tiny
 from support.tiny import make_tokenizer, save_teacher

@@ -5,14 +5,15 @@ import pytest
 import torch
 
 from linconvert.convert.families import make_spec
-from linconvert.distill import losses, priority
+from linconvert.distill import losses
 from linconvert.distill.losses_kernels import kl_triton
 from linconvert.distill.optimizer import Adam, Rates
-from linconvert.distill.priority import Queries, priority_loss, priority_target, sample_queries, with_questions
-from linconvert.distill.priority_kernels import pool_triton
-from linconvert.distill.selection import project
-from linconvert.linattn.mixer import Mixer
+from linconvert.distill.stages.selection import project
+from linconvert.linattn.mixer.hybrid import Mixer
 from linconvert.linattn.rotary import rotate
+from linconvert.methods.hybrid import retention as priority
+from linconvert.methods.hybrid.kernels import pool_triton
+from linconvert.methods.hybrid.retention import Queries, priority_loss, priority_target, sample_queries, with_questions
 from support.compiling import compile_for
 from support.numerics import DEVICE, DTYPES, TOLERANCE, assert_close
 from support.tiny import SHAPE, teacher_config
@@ -144,7 +145,9 @@ def test_huge_first_tokens_do_not_shrink_the_relative_error():
 def test_adam_equals_torchs_with_clipping_and_skips_what_is_not_finite(dtype):
     torch.manual_seed(0)
     ours, theirs = torch.nn.Parameter(torch.ones(9)), torch.nn.Parameter(torch.ones(9, device=DEVICE))
-    optimizer = Adam({"a.lora_A": ours}, Rates(mixer=9, priority=9, lora=0.4), {"a.lora_A": 0.25}, dtype, clip=1.0)
+    optimizer = Adam(
+        {"a.lora_A": ours}, lambda _: "lora", Rates(mixer=9, auxiliary=9, lora=0.4), {"a.lora_A": 0.25}, dtype, clip=1.0
+    )
     optimizer.to(torch.device(DEVICE))
     reference = torch.optim.Adam([theirs], 0.05, (0.9, 0.95))
     for size, loss in [(0.1, 1), (torch.nan, 1), (5, 1), (torch.inf, 1), (1, torch.nan), (0.01, 1)]:

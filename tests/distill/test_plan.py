@@ -7,11 +7,12 @@ import pytest
 import torch
 from transformers import LlamaConfig
 
-from linconvert.convert.errors import UserError
+from linconvert.common.errors import UserError
 from linconvert.convert.families import make_spec
 from linconvert.convert.recipe import Recipe
-from linconvert.distill import budget, plan
-from linconvert.distill.budget import Relief
+from linconvert.distill import memory as budget
+from linconvert.distill import plan
+from linconvert.distill.memory import Checkpointing
 from linconvert.distill.resume import History
 from linconvert.distill.schedule import Stage, step_shapes
 from support.tiny import SHAPE, teacher_config
@@ -51,7 +52,7 @@ def test_a_large_card_holds_everything(on_a_card):
 def test_24_gb_runs_both_stages_with_checkpointing(on_a_card):
     made = on_a_card(24)
     assert names(made) == ["layerwise", "end to end"] and made.whole == "resident"
-    assert made.whole_fit(2, 2048).relief >= Relief.RECOMPUTE
+    assert made.whole_fit(2, 2048).relief >= Checkpointing.RECOMPUTE
     assert all(made.peak(stage) < 24e9 for stage in made.schedule.stages)
 
 

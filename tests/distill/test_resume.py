@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from linconvert.convert.errors import UserError
+from linconvert.common.errors import UserError
 from linconvert.convert.folder import is_finished, lock
 from linconvert.convert.load import load_student
 from linconvert.convert.provenance import saved_recipe

@@ -6,15 +6,17 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from linconvert.common.errors import UserError
 from linconvert.convert.checkpoint import Checkpoint
-from linconvert.convert.errors import UserError
 from linconvert.convert.folder import is_finished
 from linconvert.convert.load import load_student, read_spec
-from linconvert.distill import damping, layerwise, resume, run, whole
-from linconvert.distill.budget import Fit, Relief
+from linconvert.distill import damping, resume, run
+from linconvert.distill.memory import Checkpointing, MicroBatch
 from linconvert.distill.plan import Plan
+from linconvert.distill.stages import end_to_end as whole
+from linconvert.distill.stages import layerwise
 from linconvert.distill.student import Student
-from linconvert.linattn.mixer import Mixer
+from linconvert.linattn.mixer.hybrid import Mixer
 from support.numerics import DEVICE, assert_close
 from support.runs import assert_same, copy_of, distance, exported, prepared, swapped, trained
 from support.tiny import FAMILIES, make_teacher
@@ -154,7 +156,7 @@ def test_running_out_of_memory_shrinks_the_micro_batch_then_recomputes_then_offl
 
     def small_backward(*arguments):
         losses = backward(*arguments)
-        if tried[-1][2] != Relief.OFFLOAD:
+        if tried[-1][2] != Checkpointing.OFFLOAD:
             raise torch.OutOfMemoryError
         return losses
 
@@ -235,5 +237,5 @@ def test_a_step_that_cannot_be_captured_runs_eagerly_after_a_warning(tmp_path, m
 def test_streaming_and_offloading_on_a_card_give_the_resident_weights(tmp_path, monkeypatch):
     folder, recipe = swapped(tmp_path, lengths=(32, 64), device="cuda", dtype="float32")
     before, expected = prepared(folder, recipe).job.student.state(), trained(folder, recipe)
-    monkeypatch.setattr(Plan, "whole_fit", lambda *_: Fit(1, Relief.OFFLOAD))
+    monkeypatch.setattr(Plan, "whole_fit", lambda *_: MicroBatch(1, Checkpointing.OFFLOAD))
     assert distance(trained(folder, recipe, placement="streamed", activation_memory="100kB"), expected, before) < 1e-2

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from linconvert.linattn.batch import Batch
-from linconvert.linattn.memory import Memory, memory_bytes
-from linconvert.linattn.serving import vllm_refusal
-from linconvert.serve.batching import Requests
-from linconvert.serve.pages import ALIGNMENT, memory_in, page_bytes
+from linconvert.linattn.memory import Memory, slot_bytes
+from linconvert.methods.engines import vllm_refusal
+from linconvert.serve.runtime import ALIGNMENT, Requests, memory_in, page_bytes
 from support.mixers import random_inputs, random_mixer, small_spec
 from support.numerics import DEVICE, assert_close
 
@@ -40,7 +39,7 @@ def test_a_page_holds_every_tensor_once(shape):
     for tensor in memory.tensors().values():
         assert tensor[0].is_contiguous() and tensor.storage_offset() * tensor.itemsize % ALIGNMENT == 0
         tensor[2] = 0
-    assert (pool == 0).sum(1).tolist() == [0, 0, memory_bytes(spec, 0, torch.bfloat16), 0, 0, 0]
+    assert (pool == 0).sum(1).tolist() == [0, 0, slot_bytes(Memory.layout(spec, 0, torch.bfloat16)), 0, 0, 0]
 
 
 @pytest.mark.parametrize("shape", SHAPES)

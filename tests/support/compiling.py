@@ -90,7 +90,7 @@ def compiling(capability):
 
     import triton
 
-    from linconvert.linattn import backend, ops_card
+    from linconvert.linattn.common import backend
 
     launch, seen, kernels = triton.JITFunction.run, set(), []
 
@@ -101,12 +101,12 @@ def compiling(capability):
             seen.add(kernel.hash)
             kernels.append(_describe(kernel, capability, perf_counter() - start))
 
-    card = ops_card.Card(PROCESSORS[capability], SHARED_MEMORY[capability], capability)
+    card = backend.Gpu(PROCESSORS[capability], SHARED_MEMORY[capability], capability)
     with (
         patch.object(triton.runtime.driver, "_active", _Driver(capability)),
         patch.object(triton.JITFunction, "run", compile_only),
         patch.object(backend, "INTERPRETED", True),
-        patch.object(ops_card, "without_card", card),
+        patch.object(backend, "assumed_gpu", card),
     ):
         yield kernels
 

@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from linconvert.linattn.gated import gated_attention, gated_attention_with_mass
-from linconvert.linattn.gated_definition import gated_definition
+from linconvert.linattn.gated.reference import gated_reference
 from support.numerics import DEVICE, TOLERANCE, assert_close
 
 PATHS = {
@@ -61,10 +61,10 @@ def attend(**arguments):
 
 def define(**arguments):
     if "initial_mass" not in arguments:
-        return gated_definition(**arguments)
+        return gated_reference(**arguments)
     mass = arguments.pop("initial_mass")
     ones = {"v": torch.ones_like(arguments["v"][..., :1]), "initial_state": None if mass is None else mass[..., None]}
-    (o, state), (mass, mass_state) = gated_definition(**arguments), gated_definition(**arguments | ones)
+    (o, state), (mass, mass_state) = gated_reference(**arguments), gated_reference(**arguments | ones)
     return o, mass[..., 0], state, mass_state[..., 0]
 
 

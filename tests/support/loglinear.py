@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from linconvert.linattn.loglinear import LogLinearState, loglinear_attention, loglinear_attention_with_mass
-from linconvert.linattn.loglinear_definition import loglinear_definition, loglinear_state_definition
+from linconvert.linattn.loglinear.reference import loglinear_reference, loglinear_state_reference
 from support.numerics import DEVICE, TOLERANCE, assert_close
 
 BACKENDS = ["torch", "triton"]
@@ -55,7 +55,7 @@ def with_gradients(results, leaves):
 def _state_of(case, sequences):
     """By the definition, with a last column for the mass."""
     options = {"levels": case.levels, "block": case.block}
-    return torch.cat([loglinear_state_definition(k, _with_ones(v), g, **options) for _, k, v, g, _ in sequences])
+    return torch.cat([loglinear_state_reference(k, _with_ones(v), g, **options) for _, k, v, g, _ in sequences])
 
 
 def _with_ones(v):
@@ -78,7 +78,7 @@ def _results(case, o, mass, levels, mass_levels):
 def expected(case, inputs):
     sequences, outputs = _split(case, inputs), []
     for (q, k, v, g, scales), length in zip(sequences, case.lengths, strict=True):
-        o = loglinear_definition(q, k, _with_ones(v), g, scales, scale=case.scale, block=case.block)
+        o = loglinear_reference(q, k, _with_ones(v), g, scales, scale=case.scale, block=case.block)
         outputs.append(o[:, o.shape[1] - length :])
     o, state = torch.cat(outputs, dim=1), _state_of(case, sequences)
     return _results(case, o[..., :-1], o[..., -1], state[..., :-1], state[..., -1])

@@ -3,8 +3,8 @@
 import torch
 from torch.nn.functional import silu, softplus
 
-from linconvert.linattn.exact_definition import visible
-from linconvert.linattn.mixer import Mixer
+from linconvert.linattn.exact.reference import visible
+from linconvert.linattn.mixer.hybrid import Mixer
 from linconvert.linattn.spec import Layer, Rotation, Spec
 from support.numerics import DEVICE
 

@@ -16,13 +16,14 @@ import torch
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
-from linconvert.convert.errors import UserError
-from linconvert.convert.load import pick_device
+from linconvert.common.devices import pick_device
+from linconvert.common.errors import UserError
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.swap import swap
-from linconvert.distill import end_to_end, run
+from linconvert.data.sampler import Sampler
+from linconvert.distill import run
 from linconvert.distill.parallel import Processes
-from linconvert.distill.rows import Rows
+from linconvert.distill.stages import end_to_end
 from support.tiny import SHAPE, save_teacher
 
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -135,7 +136,7 @@ def expect_refusal(folder, recipe):
 def one_of_two(folder, recipe, rank, port, sharded):
     os.environ.update(LOOPBACK, MASTER_PORT=port, WORLD_SIZE="2", RANK=str(rank), LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
-    read, shards, batch, finish = set(), set(), Rows.batch, end_to_end.EndToEnd.finish
+    read, shards, batch, finish = set(), set(), Sampler.batch, end_to_end.EndToEnd.finish
 
     def reading(self, step, length, count, rows=None):
         read.add((count, rows))
@@ -145,7 +146,7 @@ def one_of_two(folder, recipe, rank, port, sharded):
         shards.update(isinstance(block.mlp.up_proj.weight, DTensor) for block in self.student.blocks)
         finish(self)
 
-    Rows.batch, end_to_end.EndToEnd.finish = reading, finishing
+    Sampler.batch, end_to_end.EndToEnd.finish = reading, finishing
     run.distill(folder, recipe, report=False)
     assert read - {(1, None)} == {(4, range(2 * rank, 2 * rank + 2)), (2, range(rank, rank + 1))}
     assert shards == {sharded}

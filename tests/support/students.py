@@ -1,4 +1,4 @@
-"""Tiny students, made in memory from the tiny teachers."""
+"""Tiny students, made in memory from the tiny teachers. They run the bundled code, as exports do."""
 
 from pathlib import Path
 
@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from linconvert.convert.families import make_spec
-from linconvert.convert.stub import student_class, student_config, write_remote_code
+from linconvert.convert.stub import student_config, write_remote_code
+from support.bundled import student_class
 from support.tiny import FAMILIES, SHAPE, VOCABULARY, make_teacher, make_tokenizer
 
 # The variants that every contract covers: a kind, and whether a head is kept.
@@ -31,7 +32,8 @@ def make_student(family="llama", variant="gated", *, teacher=None, seed=0, **fie
         kept = {i: layer.kept or ((i + 1) % spec.kv_heads,) for i, layer in enumerate(spec.layers)}
         spec = spec.keeping(kept if spec.kv_heads > 1 else {last: kept[last]})
     config = student_config(teacher.config, spec)
-    student = student_class(config)(config)
+    model_class = student_class(config)
+    student = model_class(model_class.config_class.from_dict(config.to_dict()))
     student.load_state_dict(teacher.state_dict(), strict=False)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():

@@ -1,0 +1,1 @@
+"""Errors, files, devices and the terminal. Nothing here knows about models."""

@@ -1,0 +1,73 @@
+"""A step's rows, as a pure function of (seed, step, row): resumed runs and any number of ranks see the same data."""
+
+import math
+import random
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+import torch
+
+from linconvert.convert.recipe import Recipe
+from linconvert.data.corpus import Corpus
+from linconvert.data.synthetic.facts import Planter
+from linconvert.data.tokens import Encoder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+ANSWER_WEIGHT = 11.0
+
+_GOLDEN = (math.sqrt(5) - 1) / 2
+_GROUP = 4
+
+
+class Sampler:
+    def __init__(
+        self,
+        corpus: Corpus,
+        tokenizer: "PreTrainedTokenizerBase",
+        seed: int,
+        fact_share: float = Recipe.fact_share,
+        repeat_share: float = Recipe.repeat_share,
+    ) -> None:
+        self.corpus, self.seed, self.fact_share, self.repeat_share = corpus, seed, fact_share, repeat_share
+        self.planter = Planter(Encoder(tokenizer))
+
+    def batch(self, step: int, length: int, count: int, rows: range | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        """ids (int64) and loss weights (float32), both [len(rows), length], of a step that has `count` rows in all.
+
+        weights[t] belongs to the prediction made at t: `ANSWER_WEIGHT` if token t + 1 is in an answer, else 1.
+        """
+        rows = range(count) if rows is None else rows
+        ids, weights = np.empty((len(rows), length), np.int64), np.ones((len(rows), length), np.float32)
+        opening = list(self.corpus.opening)
+        for index, row in enumerate(rows):
+            text = self.corpus.read(self._start(step, row, length, count), length - len(opening)).tolist()
+            chance, answers = random.Random(f"{self.seed} row {step} {row}"), list[range]()
+            if (kind := self.kind(step, row, count)) == "facts":
+                text, answers = self.planter.with_facts(text, chance)
+            elif kind == "repeat":
+                text = self.planter.with_quotes(text, chance)
+            ids[index] = opening + text
+            for answer in answers:
+                weights[index, len(opening) + answer.start - 1 : len(opening) + answer.stop - 1] = ANSWER_WEIGHT
+        return torch.from_numpy(ids), torch.from_numpy(weights)
+
+    def kind(self, step: int, row: int, count: int) -> Literal["facts", "repeat", "text"]:
+        """Each four rows in turn take one draw from each quarter of [0, 1), so the shares hold in the shortest run.
+
+        Their order is shuffled, or a schedule of lengths with a period would give one length all the facts.
+        """
+        group, place = divmod(step * count + row, _GROUP)
+        quarter = random.Random(f"{self.seed} kinds {group}").sample(range(_GROUP), _GROUP)[place]
+        draw = (quarter + (group + 1) * _GOLDEN % 1) / _GROUP
+        return "facts" if draw < self.fact_share else "repeat" if draw >= 1 - self.repeat_share else "text"
+
+    def _start(self, step: int, row: int, length: int, count: int) -> int:
+        """A step's rows lie evenly around the corpus, and steps of one shape visit every slice before any twice."""
+        slices = max(1, self.corpus.size // (length * count))
+        stride = round(slices * _GOLDEN)
+        while math.gcd(stride, slices) != 1:
+            stride += 1
+        shift = random.Random(f"{self.seed} pass {step // slices}").randrange(self.corpus.size)
+        return shift + (row * slices + step * stride % slices) * self.corpus.size // (slices * count)

@@ -1,0 +1,1 @@
+"""Training sequences with needles: facts to find again."""

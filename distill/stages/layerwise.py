@@ -1,0 +1,168 @@
+"""The layerwise stage: given the teacher's input, each attention module learns to give the teacher's output.
+
+Layers learn independently, so the stage visits a group of blocks for a round of steps, and then the next group.
+A resident model is one group, and a round is one step. A streamed model has a group for each block, and a round is as
+many steps as the buffer of activations holds. Both give the same weights.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from linconvert.distill import streams
+from linconvert.distill.batches import StepRows
+from linconvert.distill.losses import relative_error
+from linconvert.distill.memory import Checkpointing, MicroBatch
+from linconvert.distill.microbatch import Stepper
+from linconvert.distill.optimizer import Adam, Rates
+from linconvert.distill.schedule import Stage
+from linconvert.distill.stages import Job, Trainer
+
+RATES = Rates(mixer=1e-2, auxiliary=1e-2, lora=3e-4)
+
+
+class _Group(NamedTuple):
+    layers: range
+    optimizer: Adam | None
+    """None if the group has no mixer."""
+
+
+class Layerwise(Trainer):
+    def __init__(self, job: Job, stage: Stage) -> None:
+        super().__init__(job, stage)
+        self._mixed = [layer for layer in range(len(self.student.blocks)) if self.student.spec.mixed_heads(layer)]
+        layers = range(self._mixed[-1] + 1)
+        groups = [layers[i : i + 1] for i in layers] if job.plan.streamed else [layers]
+        self._groups = [_Group(group, self._optimizer(group)) for group in groups]
+        self._group = self._groups[0]
+        self._outputs: list[Tensor] = []
+        self._staged: dict[torch.Size, Tensor] = {}
+        """Where a micro-batch of each shape leaves its output. A graph needs one address."""
+        self._stepper = Stepper(self._compute, job.plan.layerwise_fit, Checkpointing.NONE, self.student.device)
+        size = job.plan.buffer_tokens(stage) * self.student.spec.hidden_size if len(groups) > 1 else 0
+        self._buffer = torch.empty(size, dtype=self.student.dtype, pin_memory=self.student.device.type == "cuda")
+        if not job.plan.streamed:
+            self._load(self._group)
+
+    def _optimizer(self, layers: range) -> Adam | None:
+        parameters = self.student.trainable([layer for layer in layers if layer in self._mixed])
+        return (
+            Adam(parameters, self.student.rate_group, RATES, self.job.damping, self.student.dtype)
+            if parameters
+            else None
+        )
+
+    def state(self) -> dict[str, Tensor]:
+        optimizers = (group.optimizer for group in self._groups if group.optimizer)
+        return {name: tensor for optimizer in optimizers for name, tensor in optimizer.state.items()}
+
+    def rounds(self, start: int) -> Iterator[range]:
+        if not self.job.plan.streamed:
+            yield from super().rounds(start)
+            return
+        tokens, room = self.job.plan.schedule.tokens, self.job.plan.buffer_tokens(self.stage) * self.job.processes.count
+        for step in range(start + 1, self.stage.steps + 1):
+            if step == self.stage.steps or tokens(step + 1) - tokens(start) > room:
+                yield range(start, step)
+                start = step
+
+    def advance(self, steps: range, tick: Callable[[float], None]) -> Tensor:
+        batches = [self.job.batches.of(self.stage, step) for step in steps]
+        results = torch.zeros(len(steps), 3, device=self.student.device)
+        for done, group in enumerate(self._groups):
+            if done:
+                tick(done / len(self._groups))
+            with self._visiting(group):
+                free = self._buffer
+                for i, step in enumerate(steps):
+                    results[i] += self._step(batches[i], step)
+                    if self._outputs:
+                        output = torch.cat(self._outputs)
+                        place, free = free[: output.numel()].view(output.shape), free[output.numel() :]
+                        place.copy_(output, non_blocking=place.is_pinned())
+                        batches[i] = batches[i]._replace(inputs=place)
+        return results
+
+    @contextmanager
+    def _visiting(self, group: _Group) -> Iterator[None]:
+        self._group = group
+        if not self.job.plan.streamed:
+            yield
+            return
+        self._load(group)
+        self._stepper.outdate_graphs()
+        if group is not self._groups[-1]:
+            self.student.weights.expect(self.student.blocks[group.layers.stop])
+        yield
+        for module in (self.student.inlet, *(self.student.blocks[layer] for layer in group.layers)):
+            self.student.weights.free(module)
+        self._move(group, torch.device("cpu"))
+
+    def _load(self, group: _Group) -> None:
+        if group.layers.start == 0:
+            self.student.weights.fill(self.student.inlet)
+        for layer in group.layers:
+            self.student.weights.fill(self.student.blocks[layer])
+        self._move(group, self.student.device)
+
+    def _move(self, group: _Group, device: torch.device) -> None:
+        if group.optimizer:
+            group.optimizer.to(device)
+
+    def _step(self, rows: StepRows, step: int) -> Tensor:
+        losses, optimizer = self._stepper(rows, self._begin, self._collect), self._group.optimizer
+        if optimizer is None:
+            return losses.new_zeros(3)
+        self.job.processes.add_up([losses, *optimizer.gradients])
+        return torch.cat([losses / len(self._mixed), optimizer.step(self.stage.rate(step), losses).view(1)])
+
+    def _begin(self) -> None:
+        self._outputs.clear()
+        if self._group.optimizer:
+            self._group.optimizer.zero()
+
+    def _collect(self, rows: StepRows) -> None:
+        if self._group is not self._groups[-1]:
+            self._outputs.append(self._staged[rows.inputs.shape[:2]].clone())
+
+    def _compute(self, rows: StepRows, fit: MicroBatch) -> Tensor:
+        hidden = self.student.embed(rows.inputs) if self._group.layers.start == 0 else rows.inputs
+        # Each stream has its own index tables, since they are built on first use.
+        theirs, ours = self.student.keywords(hidden), defaultdict[int, Any](partial(self.student.keywords, hidden))
+        losses = [torch.zeros(2, device=hidden.device)]
+        with streams.Streams(hidden.device, streams.LAYERWISE * (fit.graph and not self.job.plan.streamed)) as beside:
+            for layer in self._group.layers:
+                hidden, target, seen = self._teach(layer, hidden, theirs)
+                if layer in self._mixed:
+                    with beside.fork(layer, target, seen):
+                        losses.append(self._learn(layer, target, seen, rows, ours[beside.lane(layer)]))
+        if self._group is not self._groups[-1]:
+            if (shape := hidden.shape[:2]) not in self._staged:
+                self._staged[shape] = torch.empty_like(hidden)
+            self._staged[shape].copy_(hidden)
+        return torch.stack(losses).sum(0)
+
+    def _teach(self, layer: int, hidden: Tensor, keywords: dict[str, Any]) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The teacher's block's output, its attention's output, and what that attention saw."""
+        outputs: list[Tensor] = []
+        hook = self.student.attentions[layer].register_forward_hook(lambda _, __, out: outputs.append(out[0]))
+        with hook, self.student.as_teacher(layer) as seen:
+            return self.student.blocks[layer](hidden, **keywords), outputs[0], seen
+
+    def _learn(
+        self, layer: int, target: Tensor, seen: list[Tensor], rows: StepRows, keywords: dict[str, Any]
+    ) -> Tensor:
+        """Add one layer's gradients, and return its two losses."""
+        assert self._group.optimizer is not None
+        (x, *heads), attention = seen, self.student.attentions[layer]
+        error = relative_error(attention(x, **keywords)[0], target) @ rows.share
+        auxiliary = torch.zeros_like(error)
+        if loss := self.student.method.auxiliary_loss(self.student.spec):
+            auxiliary = loss.compute(attention.mixer, x, heads, rows.auxiliary) @ rows.share
+        (error + auxiliary).backward(self._group.optimizer.scale)
+        return torch.stack([error.detach(), auxiliary.detach()])

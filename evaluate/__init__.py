@@ -1,0 +1,206 @@
+"""`linconvert eval`, and the report that closes `distill`."""
+
+import gc
+import math
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from linconvert.common.devices import pick_device, pick_dtype
+from linconvert.common.errors import UserError
+from linconvert.common.files import replacing, write_json
+from linconvert.common.terminal import say, warn
+from linconvert.convert.card import write_card
+from linconvert.convert.commit import writing
+from linconvert.convert.families import family_of
+from linconvert.convert.folder import WORK, require_converted
+from linconvert.convert.load import find_teacher, load_student, load_teacher, load_tokenizer, read_spec, teacher_config
+from linconvert.convert.recipe import Recipe
+from linconvert.convert.shards import require_weights
+from linconvert.convert.tables import PLOTS, REPORT_NAME, Report, label_of
+from linconvert.data import Corpus, check_sources, open_evaluation
+from linconvert.data.teacher import teacher_writer
+from linconvert.evaluate.metrics import Reading, attention_outputs, error_by_layer, measure_perplexity, read
+from linconvert.evaluate.recall import Probes, make_probes, measure_recall
+from linconvert.evaluate.recall_facts import KINDS
+from linconvert.evaluate.report import draw_plots
+from linconvert.evaluate.tasks import Tasks
+from linconvert.evaluate.variants import Variant, student_variants, teacher_variants, window_tokens
+from linconvert.linattn.spec import Spec
+
+FORMAT = 1
+LENGTH = 2048
+SHORTEST = 16
+
+
+@dataclass(frozen=True)
+class Effort:
+    windows: int
+    recall_texts: int = 0
+    """For each length."""
+    recall_lengths: tuple[float, ...] = ()
+    """As multiples of the windows' length."""
+
+
+EFFORTS = {
+    ("gpu", "full"): Effort(48, 220, (0.5, 1, 4)),
+    ("gpu", "quick"): Effort(16),
+    ("cpu", "full"): Effort(4, 11, (0.5, 1)),
+    ("cpu", "quick"): Effort(2),
+}
+
+
+@dataclass(frozen=True)
+class Exam:
+    """What every model is given."""
+
+    device: torch.device
+    tokenizer: PreTrainedTokenizerBase
+    windows: Tensor
+    probes: dict[int, Probes]
+    tasks: Tasks | None
+    by_layer: bool
+
+
+@dataclass
+class Answers:
+    """One model's work, on the host."""
+
+    reading: Reading
+    attention: Tensor | None
+    figures: dict[str, Any] = field(default_factory=dict)
+
+
+def evaluate(
+    folder: Path,
+    recipe: Recipe,
+    *,
+    teacher: str | None = None,
+    corpus: Corpus | None = None,
+    quick: bool = False,
+    length: int | None = None,
+    texts: int | None = None,
+    tasks: Sequence[str] = (),
+    include_path: Path | None = None,
+    limit: int | None = None,
+) -> Report:
+    """Compares the model in `folder` with its teacher and a plain window, and puts the result on its card.
+
+    `quick` leaves out recall, the error by layer and the student without its state. `texts` is the number of recall
+    texts for each length. The other arguments are the flags of `linconvert eval`.
+    """
+    require_converted(folder)
+    spec, device = read_spec(folder), pick_device(recipe.device)
+    dtype, length = pick_dtype(recipe.dtype, device), _check_length(folder, spec, length)
+    if texts is not None and texts < 0:
+        raise UserError(f"--texts cannot be negative, but is {texts}.")
+    if not tasks and (include_path or limit is not None):
+        raise UserError("--include-path and --limit are for lm-eval. Name its tasks with --tasks.")
+    if corpus is None:
+        check_sources(recipe)
+    benchmarks = Tasks(tasks, include_path, limit) if tasks else None
+    writable = os.access(folder, os.W_OK)
+
+    with writing(folder) if writable else nullcontext():
+        require_weights(folder)
+        checkpoint, tokenizer = find_teacher(folder, teacher), load_tokenizer(folder)
+        if corpus is None:
+            write_text = teacher_writer(checkpoint, tokenizer, recipe.seed, device, dtype)
+            corpus = open_evaluation(recipe, tokenizer, folder / WORK, write_text, length=length)
+        effort = EFFORTS["gpu" if device.type == "cuda" else "cpu", "quick" if quick else "full"]
+        windows = corpus.held_out(length, effort.windows)
+        lengths = {min(int(share * length), max(spec.context, length)) for share in effort.recall_lengths}
+        probes = _probes(tokenizer, corpus, lengths, effort.recall_texts if texts is None else texts, recipe.seed)
+        exam = Exam(device, tokenizer, windows, probes, benchmarks, by_layer=not quick)
+
+        answers = _sit(exam, lambda: load_teacher(checkpoint, device, dtype), teacher_variants(spec, dtype))
+        students = student_variants(spec, dtype)[: 1 if quick else None]
+        answers |= _sit(exam, lambda: load_student(folder, device, dtype), students)
+        report = _grade(exam, answers, spec, dtype)
+        if writable:
+            _publish(folder, report)
+        else:
+            warn(f"{folder} is read-only, so it gets no plots and its card stays as it is.")
+    return report
+
+
+def _check_length(folder: Path, spec: Spec, length: int | None) -> int:
+    if length is None:
+        return min(LENGTH, spec.context)
+    if length < SHORTEST:
+        raise UserError(f"--seq-len must be at least {SHORTEST}, not {length}.")
+    if length > spec.context and family_of(teacher_config(folder)).positions:
+        raise UserError(f"--seq-len {length} is too long: this model has embeddings for {spec.context} positions.")
+    return length
+
+
+def _probes(
+    tokenizer: PreTrainedTokenizerBase, corpus: Corpus, lengths: Iterable[int], texts: int, seed: int
+) -> dict[int, Probes]:
+    per_kind = math.ceil(texts / len(KINDS))
+    made = {length: make_probes(tokenizer, corpus, length, per_kind, seed) for length in sorted(lengths) if texts}
+    return {length: probes for length, probes in made.items() if probes is not None}
+
+
+def _sit(exam: Exam, load: Callable[[], PreTrainedModel], variants: list[Variant]) -> dict[str, Answers]:
+    """Loads one model for all its variants, and leaves the device empty."""
+    model = load()
+    answers = {variant.name: _answer(exam, model, variant) for variant in variants}
+    del model
+    # Hooks tie the modules into cycles.
+    gc.collect()
+    if exam.device.type == "cuda":
+        torch.cuda.empty_cache()
+    return answers
+
+
+def _answer(exam: Exam, model: PreTrainedModel, variant: Variant) -> Answers:
+    count, length = exam.windows.shape
+    say(f"Evaluating the {label_of(variant.name)} on {count} x {length:,} tokens")
+    variant.prepare(model, length)
+    attention = attention_outputs(model, exam.windows[0], exam.device) if exam.by_layer else None
+    answers = Answers(read(model, exam.windows, exam.device), attention, {"cache_bytes": variant.cache_bytes(length)})
+    if exam.tasks is not None and variant.name in ("teacher", "student"):
+        answers.figures["tasks"] = exam.tasks.run(model, exam.tokenizer, exam.device)
+    for tokens, probes in exam.probes.items():
+        say(f"  recall in {len(probes.ids)} texts of {tokens:,} tokens")
+        variant.prepare(model, tokens)
+        recall = measure_recall(model, probes, exam.device) | {"cache_bytes": variant.cache_bytes(tokens)}
+        answers.figures.setdefault("recall", {})[str(tokens)] = recall
+    return answers
+
+
+def _grade(exam: Exam, answers: dict[str, Answers], spec: Spec, dtype: torch.dtype) -> Report:
+    count, length = exam.windows.shape
+    report: Report = {"format": FORMAT, "windows": count, "length": length, "dtype": str(dtype).removeprefix("torch.")}
+    if exam.probes:
+        report["untrained_kinds"] = [name for name, kind in KINDS.items() if not kind.trained]
+    teacher = answers["teacher"]
+    for name, own in answers.items():
+        report[name] = measure_perplexity(own.reading, exam.device, None if own is teacher else teacher.reading)
+        if not math.isfinite(report[name]["perplexity"]):
+            raise UserError(f"The {label_of(name)} has no finite perplexity in {report['dtype']}. Try --dtype float32.")
+        report[name] |= own.figures
+        if own is not teacher and own.attention is not None and teacher.attention is not None:
+            report[name]["error_by_layer"] = error_by_layer(own.attention, teacher.attention)
+    report["window"]["tokens"] = window_tokens(spec, length, dtype)
+    return report
+
+
+def _publish(folder: Path, report: Report) -> None:
+    plots = draw_plots(report)
+    for name in PLOTS:
+        if name in plots:
+            with replacing(folder / name) as temporary:
+                temporary.write_bytes(plots[name])
+        else:
+            (folder / name).unlink(missing_ok=True)
+    write_json(folder / REPORT_NAME, report)
+    write_card(folder, report)

@@ -1,0 +1,116 @@
+"""The models and caches that `bench` times. Speed does not depend on their values, so these are random."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig
+from transformers.cache_utils import Cache, DynamicLayer
+
+from linconvert.convert.checkpoint import empty_model
+from linconvert.convert.families import student_family
+from linconvert.convert.stub import student_config
+from linconvert.linattn.modeling import attach
+from linconvert.linattn.modeling.attention import attention_modules
+from linconvert.linattn.modeling.cache import StudentCache
+from linconvert.linattn.spec import Spec
+
+_UNMASKED = "linconvert_unmasked"
+
+
+def random_teacher(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> Any:
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa").eval()
+
+
+def student_of(teacher: Any, spec: Spec) -> Any:
+    """A student that shares the teacher's weights."""
+    student = empty_model(student_config(teacher.config, spec), teacher.dtype)
+    student.load_state_dict(teacher.state_dict(), strict=False, assign=True)
+    attach(student, spec)
+    return student.to(teacher.device).eval()
+
+
+def student_cache(student: Any, spec: Spec, rows: int, length: int) -> Cache:
+    """Rows of about `length` tokens. They differ, so that work done once a window or a block is spread evenly."""
+    cache, device = StudentCache(spec), student.device
+    layers: list[Any] = cache.layers
+    columns, seen = layers[0].counters(rows, device)
+    # One step makes the tensors.
+    student(torch.zeros(rows, 1, dtype=torch.long, device=device), past_key_values=cache)
+    columns.fill_(length)
+    seen.copy_(length - torch.arange(rows, device=device) * 37 % (length // 4 + 1))
+    for layer in layers:
+        if layer.kept is not None:
+            layer.kept.reserve(length)
+            layer.kept.store.normal_()
+        for tensor in layer.tensors.values():
+            if tensor.is_floating_point():
+                tensor.uniform_()
+            else:
+                tensor.random_(length // 4, length // 2 + 1)  # Positions of stored tokens.
+    return cache
+
+
+class _FullLayer(DynamicLayer):
+    """A static cache that is exactly full, so that attention needs no mask. Each step replaces its last token."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.keys, self.values = (torch.randn(shape, dtype=dtype, device=device) for _ in range(2))
+        self.last = torch.tensor([shape[2] - 1], device=device)
+        self.is_initialized = True
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        assert self.keys is not None and self.values is not None
+        return self.keys.index_copy_(2, self.last, key_states), self.values.index_copy_(2, self.last, value_states)
+
+
+def teacher_cache(teacher: Any, spec: Spec, rows: int, length: int) -> Cache:
+    shapes = ((rows, spec.kv_heads, min(length, layer.reach or length), spec.head_size) for layer in spec.layers)
+    return Cache(layers=[_FullLayer(shape, teacher.dtype, teacher.device) for shape in shapes])
+
+
+def _attend_unmasked(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    """A group's queries go in as one head's, so that each key is read once and none is copied."""
+    o = scaled_dot_product_attention(q.reshape(*k.shape[:2], -1, k.shape[3]), k, v, scale=kwargs["scaling"])
+    return o.reshape(len(q), 1, q.shape[1], -1), None
+
+
+AttentionInterface.register(_UNMASKED, _attend_unmasked)
+
+
+@contextmanager
+def decoding_unmasked(teacher: Any) -> Iterator[None]:
+    """The teacher at its best. With its own static cache, transformers copies the keys for each head of a group."""
+    teacher.config._attn_implementation = _UNMASKED
+    try:
+        yield
+    finally:
+        teacher.config._attn_implementation = "sdpa"
+
+
+@contextmanager
+def compiled_blocks(model: Any) -> Iterator[None]:
+    """Compiles one block for all of them, by telling each that it is the first and showing it only its own cache."""
+    blocks, attentions = model.get_submodule(student_family(model.config).blocks), attention_modules(model)
+    compiled = torch.compile(type(blocks[0]).forward, fullgraph=True)
+
+    def run(layer: int, *args: Any, **kwargs: Any) -> Any:
+        def narrow(argument: Any) -> Any:
+            return Cache(layers=[argument.layers[layer]]) if isinstance(argument, Cache) else argument
+
+        return compiled(blocks[layer], *map(narrow, args), **{name: narrow(x) for name, x in kwargs.items()})
+
+    for layer, (block, attention) in enumerate(zip(blocks, attentions, strict=True)):
+        block.forward, attention.layer_idx = partial(run, layer), 0
+    try:
+        yield
+    finally:
+        for layer, (block, attention) in enumerate(zip(blocks, attentions, strict=True)):
+            del block.forward
+            attention.layer_idx = layer

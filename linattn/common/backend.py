@@ -1,0 +1,157 @@
+"""Chooses between the Triton kernels and the torch path, and registers launchers as torch operators.
+
+What the rules for tile sizes know about the card.
+"""
+
+import functools
+import os
+import warnings
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, NamedTuple, ParamSpec
+
+import torch
+from torch import Tensor
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError:
+    HAS_TRITON = False
+else:
+    HAS_TRITON = True
+
+    @triton.jit  # type: ignore[untyped-decorator]
+    def _probe_kernel(out: tl.tensor) -> None:
+        tl.store(out, 1.0)
+
+
+P = ParamSpec("P")
+Backend = Literal["auto", "triton", "torch"]
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+# Operators are global to the process, and each export brings its own copy of this module.
+_NAMESPACE = f"linattn_{zlib.crc32(__name__.encode()):08x}"
+_probed_gpus: dict[int | None, bool] = {}
+
+
+def operator(mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
+    """Decorates an annotated launcher so that `torch.compile` calls it as one opaque step."""
+    return lambda launcher: torch.library.custom_op(
+        f"{_NAMESPACE}::{launcher.__name__.strip('_')}", launcher, mutates_args=tuple(mutates)
+    )
+
+
+def opaque(*mutates: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
+    """Decorates a launcher that writes to its arguments `mutates`: an operator when compiling, and else a plain call.
+
+    Dispatching an operator costs as much as a small kernel, and only the compiler needs it.
+    """
+
+    def decorate(launcher: Callable[P, None]) -> Callable[P, None]:
+        registered = operator(mutates)(launcher)
+
+        def launch(*args: P.args, **kwargs: P.kwargs) -> None:
+            (registered if torch.compiler.is_compiling() else launcher)(*args, **kwargs)
+
+        return launch
+
+    return decorate
+
+
+class _NoBackward:
+    def save_for_backward(self, *_: object) -> None:
+        pass
+
+    def set_materialize_grads(self, _: bool) -> None:
+        pass
+
+
+def apply(function: Any, *arguments: Any) -> Any:
+    """`function.apply` for an autograd function. Without gradients it skips the bookkeeping, which costs a launch."""
+    return function.apply(*arguments) if torch.is_grad_enabled() else function.forward(_NoBackward(), *arguments)
+
+
+def _probe(device: torch.device) -> bool:
+    # Before sm80 there is no bf16, and Triton does not use the matrix units.
+    if not HAS_TRITON or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    try:
+        with torch.cuda.device(device):
+            _probe_kernel[(1,)](torch.empty(1, device=device))
+    except Exception as error:  # A missing C compiler, header or driver library each raises its own type.
+        warnings.warn(f"Triton cannot compile here ({error}); using the slower torch path.", stacklevel=2)
+        return False
+    return True
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _gpu_runs_triton(device: torch.device) -> bool:
+    if device.index not in _probed_gpus:
+        _probed_gpus[device.index] = _probe(device)
+    return _probed_gpus[device.index]
+
+
+def use_triton(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `backend` means the Triton kernels for such tensors. "triton" raises rather than fall back."""
+    if backend not in ("auto", "triton", "torch"):
+        raise ValueError(f'backend must be "auto", "triton" or "torch", not {backend!r}')
+    if backend == "auto":
+        return device.type == "cuda" and dtype != torch.float64 and bool(_gpu_runs_triton(device))
+    if backend == "triton":
+        if not HAS_TRITON:
+            raise RuntimeError('backend="triton" needs the triton package')
+        if device.type != "cuda" and not INTERPRETED:
+            raise ValueError(f'backend="triton" needs CUDA tensors or TRITON_INTERPRET=1, but these are on {device}')
+        if dtype == torch.float64:
+            raise ValueError('backend="triton" takes float32, bfloat16 or float16, not float64')
+    return backend == "triton"
+
+
+def on_device(x: torch.Tensor) -> AbstractContextManager[Any]:
+    """Makes x's card the current one, which is where Triton launches."""
+    return torch.cuda.device(x.device) if x.is_cuda and x.get_device() != torch.cuda.current_device() else nullcontext()
+
+
+def without_autocast(x: torch.Tensor) -> AbstractContextManager[Any]:
+    device = x.device.type
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
+
+
+def dot_precision() -> str:
+    """Triton's `input_precision` for float32 products, following torch's own TF32 switch."""
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+
+
+class Gpu(NamedTuple):
+    processors: int
+    shared_memory: int
+    """The most bytes that one program may use."""
+    capability: int
+
+
+# Under the interpreter there is no card, and the rules act as they would on an H100.
+assumed_gpu = Gpu(132, 227 * 1024, 90)
+
+
+@functools.cache
+def _cuda_gpu(index: int) -> Gpu:
+    card = torch.cuda.get_device_properties(index)
+    shared_memory = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
+    return Gpu(card.multi_processor_count, shared_memory, card.major * 10 + card.minor)
+
+
+def gpu_of(x: torch.Tensor) -> Gpu:
+    return _cuda_gpu(x.get_device()) if x.is_cuda else assumed_gpu
+
+
+def padded(size: int) -> int:
+    """The narrowest tile that holds `size` columns: a power of two, and at least the 16 that `tl.dot` needs."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def wide(x: Tensor) -> Tensor:
+    """x in float32, or in float64 if it is already."""
+    return x if x.element_size() >= 4 else x.float()

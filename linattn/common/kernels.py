@@ -1,0 +1,130 @@
+"""The decorators and device functions that all kernels share."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import triton
+import triton.language as tl
+
+
+def _mend_interpreter() -> None:
+    """Works around two faults of Triton's interpreter. Compiled kernels have neither."""
+    interpreter: Any = import_module("triton.runtime.interpreter")
+    patch, splat = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_splat
+
+    # Triton 3.6 turns a loop's bound into an integer in a way that NumPy 2.4 refuses.
+    def patch_index_too(tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    # A comparison of scalars broadcasts as integers, which Triton 3.9 then refuses as a mask.
+    def splat_booleans_too(builder: Any, shape: Any, x: Any) -> Any:
+        return splat(builder, shape, interpreter.TensorHandle(x.data, tl.int1) if x.data.dtype == bool else x)
+
+    if triton.__version__.startswith("3.6"):
+        interpreter._patch_lang_tensor = patch_index_too
+    interpreter.InterpreterBuilder.create_splat = splat_booleans_too
+
+
+if triton.knobs.runtime.interpret:
+    _mend_interpreter()
+
+
+LOG2E = tl.constexpr(1.4426950408889634)
+
+
+def device_function(function: Callable[..., Any]) -> Any:
+    return triton.jit(function)
+
+
+def kernel(*varying: str) -> Callable[[Callable[..., Any]], Any]:
+    """`triton.jit` for a kernel that is compiled once for all values of its `varying` integer arguments."""
+    return lambda function: triton.jit(function, do_not_specialize=varying)
+
+
+@device_function
+def locate(cu_seqlens: tl.tensor, piece: tl.tensor, sequences: tl.tensor, length: tl.tensor, span: tl.tensor) -> Any:
+    """A piece's sequence, and its index within that sequence (see ops_chunks). `cu_seqlens` may be None."""
+    if cu_seqlens is None:
+        pieces = tl.maximum(tl.cdiv(length, span), 1)
+        sequence = piece // pieces
+        index = piece % pieces
+    else:
+        sequence = piece * 0
+        beyond = sequence + sequences
+        while beyond - sequence > 1:
+            middle = (sequence + beyond) // 2
+            reached = tl.load(cu_seqlens + middle) // span + middle <= piece
+            sequence = tl.where(reached, middle, sequence)
+            beyond = tl.where(reached, beyond, middle)
+        index = piece - first_piece(cu_seqlens, sequence, length, span)
+    return sequence, tl.maximum(index, 0).to(tl.int32)
+
+
+@device_function
+def bounds(cu_seqlens: tl.tensor, sequence: tl.tensor, length: tl.tensor) -> Any:
+    """A sequence's first token, counted through the batch (int64), and its length (int32)."""
+    if cu_seqlens is None:
+        start = sequence.to(tl.int64) * length
+        end = start + length
+    else:
+        # The host never sees these offsets, so wrong ones must not lead outside the tensors.
+        start = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence).to(tl.int64), 0), length)
+        end = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence + 1).to(tl.int64), start), length)
+    return start, (end - start).to(tl.int32)
+
+
+@device_function
+def first_piece(cu_seqlens: tl.tensor, sequence: tl.tensor, length: tl.tensor, span: tl.tensor) -> tl.tensor:
+    """The number of a sequence's first piece (int64)."""
+    if cu_seqlens is None:
+        piece = sequence.to(tl.int64) * tl.maximum(tl.cdiv(length, span), 1)
+    else:
+        start, _ = bounds(cu_seqlens, sequence, length)
+        piece = start // span + sequence
+    return piece
+
+
+@device_function
+def load_tile(
+    base: tl.tensor, o_row: tl.tensor, m_row: tl.tensor, stride: tl.tensor, o_column: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """base[o_row * stride + o_column], and 0 outside `m_row` or from column WIDTH on."""
+    mask = m_row[:, None] & (o_column < WIDTH)[None, :]
+    return tl.load(base + (o_row[:, None] * stride + o_column[None, :]), mask=mask, other=0.0)
+
+
+@device_function
+def store_tile(
+    base: tl.tensor,
+    o_row: tl.tensor,
+    m_row: tl.tensor,
+    stride: tl.tensor,
+    o_column: tl.tensor,
+    WIDTH: tl.constexpr,
+    b_tile: tl.tensor,
+) -> None:
+    """The inverse of `load_tile`, rounding to the tensor's dtype."""
+    mask = m_row[:, None] & (o_column < WIDTH)[None, :]
+    tl.store(base + (o_row[:, None] * stride + o_column[None, :]), b_tile.to(base.dtype.element_ty), mask=mask)
+
+
+@device_function
+def read_state(b_q: tl.tensor, b_state: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """b_q @ b_state in b_q's dtype, for a float32 state."""
+    if b_q.dtype == tl.float16:
+        # A state sums many tokens and can outgrow float16, so it is brought into range first.
+        shrink = tl.maximum(tl.max(tl.abs(b_state)) / 32768.0, 1.0)
+        b_out = tl.dot(b_q, (b_state * (1.0 / shrink)).to(tl.float16)) * shrink
+    else:
+        b_out = tl.dot(b_q, b_state.to(b_q.dtype), input_precision=PRECISION)
+    return b_out
+
+
+@device_function
+def tanh(b_x: tl.tensor) -> tl.tensor:
+    b_x2 = b_x * b_x
+    # Near 0 the exponential form cancels, and a cap would multiply its error.
+    b_series = b_x * (1 + b_x2 * (-1 / 3 + b_x2 * (2 / 15 + b_x2 * (-17 / 315 + b_x2 * (62 / 2835)))))
+    return tl.where(b_x2 < 0.1, b_series, 2 / (1 + tl.exp2(tl.minimum(-2 * LOG2E * b_x, 64.0))) - 1)

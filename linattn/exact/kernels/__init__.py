@@ -1,0 +1,1 @@
+"""Sparse softmax attention in Triton."""

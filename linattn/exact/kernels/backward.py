@@ -1,0 +1,185 @@
+"""The backward pass of the exact part in Triton. `exact_kernels` has the layout and the launch rule."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from linconvert.linattn.common.kernels import device_function, kernel, load_tile, store_tile
+from linconvert.linattn.exact.kernels.forward import (
+    LOG2E,
+    cap_scores,
+    count_columns,
+    key_rows,
+    launch,
+    load_block,
+    load_plain,
+    query_rows,
+)
+from linconvert.linattn.exact.types import View
+
+
+@device_function
+def _add_query_gradient(
+    b_dq: tl.tensor, queries: tl.tuple, b_k: tl.tensor, b_v: tl.tensor, m_s: tl.tensor, scale: tl.tensor,
+    SOFTCAP: tl.constexpr, PRECISION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """One tile of keys, of which the queries see `m_s`, or all if that is None."""
+    b_q, b_do, b_lse, b_delta = queries
+    b_s, b_slope = cap_scores(tl.dot(b_q, tl.trans(b_k), input_precision=PRECISION), scale, SOFTCAP)
+    b_log = b_s * (scale * LOG2E) - b_lse[:, None]
+    if m_s is not None:
+        b_log = tl.where(m_s, b_log, float("-inf"))
+    b_dp = tl.dot(b_do, tl.trans(b_v), input_precision=PRECISION)
+    b_ds = tl.exp2(b_log) * (b_dp - b_delta[:, None]) * b_slope
+    return tl.dot(b_ds.to(b_k.dtype), b_k, b_dq, input_precision=PRECISION)
+
+
+@device_function
+def _clear(x: tl.tensor, count: tl.tensor, D: tl.constexpr, BD: tl.constexpr) -> None:
+    """Zeroes this program's share of x [count, D]. Beside the products it takes less time than a launch of its own."""
+    share = tl.cdiv(count, tl.num_programs(0))
+    first = tl.program_id(0).to(tl.int64) * share
+    end = tl.minimum(first + share, count)
+    for i_row in range(first, end, 16):
+        o_row = i_row + tl.arange(0, 16).to(tl.int64)
+        store_tile(x, o_row, o_row < end, D, tl.arange(0, BD), D, tl.zeros([16, BD], tl.float32))
+
+
+@kernel("sum_rows")
+def query_gradient_kernel(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, o: tl.tensor, lse: tl.tensor,
+    do: tl.tensor, dlse: tl.tensor, dq: tl.tensor, delta: tl.tensor, sums: tl.tensor, sum_rows: tl.tensor,
+    queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
+    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
+    PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
+) -> None:  # fmt: skip
+    """Also writes delta = do . o - dlse, which makes the scores' gradient p * (do . v - delta), and clears `sums`."""
+    _clear(sums, sum_rows, D, BD)
+    TILES: tl.constexpr = (W * G + BQ - 1) // BQ
+    i_list, first = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES * BQ
+    i_h, o_d = i_list % H, tl.arange(0, BD)
+    token, begin, end = load_block(queries, i_list // H)
+    if tl.maximum(first, begin * G) >= tl.minimum(first + BQ, end * G):
+        return
+    o_i, o_q, m_q = query_rows(first + tl.arange(0, BQ), token, begin, end, i_h, H, G)
+
+    b_q, b_do = load_tile(q, o_q, m_q, D, o_d, D), load_tile(do, o_q, m_q, D, o_d, D)
+    b_delta = tl.sum(b_do.to(tl.float32) * load_tile(o, o_q, m_q, D, o_d, D), 1) - tl.load(dlse + o_q, m_q, 0)
+    tl.store(delta + o_q, b_delta, m_q)
+    b_lse = tl.load(lse + o_q, m_q, 0) * LOG2E
+    b_dq, tile = tl.zeros([BQ, BD], tl.float32), (b_q, b_do, b_lse, b_delta)
+    plain, far, skipped, columns = count_columns(counts, i_list, first, G, W, BQ, BK)
+    for i_c in range(0, plain, BK):
+        o_k = tl.load(rows + i_list * (FAR + 2 * W) + i_c + tl.arange(0, BK)).to(tl.int64) * H + i_h
+        b_k, b_v = load_plain(k, o_k, o_d, D), load_plain(v, o_k, o_d, D)
+        b_dq = _add_query_gradient(b_dq, tile, b_k, b_v, None, scale, SOFTCAP, PRECISION)
+    for i_c in range(plain, columns, BK):
+        o_c = i_c + tl.arange(0, BK)
+        o_c += (o_c >= far) * (FAR - far + skipped)
+        o_k, m_k, b_since, b_until = key_rows(rows, since, until, i_list, o_c, H, FAR, W)
+        b_k, b_v = load_tile(k, o_k, m_k, D, o_d, D), load_tile(v, o_k, m_k, D, o_d, D)
+        m_s = (o_i[:, None] >= b_since[None, :]) & (o_i[:, None] < b_until[None, :])
+        b_dq = _add_query_gradient(b_dq, tile, b_k, b_v, m_s, scale, SOFTCAP, PRECISION)
+    store_tile(dq, o_q, m_q, D, o_d, D, b_dq * scale)
+
+
+@device_function
+def _key_gradients(
+    p: tl.tuple, keys: tl.tuple, span: tl.tuple, scale: tl.tensor,
+    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SOFTCAP: tl.constexpr, PRECISION: tl.constexpr,
+    BQ: tl.constexpr, MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """dk and dv of a tile of keys, from a span of queries.
+
+    Scores are computed as [keys, queries]: on Hopper, some Triton releases miscompile a transposed product.
+    """
+    q, lse, do, delta = p
+    b_k, b_v, b_since, b_until = keys
+    token, begin, end, i_h = span
+    o_d = tl.arange(0, b_k.shape[1])
+    b_dk, b_dv = tl.zeros(b_k.shape, tl.float32), tl.zeros(b_k.shape, tl.float32)
+    for i_entry in range(begin * G, end * G, BQ):
+        o_i, o_q, m_q = query_rows(i_entry + tl.arange(0, BQ), token, begin, end, i_h, H, G)
+        b_q, b_do = load_tile(q, o_q, m_q, D, o_d, D), load_tile(do, o_q, m_q, D, o_d, D)
+        b_s, b_slope = cap_scores(tl.dot(b_k, tl.trans(b_q), input_precision=PRECISION), scale, SOFTCAP)
+        b_log = b_s * (scale * LOG2E) - (tl.load(lse + o_q, m_q, 0) * LOG2E)[None, :]
+        if MASKED:
+            m_s = (o_i[None, :] >= b_since[:, None]) & (o_i[None, :] < b_until[:, None])
+            b_log = tl.where(m_s, b_log, float("-inf"))
+        b_p = tl.exp2(b_log)
+        b_dv = tl.dot(b_p.to(b_do.dtype), b_do, b_dv, input_precision=PRECISION)
+        b_dp = tl.dot(b_v, tl.trans(b_do), input_precision=PRECISION)
+        b_ds = b_p * (b_dp - tl.load(delta + o_q, m_q, 0)[None, :]) * b_slope
+        b_dk = tl.dot(b_ds.to(b_q.dtype), b_q, b_dk, input_precision=PRECISION)
+    return b_dk * scale, b_dv
+
+
+@kernel()
+def key_gradient_kernel(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, lse: tl.tensor,
+    do: tl.tensor, delta: tl.tensor, dk_sums: tl.tensor, dv_sums: tl.tensor, dk: tl.tensor, dv: tl.tensor,
+    queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
+    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
+    PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr, PAIRED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Adds a tile of a block's far keys, or of its previous block's, to the sums. Given dk and dv, finishes its own.
+
+    Atomic additions cost more than the products. So a block's own keys need none, and also serve the next block's
+    queries at once, as in a paired view do the far keys of every other block.
+    """
+    FAR_TILES: tl.constexpr = (FAR + BK - 1) // BK
+    TILES: tl.constexpr = (W + BK - 1) // BK + (FAR_TILES if dk is None else 0)
+    i_list, i_tile = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES
+    i_block, i_h, o_d = i_list // H, i_list % H, tl.arange(0, BD)
+    token, begin, end = load_block(queries, i_block)
+    column, limit = i_tile * BK, tl.load(counts + i_list * 2 + 1)
+    served = tl.load(queries + i_block * 3 - 1, i_block > 0, 0) == W
+    next_end = end + tl.load(queries + i_block * 3 + 5, end == W, 0)
+    if dk is not None:
+        column, limit, end = FAR + W + column, FAR + 2 * W, next_end
+    elif i_tile >= FAR_TILES:
+        column, limit = FAR + (i_tile - FAR_TILES) * BK, tl.where(served, 0, FAR + W)
+    elif PAIRED:
+        limit, end = tl.where(served & (i_block % 2 == 1), 0, limit), tl.where(i_block % 2 == 0, next_end, end)
+    if (column >= limit) | (begin >= end):
+        return
+
+    o_c = column + tl.arange(0, BK)
+    o_k, m_k, b_since, b_until = key_rows(rows, since, until, i_list, o_c, H, FAR, W)
+    if not PAIRED:
+        b_until = tl.where(o_c >= FAR, tl.minimum(b_until, b_since + W), b_until)
+    m_k &= (o_c < limit) & (tl.maximum(b_since, begin) < tl.minimum(b_until, end))
+    b_k, b_v = load_tile(k, o_k, m_k, D, o_d, D), load_tile(v, o_k, m_k, D, o_d, D)
+    begin = tl.maximum(tl.min(tl.where(m_k, b_since, end)), begin)
+    end = tl.minimum(tl.max(tl.where(m_k, b_until, 0)), end)
+
+    p, keys, span = (q, lse, do, delta), (b_k, b_v, b_since, b_until), (token, begin, end, i_h)
+    if dk is not None:
+        b_dk, b_dv = _key_gradients(p, keys, span, scale, H, G, D, SOFTCAP, PRECISION, BQ, True)
+        store_tile(dk, o_k, m_k, D, o_d, D, b_dk + load_tile(dk_sums, o_k, m_k, D, o_d, D))
+        store_tile(dv, o_k, m_k, D, o_d, D, b_dv + load_tile(dv_sums, o_k, m_k, D, o_d, D))
+    else:
+        if tl.max((m_k & ((b_since > begin) | (b_until < end))).to(tl.int32)) > 0:
+            b_dk, b_dv = _key_gradients(p, keys, span, scale, H, G, D, SOFTCAP, PRECISION, BQ, True)
+        else:
+            b_dk, b_dv = _key_gradients(p, keys, span, scale, H, G, D, SOFTCAP, PRECISION, BQ, False)
+        o_out, m_out = o_k[:, None] * D + o_d[None, :], m_k[:, None] & (o_d < D)[None, :]
+        tl.atomic_add(dk_sums + o_out, b_dk, m_out, sem="relaxed")
+        tl.atomic_add(dv_sums + o_out, b_dv, m_out, sem="relaxed")
+
+
+def launch_backward(
+    q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor, do: Tensor, dlse: Tensor,
+    view: View, scale: float, softcap: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """dq, dk and dv."""
+    do, dlse = do.contiguous(), dlse.contiguous()
+    dq, delta, sums = torch.empty_like(q), torch.empty_like(lse), k.new_empty(2, *k.shape, dtype=torch.float32)
+    for_queries = q, k, v, o, lse, do, dlse, dq, delta, sums, sums.shape[:-1].numel()
+    for_keys = q, k, v, lse, do, delta, *sums
+    launch("queries", query_gradient_kernel, for_queries, view, scale, softcap)
+    launch("far keys", key_gradient_kernel, (*for_keys, None, None), view, scale, softcap)
+    # Rows beyond the new tokens, which are remembered or copied, are complete already.
+    dk, dv = k.new_empty(sums.shape) if len(k) == len(q) else sums.to(k.dtype)
+    launch("own keys", key_gradient_kernel, (*for_keys, dk, dv), view, scale, softcap)
+    return dq, dk, dv

@@ -1,0 +1,187 @@
+"""The exact part in Triton: flash attention over gathered keys, with a differentiable log-sum-exp.
+
+A block's queries form one list of window x group entries, offset by offset, so that the query heads of a group share
+each load of their keys. Scores are in base 2.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from linconvert.linattn.common.backend import dot_precision, gpu_of, on_device, padded
+from linconvert.linattn.common.chunks import cdiv
+from linconvert.linattn.common.kernels import LOG2E, device_function, kernel, load_tile, store_tile, tanh
+from linconvert.linattn.exact.types import View
+
+
+@device_function
+def cap_scores(b_dot: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """q . k after the softcap, still to be multiplied by `scale`, and its derivative by q . k."""
+    if SOFTCAP > 0:
+        b_tanh = tanh(b_dot * (scale / SOFTCAP))
+        b_s, b_slope = b_tanh * (SOFTCAP / scale), 1 - b_tanh * b_tanh
+    else:
+        b_s, b_slope = b_dot, 1.0
+    return b_s, b_slope
+
+
+@device_function
+def add_keys(
+    b_s: tl.tensor, b_v: tl.tensor, b_o: tl.tensor, b_top: tl.tensor, b_total: tl.tensor, scale: tl.tensor,
+    PRECISION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """One tile of a running softmax: the weighted sum, the largest score in base 2, and the sum of weights."""
+    b_new_top = tl.maximum(b_top, tl.max(b_s, 1) * (scale * LOG2E))
+    b_p, b_fade = tl.exp2(b_s * (scale * LOG2E) - b_new_top[:, None]), tl.exp2(b_top - b_new_top)
+    b_o = tl.dot(b_p.to(b_v.dtype), b_v, b_o * b_fade[:, None], input_precision=PRECISION)
+    return b_o, b_new_top, b_total * b_fade + tl.sum(b_p, 1)
+
+
+@device_function
+def load_block(queries: tl.tensor, i_block: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    p_block = queries + i_block * 3
+    return tl.load(p_block).to(tl.int64), tl.load(p_block + 1), tl.load(p_block + 2)
+
+
+@device_function
+def query_rows(
+    o_entry: tl.tensor, token: tl.tensor, begin: tl.tensor, end: tl.tensor, i_h: tl.tensor,
+    H: tl.constexpr, G: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Each entry's offset in the block, its row among [tokens x query heads], and whether it is a real query."""
+    o_i = o_entry // G
+    return o_i, (token * H + i_h) * G + (o_i * (H * G) + o_entry % G), (o_i >= begin) & (o_i < end)
+
+
+@device_function
+def key_rows(
+    rows: tl.tensor, since: tl.tensor, until: tl.tensor, i_list: tl.tensor, o_c: tl.tensor,
+    H: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Each column's row of k and v, whether it has one, and the query offsets [since, until) that see it."""
+    o_view, m_c = i_list * (FAR + 2 * W) + o_c, o_c < FAR + 2 * W
+    b_row = tl.load(rows + o_view, m_c, -1)
+    return (
+        b_row.to(tl.int64) * H + i_list % H,
+        b_row >= 0,
+        tl.load(since + o_view, m_c, 0),
+        tl.load(until + o_view, m_c, 0),
+    )
+
+
+@device_function
+def count_columns(
+    counts: tl.tensor,
+    i_list: tl.tensor,
+    first: tl.tensor,
+    G: tl.constexpr,
+    W: tl.constexpr,
+    BQ: tl.constexpr,
+    BK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """For a tile of queries: the columns that need no mask, the far ones in use, the near ones skipped, and the total.
+
+    The skipped keys lie before every window of the tile.
+    """
+    far = tl.load(counts + i_list * 2 + 1)
+    return tl.load(counts + i_list * 2) // BK * BK, far, first // G + 1, far + W + (BQ + G - 2) // G
+
+
+@device_function
+def load_plain(x: tl.tensor, o_k: tl.tensor, o_d: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    return tl.load(x + (o_k[:, None] * D + o_d[None, :]), (o_d < D)[None, :], 0.0)
+
+
+@kernel()
+def forward_kernel(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, o: tl.tensor, lse: tl.tensor,
+    queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
+    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
+    PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
+) -> None:  # fmt: skip
+    TILES: tl.constexpr = (W * G + BQ - 1) // BQ
+    i_list, first = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES * BQ
+    i_h, o_d = i_list % H, tl.arange(0, BD)
+    token, begin, end = load_block(queries, i_list // H)
+    if tl.maximum(first, begin * G) >= tl.minimum(first + BQ, end * G):
+        return
+    o_i, o_q, m_q = query_rows(first + tl.arange(0, BQ), token, begin, end, i_h, H, G)
+
+    b_q = load_tile(q, o_q, m_q, D, o_d, D)
+    b_o = tl.zeros([BQ, BD], tl.float32)
+    b_top, b_total = tl.full([BQ], -1e30, tl.float32), tl.zeros([BQ], tl.float32)
+    plain, far, skipped, columns = count_columns(counts, i_list, first, G, W, BQ, BK)
+    for i_c in range(0, plain, BK):
+        o_k = tl.load(rows + i_list * (FAR + 2 * W) + i_c + tl.arange(0, BK)).to(tl.int64) * H + i_h
+        b_dot = tl.dot(b_q, tl.trans(load_plain(k, o_k, o_d, D)), input_precision=PRECISION)
+        b_s, _ = cap_scores(b_dot, scale, SOFTCAP)
+        b_o, b_top, b_total = add_keys(b_s, load_plain(v, o_k, o_d, D), b_o, b_top, b_total, scale, PRECISION)
+    for i_c in range(plain, columns, BK):
+        o_c = i_c + tl.arange(0, BK)
+        o_c += (o_c >= far) * (FAR - far + skipped)
+        o_k, m_k, b_since, b_until = key_rows(rows, since, until, i_list, o_c, H, FAR, W)
+        b_dot = tl.dot(b_q, tl.trans(load_tile(k, o_k, m_k, D, o_d, D)), input_precision=PRECISION)
+        b_s, _ = cap_scores(b_dot, scale, SOFTCAP)
+        b_s = tl.where((o_i[:, None] >= b_since[None, :]) & (o_i[:, None] < b_until[None, :]), b_s, float("-inf"))
+        b_o, b_top, b_total = add_keys(b_s, load_tile(v, o_k, m_k, D, o_d, D), b_o, b_top, b_total, scale, PRECISION)
+    b_total = tl.where(m_q, b_total, 1.0)
+    store_tile(o, o_q, m_q, D, o_d, D, b_o / b_total[:, None])
+    tl.store(lse + o_q, (b_top + tl.log2(b_total)) / LOG2E, m_q)
+
+
+class ExactTiles(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+    registers: int | None = None
+
+
+# For widths of 64 and 128, from a sweep on an H200. A gathered load gets half of the stages, and its row the other
+# half. Few registers let programs overlap.
+_TUNED = {
+    "forward": (ExactTiles(64, 32, 4, 5, 128), ExactTiles(64, 32, 4, 5, 168)),
+    "queries": (ExactTiles(64, 32, 4, 5, 128), ExactTiles(128, 32, 8, 5, 128)),
+    "far keys": (ExactTiles(32, 64, 4, 2, 128), ExactTiles(32, 64, 4, 2)),
+    "own keys": (ExactTiles(32, 64, 4, 3, 128), ExactTiles(64, 64, 4, 2)),
+}
+
+
+def tiles(name: str, width: int, element_bytes: int, shared_bytes: int) -> ExactTiles:
+    """The launch rule, for a head padded to `width` on a card with `shared_bytes` for each program."""
+    if element_bytes == 4:
+        return ExactTiles(32, 32, 4, 1) if width <= 128 else ExactTiles(16, 16, 4, 1)
+    if not 64 <= width <= 128:  # Narrow tiles beside 64 rows are miscompiled for Hopper (see docs/kernels.md).
+        return ExactTiles(32, 32, 4, 2)
+    if shared_bytes < 200_000 and width == 128:
+        return ExactTiles(32, 64, 4, 2) if name.endswith("keys") else ExactTiles(64, 32, 4, 2)
+    return _TUNED[name][width == 128]
+
+
+def launch(name: str, function: Any, tensors: tuple[Any, ...], view: View, scale: float, softcap: float | None) -> None:
+    q, k = tensors[:2]
+    heads, size, group = k.shape[1], k.shape[2], q.shape[1] // k.shape[1]
+    width = padded(size)
+    tile = tiles(name, width, q.element_size(), gpu_of(q).shared_memory)
+    count, options = cdiv(view.window * group, tile.queries), {}
+    if name.endswith("keys"):
+        count = cdiv(view.window, tile.keys) + cdiv(view.far, tile.keys) * (name == "far keys")
+        options = {"PAIRED": view.paired}
+    with on_device(q):
+        function[(len(view.rows) * heads * count,)](
+            *tensors, *(x.contiguous() for x in view[:-2]), float(scale),
+            H=heads, G=group, D=size, FAR=view.far, W=view.window, SOFTCAP=softcap or 0.0, PRECISION=dot_precision(),
+            BQ=tile.queries, BK=tile.keys, BD=width, num_warps=tile.warps, num_stages=tile.stages,
+            maxnreg=tile.registers, **options,
+        )  # fmt: skip
+
+
+def launch_forward(
+    q: Tensor, k: Tensor, v: Tensor, view: View, scale: float, softcap: float | None
+) -> tuple[Tensor, Tensor]:
+    """o and lse, from contiguous tensors."""
+    o, lse = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
+    launch("forward", forward_kernel, (q, k, v, o, lse), view, scale, softcap)
+    return o, lse

@@ -1,0 +1,166 @@
+"""Gated attention in plain torch, a chunk at a time: linear in time and memory, and differentiated by autograd.
+
+Inside this file tensors are [rows, chunks, H, group, chunk, dim]. Only queries have a group larger than 1, and a
+scalar decay has dim 1. Every exponent is a sum of log decays and never a difference, so none can overflow or cancel.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from linconvert.linattn.common.checks import repeat_heads, state_dtype
+from linconvert.linattn.common.chunks import Chunks
+from linconvert.linattn.gated.types import Inputs, Outputs
+
+GATED_CHUNK = 64
+
+
+def gated_torch(x: Inputs, cu_seqlens: Tensor | None, scale: float, with_mass: bool, with_state: bool) -> Outputs:
+    heads, dtype, value_size = x.heads, state_dtype(x.q), x.v.shape[-1]
+    sequences = x.q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    chunks = Chunks(x.q.shape[1], GATED_CHUNK, cu_seqlens)
+
+    def cut(tensor: Tensor, count: int = heads.state) -> Tensor:
+        tensor = chunks.cut(repeat_heads(tensor.to(dtype), count))
+        return torch.unflatten(tensor.transpose(2, 3).contiguous(), 2, (heads.state, -1))
+
+    shape = (sequences, heads.state, x.q.shape[-1], value_size)
+    v, state = x.v, x.q.new_zeros(shape, dtype=dtype) if x.state is None else x.state.to(dtype)
+    if with_mass:
+        v = pad(v, (0, 1), value=1.0)
+        state = pad(state, (0, 1)) if x.mass is None else torch.cat([state, x.mass[..., None].to(dtype)], -1)
+    a = cut(x.key_decay(dtype))
+    b = None if x.gv is None else cut(x.gv)
+
+    with torch.autocast(x.q.device.type, enabled=False):
+        o, state = _gated_chunks(cut(x.q, heads.out), cut(x.k), cut(v), a, b, state, chunks.first)
+    o = chunks.join(o.flatten(2, 3).transpose(2, 3))
+    if scale != 1:
+        o = o * scale
+    return Outputs(
+        o[..., :value_size].to(x.q.dtype).contiguous(),
+        o[..., -1].contiguous() if with_mass else None,
+        state[..., :value_size].contiguous() if with_state else None,
+        state[..., -1].contiguous() if with_state and with_mass else None,
+    )
+
+
+def _gated_chunks(
+    q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor | None, initial: Tensor, first: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    written = (_fade_to_end(k, a).mT @ _fade_to_end(v, b)).squeeze(3)
+    kept = a.sum(-2).mT if b is None else a.sum(-2).mT + b.sum(-2)
+    entering, final = _scan_states(written, kept.exp(), initial, first)
+    recalled = _fade_from_start(_product(_fade_from_start(q, a), entering.unsqueeze(3)), b)
+    within = _within_scalar(q, k, v, a) if b is None and a.shape[-1] == 1 else _within_vector(q, k, v, a, b)
+    return recalled + within, final
+
+
+def _product(grouped: Tensor, shared: Tensor) -> Tensor:
+    """grouped @ shared, without copying `shared` for each member of the group."""
+    product: Tensor = (grouped.flatten(3, 4) @ shared.squeeze(3)).unflatten(3, grouped.shape[3:5])
+    return product
+
+
+def _fade_from_start(x: Tensor, decay: Tensor | None) -> Tensor:
+    return x if decay is None else x * decay.cumsum(-2).exp()
+
+
+def _fade_to_end(x: Tensor, decay: Tensor | None) -> Tensor:
+    return x if decay is None else x * pad(decay[..., 1:, :], (0, 0, 0, 1)).flip(-2).cumsum(-2).flip(-2).exp()
+
+
+def _scan_states(written: Tensor, kept: Tensor, initial: Tensor, first: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The state that enters each chunk [rows, chunks, H, K, V], and each sequence's last [N, H, K, V]."""
+    steps = zip(written.unbind(1), kept.unbind(1), strict=True)
+    entering = []
+    if first is None:
+        state = initial
+        for own, keep in steps:
+            entering.append(state)
+            state = torch.addcmul(own, state, keep)
+        return torch.stack(entering, 1), state
+
+    chunk = torch.arange(written.shape[1], device=first.device)
+    owner = torch.searchsorted(first, chunk, right=True) - 1
+    state, leaving = initial[:1], []
+    for (own, keep), opens, fresh in zip(steps, first[owner] == chunk, initial.index_select(0, owner), strict=True):
+        # Not a product with 0, which would carry a NaN into the next sequence.
+        entering.append(torch.where(opens, fresh, state))
+        state = torch.addcmul(own, entering[-1], keep)
+        leaving.append(state)
+    return torch.stack(entering, 1), torch.cat(leaving).index_select(0, first[1:] - 1)
+
+
+def _within_scalar(q: Tensor, k: Tensor, v: Tensor, a: Tensor) -> Tensor:
+    """What each query reads from its own chunk."""
+    between = a.expand(*a.shape[:-1], GATED_CHUNK).tril(-1).cumsum(-2)
+    return _product(_product(q, k.mT) * between.exp().tril(), v)
+
+
+def _within_vector(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor | None) -> Tensor:
+    """The same for decays per channel: in blocks of 2, 4, 8... tokens, the later half reads the earlier half.
+
+    Between the halves lies a point that every such pair passes, so their decay is a product of two factors.
+    """
+    o = (q * k).sum(-1, keepdim=True) * v
+    for level in range(GATED_CHUNK.bit_length() - 1):
+        (_, q_late), (k_early, _), (v_early, _), (a_early, a_late) = (_halves(x, level) for x in (q, k, v, a))
+        b_early, b_late = (None, None) if b is None else _halves(b, level)
+        scores = _fade_from_start(q_late, a_late) @ _fade_to_end(k_early, a_early).mT
+        late = _fade_from_start(scores @ _fade_to_end(v_early, b_early), b_late)
+        o = o + pad(late, (0, 0, 1 << level, 0)).flatten(-3, -2)
+    return o
+
+
+def _halves(x: Tensor, level: int) -> tuple[Tensor, ...]:
+    halves: tuple[Tensor, ...] = x.unflatten(-2, (-1, 2, 1 << level)).unbind(-3)
+    return halves
+
+
+def gated_step_torch(
+    x: Inputs, o: Tensor, mass: Tensor | None, slots: Tensor, positions: Tensor | None, scale: float
+) -> None:
+    """Updates views of the states, so that none is copied: all rows at once if their slots lie side by side."""
+    places = slots.tolist()
+    fresh = [False] * len(places) if positions is None else [position == 0 for position in positions.tolist()]
+    if len(set(fresh)) == 1 and places[0] >= 0 and places == list(range(places[0], places[0] + len(places))):
+        _advance_slots(x, o, mass, places[0], fresh[0], scale)
+        return
+    for row, slot in enumerate(places):
+        one = slice(row, row + 1)
+        if slot >= 0:
+            g, gk, gv = (None if decay is None else decay[one] for decay in (x.g, x.gk, x.gv))
+            alone = Inputs(x.q[one], x.k[one], x.v[one], g, gk, gv, x.g_gamma, x.state, x.mass)
+            _advance_slots(alone, o[one], None if mass is None else mass[one], slot, fresh[row], scale)
+        else:
+            o[row] = 0
+            if mass is not None:
+                mass[row] = 0
+
+
+def _advance_slots(x: Inputs, o: Tensor, mass: Tensor | None, first: int, fresh: bool, scale: float) -> None:
+    """Steps the slots from `first` on. For one row, the time goes into the number of torch calls."""
+    assert x.state is not None
+    (rows, out_heads, _), (slots, heads, key_size, _), dtype = o.shape, x.state.shape, x.state.dtype
+    q = repeat_heads(x.q, out_heads).to(dtype).reshape(rows * heads, -1, key_size)
+    q = q if scale == 1 else q * scale
+    k, v = repeat_heads(x.k, heads).unsqueeze(-1), repeat_heads(x.v, heads).unsqueeze(-2)
+    a = x.key_decay(dtype).exp().unsqueeze(-1)
+    whole = first == 0 and rows == slots
+    state = x.state if whole else x.state.narrow(0, first, rows)
+    kept = a if x.gv is None else a * x.gv.to(dtype).exp().unsqueeze(-2)
+    (state.zero_() if fresh else state.mul_(kept)).addcmul_(k, v)
+    _multiply_into(o, q, state)
+    if mass is not None and x.mass is not None:
+        state = (x.mass if whole else x.mass.narrow(0, first, rows)).unsqueeze(-1)
+        (state.zero_() if fresh else state.mul_(a)).add_(k)
+        _multiply_into(mass, q, state)
+
+
+def _multiply_into(out: Tensor, q: Tensor, state: Tensor) -> None:
+    # Given `out`, a product is left alone by autocast.
+    product = out if out.dtype == q.dtype else torch.empty_like(out, dtype=q.dtype)
+    torch.bmm(q, state.flatten(0, 1), out=product.view(*q.shape[:2], -1))
+    if product is not out:
+        out.copy_(product)

@@ -1,0 +1,158 @@
+"""The mixer: what replaces softmax over the whole past in one attention layer."""
+
+import torch
+from torch import Tensor
+
+from linconvert.linattn.batch import Batch
+from linconvert.linattn.common.backend import on_device, use_triton, without_autocast
+from linconvert.linattn.exact import attend, bring_closer, choose_held, exact_step, leaving, remember, view_of
+from linconvert.linattn.exact.eager import recall
+from linconvert.linattn.exact.types import BlockTables, Tokens
+from linconvert.linattn.memory import CacheLayout, Memory
+from linconvert.linattn.mixer.base import SequenceMixer, register_mixer
+from linconvert.linattn.mixer.modules import Gates, GateValues, Merge, RetentionScore
+from linconvert.linattn.mixer.state import StatePart
+from linconvert.linattn.rotary import rotate
+from linconvert.linattn.spec import Spec
+
+_FEATURE_STD = 0.06
+
+
+@register_mixer("gated", "loglinear")
+class Mixer(SequenceMixer):
+    """Softmax over sinks, window and held tokens, merged with a state of all that has left the window.
+
+    It covers the layer's KV heads that are not kept, and their query heads. Queries and keys come before RoPE.
+    """
+
+    shared_weights = ("priority.hidden_weight", "priority.hidden_bias")
+
+    def __init__(self, spec: Spec, layer: int) -> None:
+        super().__init__(spec, layer)
+        self.settings = spec.layers[layer]
+        self.use_state = True
+        heads, reach = len(spec.mixed_heads(layer)), self.settings.reach
+        least_decay = spec.reach_decay / max(reach - spec.window, 1) if reach else 0.0
+        self.gates = Gates(spec, heads, least_decay)
+        self.state = StatePart(spec, heads, least_decay)
+        if spec.window:
+            self.merge = Merge(spec, heads)
+        if spec.hold:
+            self.priority = RetentionScore(spec, heads)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        """The untrained mixer: its held tokens extend the window, and its state has a small share."""
+        if self.gates.weight.is_meta:
+            return
+        for tensor in self.parameters():
+            tensor.zero_()
+        # One start for a key and its queries, so that their features begin alike.
+        start = _FEATURE_STD * torch.randn(self.state.key_features.weight.shape, generator=generator)
+        self.state.key_features.weight.copy_(start)
+        self.state.query_features.weight.copy_(start)
+        if self.spec.window:
+            self.merge.coefficients.copy_(torch.tensor(Merge.START))
+        if self.spec.hold:
+            hidden = self.priority.hidden_weight
+            hidden.copy_(torch.randn(hidden.shape, generator=generator) * self.spec.hidden_size**-0.5)
+
+    @classmethod
+    def cache_layout(cls, spec: Spec, layer: int, dtype: torch.dtype) -> CacheLayout:
+        return Memory.layout(spec, layer, dtype)
+
+    @classmethod
+    def cache_view(cls, tensors: dict[str, Tensor]) -> Memory:
+        return Memory(**tensors)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: Batch, memory: Memory | None = None) -> Tensor:
+        """[T, Hq, D] from the layer's input x [T, hidden], q [T, Hq, D] and k, v [T, H, D].
+
+        With `memory`, sequences continue from their slots, which are updated in place.
+        """
+        if batch.starts is not None and memory is None:
+            raise ValueError("a batch with starts needs the memory that it continues from")
+        if not batch.tokens:
+            return v.new_empty(q.shape)
+        batch = batch.to(q.device)
+        with without_autocast(q), on_device(q):
+            return self._prefill(x, q, k, v, batch, memory)
+
+    def _prefill(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: Batch, memory: Memory | None) -> Tensor:
+        x, q, k, positions = x.to(v.dtype), q.to(v.dtype).contiguous(), k.to(v.dtype), batch.positions
+        gates = self.gates(x, positions, self.backend)
+        token_gates, exact = gates.token, None
+        if self.spec.window:
+            priority = self._priority(x, positions, gates)
+            tokens = Tokens(k, v, gates.token, priority, positions[:, None].expand_as(priority))
+            exact, (k, v, token_gates) = self._exact(q, tokens, batch, memory)
+        if not self.use_state:
+            return exact[0] if exact else torch.zeros_like(q)
+        operands = self.state.operands(q, k, v, token_gates, gates.levels, self.backend)
+        return self._combine(q, exact, self.state.scan(operands, batch, memory, self.backend), gates, positions)
+
+    def step(
+        self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, memory: Memory, slots: Tensor, positions: Tensor
+    ) -> Tensor:
+        """`forward` for one token at `positions` [N] of each of `slots` [N]; a row whose slot is negative is skipped.
+
+        Shapes are fixed and nothing waits for the device, so it can be captured in a CUDA graph. It has no gradient.
+        """
+        with torch.no_grad(), without_autocast(q):
+            x, q, k = x.to(v.dtype), q.to(v.dtype).contiguous(), k.to(v.dtype)
+            gates = self.gates(x, positions, self.backend)
+            token_gates, exact = gates.token, None
+            if self.spec.window:
+                tokens = Tokens(k, v, token_gates, self._priority(x, positions, gates), positions)
+                o, lse, k, v, token_gates = exact_step(q, tokens, memory, slots, self.spec, self.settings, self.backend)
+                exact = o, lse
+            if not self.use_state:
+                return exact[0] if exact else torch.zeros_like(q)
+            operands = self.state.operands(q, k, v, token_gates, gates.levels, self.backend)
+            recalled = self.state.step(operands, memory, slots, positions, self.backend)
+            return self._combine(q, exact, recalled, gates, positions)
+
+    def _priority(self, x: Tensor, positions: Tensor, gates: GateValues) -> Tensor:
+        with torch.no_grad():
+            return (
+                self.priority(x, positions, self.backend) if self.spec.hold else torch.zeros_like(gates.token[..., 0])
+            )
+
+    def _exact(
+        self, q: Tensor, tokens: Tokens, batch: Batch, memory: Memory | None
+    ) -> tuple[tuple[Tensor, Tensor], list[Tensor]]:
+        """The exact part's output and log-sum-exp, and the key, value and gates that leave the window at each token."""
+        spec, layer = self.spec, self.settings
+        rotation, triton = spec.rotations[layer.rotation], use_triton(self.backend, q.device, q.dtype)
+        layout = BlockTables.of(batch, spec.window, spec.sinks, spec.hold)
+        key_positions = batch.positions
+        if memory is not None and layout.remembered:
+            tokens = recall(memory, batch.places, layout, tokens)
+            key_positions = tokens.position
+        held = choose_held(tokens.priority, layout, triton)
+        if memory is not None:
+            remember(memory, batch.places, layout, tokens, held, triton)
+
+        view = view_of(layout, held, tokens.position, layer.reach, triton)
+        k, v = rotate(tokens.keys, key_positions, rotation, self.backend), tokens.values
+        if view.far and rotation.frequencies and batch.may_exceed((spec.max_age // spec.window + 1) * spec.window):
+            k_far, v_far, view = bring_closer(tokens, view, layout.start - spec.max_age, rotation, self.backend)
+            k, v = torch.cat([k, k_far]), torch.cat([v, v_far])
+        q = rotate(q, batch.positions, rotation, self.backend)
+        return attend(q, k, v, view, layer.scale, layer.softcap, triton), leaving(tokens, layout, triton)
+
+    def _combine(
+        self,
+        q: Tensor,
+        exact: tuple[Tensor, Tensor] | None,
+        recalled: tuple[Tensor, Tensor],
+        gates: GateValues,
+        positions: Tensor,
+    ) -> Tensor:
+        total, mass = recalled
+        if exact is None:
+            return (total / (mass + self.spec.mass_floor).unsqueeze(-1)).to(q.dtype)
+        merged: Tensor = self.merge(q, exact[0], total, mass, exact[1], gates.merge, positions, self.backend)
+        return merged

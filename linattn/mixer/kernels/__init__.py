@@ -1,0 +1,1 @@
+"""The hybrid mixer's small modules in Triton."""

@@ -1,0 +1,149 @@
+"""Replays a decoding step as one CUDA graph. Nothing is compiled, so it is ready after two tokens."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from linconvert.linattn.modeling.hooks import RESERVED
+
+# A capture breaks other threads' sampling. So a call of `generate` waits for one to end before it starts, and
+# nothing is captured while several are running.
+_capturing = threading.Lock()
+_generating: list[None] = []
+
+
+@contextmanager
+def generating() -> Iterator[None]:
+    with _capturing:
+        _generating.append(None)
+    try:
+        yield
+    finally:
+        _generating.pop()
+
+
+class GraphedStep:
+    """Calls `forward` with keyword arguments, from a CUDA graph once it has seen the same kind of call before.
+
+    Tensors are copied into the graph's own. Any other argument must stay the same object, and what `forward` changes
+    must change in place. The result is overwritten by the next call.
+    """
+
+    def __init__(self, forward: Callable[..., Any], device: torch.device) -> None:
+        self.forward, self.device = forward, device
+        self.inputs: dict[str, Any] = {}
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.output: Any = None
+        self.failed = False
+
+    def forget(self) -> None:
+        """Call this when something that the graph reads has moved."""
+        self.inputs, self.graph, self.output = {}, None, None
+
+    def __call__(self, **inputs: Any) -> Any:
+        if self.failed:
+            return self.forward(**inputs)
+        if not self._fits(inputs):
+            # This ordinary call also compiles Triton's kernels and makes whatever is made on first use.
+            self.forget()
+            self.inputs = {name: x.clone() if isinstance(x, Tensor) else x for name, x in inputs.items()}
+            return self.forward(**self.inputs)
+
+        for name, x in inputs.items():
+            if isinstance(x, Tensor):
+                self.inputs[name].copy_(x)
+        if self.graph is None:
+            with _capturing:
+                if len(_generating) <= 1:
+                    self._capture()
+        if self.graph is None:
+            return self.forward(**inputs)
+        self.graph.replay()
+        return self.output
+
+    def _fits(self, inputs: dict[str, Any]) -> bool:
+        return inputs.keys() == self.inputs.keys() and all(_alike(x, self.inputs[name]) for name, x in inputs.items())
+
+    def _capture(self) -> None:
+        graph = torch.cuda.CUDAGraph()
+        capture = torch.cuda.graph(graph, stream=_side_stream(self.device), capture_error_mode="thread_local")
+        try:
+            with torch.cuda.device(self.device), capture, refusing_to_wait():
+                self.output = self.forward(**self.inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            # Capturing runs no kernel, so the cache is as it was.
+            reason = str(error).partition("\n")[0]
+            warnings.warn(f"Decoding without a CUDA graph, which could not be captured: {reason}", stacklevel=2)
+            self.failed = True
+        else:
+            self.graph = graph
+
+
+@contextmanager
+def refusing_to_wait() -> Iterator[None]:
+    """torch raises before it waits for the device. If the driver refused instead, torch could not end the capture."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One stream for all captures on a card, since cuBLAS keeps a workspace for each stream that it has seen."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        # Made during a capture, the workspace would pin that graph's memory for good.
+        square = torch.ones(16, 16, device=device)
+        torch.addmm(square[0], square @ square, square)
+    return stream
+
+
+def _alike(new: Any, old: Any) -> bool:
+    if isinstance(new, Tensor):
+        return isinstance(old, Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
+    return new is old
+
+
+class GraphedDecoder:
+    """A student's forward for one call of `generate`. Kept heads grow between replays, and are then captured anew."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.step = GraphedStep(model, model.device)
+        self.length: int | None = None
+        self.seen: Tensor | None = None
+
+    def __call__(self, **inputs: Any) -> Any:
+        hooks = self.model.base_model.hooks
+        cache, ids = inputs[hooks.cache_name], inputs.get("input_ids")
+        if ids is None or ids.shape[1] != 1 or not cache.layers[0].is_initialized:
+            self.length = None
+            return self.model(**inputs)
+        if self.length is None or cache.layers[0].seen is not self.seen:
+            # Reordering a cache's rows gives it new tensors.
+            self.seen = cache.layers[0].seen
+            self.length = int(cache.layers[0].seen.max())
+            self.step.forget()
+        self.length += 1
+        hooks.check_length(self.length)
+        moved = [layer.kept.reserve(self.length) for layer in cache.layers if layer.kept is not None]
+        if any(moved):
+            self.step.forget()
+        if inputs.get("attention_mask") is not None:
+            inputs["attention_mask"] = inputs["attention_mask"][:, -1:]
+        # The cache knows the positions.
+        inputs.pop("position_ids", None)
+        return self.step(**inputs, **{RESERVED: True})

@@ -1,0 +1,99 @@
+"""--to gated and --to loglinear: softmax over sinks, a window and held tokens, plus a linear-attention state."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from linconvert.linattn.mixer import Mixer
+from linconvert.linattn.spec import Spec
+from linconvert.methods import register
+from linconvert.methods.base import (
+    LONGEST_TRAINING_TEXT,
+    Ablation,
+    AuxiliaryLoss,
+    Description,
+    Method,
+    ParameterGroup,
+)
+from linconvert.methods.hybrid.retention import RETENTION_LOSS
+
+_OPTIONS = ("window", "sinks", "hold", "decay", "features", "levels", "max_distance", "priority_slope")
+
+
+class Hybrid(Method):
+    def configure(self, teacher: Spec, settings: Mapping[str, Any]) -> Spec:
+        no_softmax: dict[str, Any] = {"sinks": 0, "hold": 0} if settings.get("window") == 0 else {}
+        spec = replace(teacher, kind=self.name, **{**settings, **no_softmax})
+        nearest = 2 * spec.window + spec.sinks
+        if settings.get("max_distance", nearest) < nearest:
+            raise ValueError(
+                f"max distance {spec.max_distance} must be at least twice the window plus the sinks, {nearest}"
+            )
+        levels = settings.get("levels", levels_for(min(spec.context, LONGEST_TRAINING_TEXT), spec.block))
+        return replace(spec, max_distance=max(spec.max_distance, nearest), levels=levels)
+
+    def parameter_group(self, name: str) -> ParameterGroup:
+        group = ParameterGroup("auxiliary" if name.startswith("priority.") else "mixer")
+        if name in ("gates.weight", "priority.hidden_weight"):
+            return group._replace(damped_by="inputs")
+        return group._replace(damped_by="heads") if name.endswith(("features.weight", "key_decay.weight")) else group
+
+    def auxiliary_loss(self, spec: Spec) -> AuxiliaryLoss | None:
+        return RETENTION_LOSS if spec.hold else None
+
+    def exact_length(self, spec: Spec) -> int:
+        return spec.sinks + spec.window
+
+    def cached_tokens(self, spec: Spec) -> int:
+        return spec.sinks + spec.window + spec.hold
+
+    def for_self_check(self, spec: Spec, length: int) -> Spec:
+        """The sinks and the window together just cover the text, so both are exercised."""
+        window = min(length // 2, *(layer.reach or length for layer in spec.layers))
+        return replace(spec, window=window, sinks=length - window, max_distance=max(spec.max_distance, 2 * length))
+
+    def eager_bytes(self, spec: Spec) -> int:
+        return 8 * (2 * spec.window + spec.hold) + super().eager_bytes(spec)
+
+    def ablations(self) -> Mapping[str, Ablation]:
+        return {"student_without_state": WITHOUT_STATE}
+
+    def describe(self, spec: Spec) -> Description:
+        state = ("State", f"{self.title}, decay: {spec.decay}")
+        if not spec.window:
+            return Description("This is pure linear attention: a state sums up the whole text.", [state])
+        rows = [
+            state,
+            ("Window", f"{spec.window:,} tokens"),
+            ("Sinks", f"{spec.sinks:,} tokens"),
+            ("Held tokens", f"{spec.hold:,} per KV head"),
+        ]
+        return Description(
+            "Softmax covers the sinks, the window and the held tokens, and a state sums up the rest.", rows
+        )
+
+
+def levels_for(length: int, block: int = Spec.block) -> int:
+    """The number of log-linear levels that a text of `length` tokens reaches."""
+    return ((length - 1) // block).bit_length() + 1
+
+
+def window_spec(spec: Spec, tokens: int) -> Spec:
+    """The control that every student is compared with: with its state off, this is the teacher on `tokens` tokens.
+
+    They are the latest ones and a few sinks, without which it would collapse (StreamingLLM).
+    """
+    sinks = min(spec.sinks or Spec.sinks, tokens - 1)
+    unkept = spec.keeping(dict.fromkeys(range(len(spec.layers)), ()))
+    distance = max(spec.max_distance, 2 * tokens)
+    return replace(unkept, kind="gated", window=tokens - sinks, sinks=sinks, hold=0, max_distance=distance)
+
+
+def _use_state(mixer: Mixer, use: bool) -> None:
+    mixer.use_state = use
+
+
+WITHOUT_STATE = Ablation(_use_state, cache=("state", "mass", "gates"))
+
+register(Hybrid("gated", "gated linear attention", _OPTIONS))
+register(Hybrid("loglinear", "log-linear attention", _OPTIONS))

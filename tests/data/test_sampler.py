@@ -1,0 +1,170 @@
+import re
+from collections import Counter
+from random import Random
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import PreTrainedTokenizerFast
+
+from linconvert.data import Corpus
+from linconvert.data.sampler import ANSWER_WEIGHT, Sampler
+from linconvert.data.synthetic import facts
+from linconvert.data.synthetic import wordings as facts_wordings
+from linconvert.data.synthetic.values import KINDS, Draw, make_value
+from linconvert.data.tokens import Encoder, TokenFile
+from support.texts import prose
+from support.tiny import make_tokenizer
+
+TEXT = " ".join(prose(i) for i in range(300))
+
+
+def sentencepiece_like():
+    """As Llama 2's: pieces that hold their space, one more before any text, a start token, and no template."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    alphabet = [*map(chr, range(33, 127)), *"\n£€"]
+    trainer = trainers.BpeTrainer(vocab_size=600, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet)
+    tokenizer.train_from_iterator([TEXT], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+
+
+def corpus_of(tokens, tmp_path, opening=()):
+    np.array(tokens, np.int32).tofile(tmp_path / "tokens")
+    return Corpus(np.empty(0, np.int32), opening, [TokenFile(tmp_path / "tokens")], [len(tokens)])
+
+
+@pytest.fixture(scope="module", params=[make_tokenizer, sentencepiece_like])
+def setting(request, tmp_path_factory):
+    encoder = Encoder(request.param())
+    return corpus_of(encoder.encode([TEXT])[0], tmp_path_factory.mktemp("rows"), encoder.opening), encoder.tokenizer
+
+
+def answers_in(weights):
+    edges = np.flatnonzero(np.diff(np.r_[0, weights.numpy() > 1, 0]))
+    return [slice(start + 1, stop + 1) for start, stop in edges.reshape(-1, 2)]
+
+
+def test_a_row_depends_on_seed_step_and_number_alone(setting):
+    rows = Sampler(*setting, seed=3)
+    whole = [rows.batch(step, 256, 8) for step in range(4)][2]
+    parts = [Sampler(*setting, seed=3).batch(2, 256, 8, share) for share in (range(3), range(3, 8))]
+    for field in range(2):
+        assert torch.equal(whole[field], torch.cat([part[field] for part in parts]))
+    assert not torch.equal(whole[0], Sampler(*setting, seed=4).batch(2, 256, 8)[0])
+
+
+@pytest.mark.parametrize("count", [1, 2, 8])
+def test_a_share_of_a_quarter_gives_one_row_in_every_four_facts(setting, count):
+    rows = Sampler(*setting, seed=0, fact_share=0.25)
+    planted = torch.cat([rows.batch(step, 64, count)[1].amax(1) > 1 for step in range(64 // count)])
+    assert planted.view(-1, 4).sum(1).tolist() == [1] * 16
+
+
+def test_other_shares_hold_at_every_place_of_a_periodic_schedule(setting):
+    rows = Sampler(*setting, seed=0, fact_share=0.4, repeat_share=0.1)
+    for phase in range(4):
+        kinds = Counter(rows.kind(step, 0, 1) for step in range(phase, 4000, 4))
+        assert [kinds["facts"], kinds["repeat"]] == pytest.approx([400, 100], abs=40)
+
+
+@pytest.mark.parametrize("length", [16, 64, 100, 700, 4096])
+def test_weights_mark_the_values_that_were_stated_before_and_what_ends_them(setting, monkeypatch, length):
+    corpus, tokenizer = setting
+    values, cued = [], facts.Planter._encode
+
+    def recording(self, drawn, *rest):
+        values.extend(fact.value for fact in drawn)
+        return cued(self, drawn, *rest)
+
+    monkeypatch.setattr(facts.Planter, "_encode", recording)
+    rows = Sampler(corpus, tokenizer, 0, fact_share=1, repeat_share=0)
+    for step in range(40):
+        values.clear()
+        (ids,), (weights,) = rows.batch(step, length, 1)
+        assert ids.shape == weights.shape == (length,)
+        assert ids[: len(corpus.opening)].tolist() == list(corpus.opening)
+        assert set(weights.tolist()) == {1, ANSWER_WEIGHT} or length < 64
+        for answer in answers_in(weights):
+            said = tokenizer.decode(ids[answer][:-1] if answer.stop < length else ids[answer]).strip()
+            # A token can reach a character beyond the value.
+            value = max((value for value in values if value in said), key=len)
+            assert len(said) <= len(value) + 2 or answer.stop == length
+            assert not tokenizer.decode(ids[: answer.start]).endswith(" ")
+            assert value in tokenizer.decode(ids[: answers_in(weights)[0].start])
+
+
+def test_facts_lie_at_all_depths_in_plain_and_in_well_formed_chat_rows(tmp_path):
+    tokenizer = make_tokenizer()
+    rows = Sampler(corpus_of(tokenizer.encode(TEXT.replace("q", "<|end|>")), tmp_path), tokenizer, 0, 1, 0)
+    depths, questions, exchanges, confirmed = [], set(), [], 0
+    for ids, weights in zip(*rows.batch(0, 2048, 100), strict=True):
+        text, answers = tokenizer.decode(ids), [tokenizer.decode(ids[answer]) for answer in answers_in(weights)]
+        values = [answer.strip()[:8] for answer in answers if len(answer) > 20]
+        body = tokenizer.decode(ids[: answers_in(weights)[0].start])
+        depths += [body.find(value) / len(body) for value in values]
+        questions.add(len(answers))
+        if "<|" in text:
+            exchanges.append(text.count("<|start|>user") - len(answers))
+            confirmed += sum(text.count(value) == 3 for value in values)
+            bare = re.sub(r"<(?!\|(start|end)\|>)", "", text)
+            assert re.fullmatch(r"(<\|start\|>user\n[^<]*<\|end\|>\n<\|start\|>assistant\n[^<]*<\|end\|>\n)+", bare)
+    assert np.histogram(depths, bins=4, range=(0, 1))[0].min() > len(depths) / 8
+    assert questions >= {1, 2, 3, 4}
+    assert 45 < len(exchanges) < 75
+    assert min(exchanges) == 0 and max(exchanges) > 6
+    assert confirmed > 5
+
+
+@pytest.fixture
+def turns(tmp_path):
+    tokenizer = make_tokenizer()
+    rows = Sampler(corpus_of(tokenizer.encode(TEXT.replace(". ", ".\n\n")), tmp_path), tokenizer, 0, 1, 0)
+    texts = tokenizer.batch_decode(rows.batch(0, 2048, 60)[0])
+    return re.findall(r"<\|start\|>(\w+)\n(.*?)<\|end\|>", "".join(texts), re.DOTALL)
+
+
+def test_no_turn_is_empty_and_no_question_opens_with_a_blank_line(turns):
+    assert len(turns) > 300 and all(said.strip() for _, said in turns)
+    assert not [said for _, said in turns if re.fullmatch(r"\n\n[^\n]*\?", said)]
+
+
+def test_only_the_user_states_facts_of_their_own(turns):
+    speakers = [role for role, said in turns if re.search("Before I forget, my|Here is my|I checked, and my", said)]
+    assert len(speakers) > 5 and set(speakers) == {"user"}
+
+
+def test_a_value_does_not_run_into_the_text_after_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(facts_wordings, "make_value", lambda kind, draw: "7070")
+    tokenizer = make_tokenizer()
+    rows = Sampler(corpus_of(tokenizer.encode("letters" * 999), tmp_path), tokenizer, 0, 1, 0)
+    text = "\n".join(tokenizer.batch_decode(rows.batch(0, 2048, 60)[0]))
+    assert text.count(": 7070") > 10 and not re.search("7070[a-zA-Z]", text)
+
+
+def test_the_kinds_kept_for_evaluation_are_never_planted():
+    encoder = Encoder(make_tokenizer())
+    bait = "write to a@b.org or see https://c.net/d at 48.8566, 2.3522 in car KLM-482 " * 20
+    draw = Draw(Random(0), encoder, encoder.encode([bait])[0])
+    for kind in KINDS:
+        values = {make_value(kind, draw) for _ in range(100)}
+        assert len(values) > 30, kind
+        assert not [value for value in values if re.search(r"@|://|\.org|8566, 2|KLM-4", value)]
+
+
+def test_a_repeat_row_ends_in_passages_from_all_over_it(tmp_path):
+    rows = Sampler(corpus_of(range(1000, 9000), tmp_path), make_tokenizer(), 0, fact_share=0, repeat_share=1)
+    rows.planter._ends_sentence = lambda token: False
+    for row in rows.batch(0, 4096, 3)[0].tolist():
+        body, quoted = row[:3072], [token for token in row[3072:] if token >= 1000]
+        assert len(quoted) > 500
+        assert {body.index(token) // 1024 for token in quoted} == {0, 1, 2}
+
+
+def test_a_pass_reads_every_token_once(tmp_path):
+    rows = Sampler(corpus_of(range(64 * 30), tmp_path), make_tokenizer(), 5, fact_share=0, repeat_share=0)
+    seen = torch.cat([rows.batch(step, 32, 2)[0].flatten() for step in range(30)])
+    assert sorted(seen.tolist()) == list(range(64 * 30))
+    assert rows.batch(0, 5000, 1)[0].unique().numel() == 64 * 30

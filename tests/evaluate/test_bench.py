@@ -1,0 +1,95 @@
+import copy
+import json
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+from linconvert.common.errors import UserError
+from linconvert.convert.families import make_spec
+from linconvert.convert.recipe import Recipe
+from linconvert.convert.swap import swap
+from linconvert.evaluate.bench import SHAPES, _subjects, bench, parse_lengths
+from linconvert.evaluate.bench import models as bench_models
+from linconvert.evaluate.bench import timing as bench_timing
+from linconvert.evaluate.bench.report import table
+from linconvert.linattn.modeling.cache import cache_bytes, teacher_cache_bytes
+from support.numerics import DEVICE
+from support.students import assert_same, cache_of, random_ids
+from support.tiny import SHAPE, make_teacher, save_teacher
+
+
+def test_bench_times_a_converted_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(bench_timing, "GENERATED", 4)
+    monkeypatch.setattr(bench_timing, "ONE_ROW_STEPS", 4)
+    monkeypatch.setattr(bench_timing, "_ENOUGH_SECONDS", 0)
+    monkeypatch.setattr("linconvert.evaluate.bench.free_memory", lambda _: 2**20)
+    teacher = save_teacher("gpt2", tmp_path / "teacher", max_position_embeddings=64)
+    folder = swap(Recipe(model=str(teacher), keep_layers=(0,), **SHAPE), tmp_path / "student")
+    results = bench(str(folder), (32, 100), DEVICE, out=tmp_path / "out")
+
+    assert json.loads((tmp_path / "out/bench.json").read_text()) == results
+    assert (tmp_path / "out/bench.png").read_bytes().startswith(b"\x89PNG")
+    measured = {(m["model"], m["measure"], m["length"]) for m in results["measurements"] if m["tokens_per_second"] > 0}
+    assert measured >= {(m, what, n) for m in ("teacher", "gated") for what in ("prefill", "decode") for n in (32, 48)}
+
+
+def test_the_table_compares_each_model_at_its_best():
+    speeds = [("teacher", False, 10), ("teacher", True, 20), ("gated", False, 50), ("gated", True, 40)]
+    common = {"measure": "batch", "length": 1024, "rows": 3}
+    measurements = [common | {"model": m, "compiled": c, "tokens_per_second": speed} for m, c, speed in speeds]
+    (row,) = table({"model": "m", "device": "cpu", "dtype": "float32", "measurements": measurements}).rows
+    assert row[1:] == ["1,024", "20.0 (3 rows, compiled)", "50.0 (3 rows, 2.50 x)"]
+
+
+@torch.no_grad()
+def test_the_teachers_fast_step_is_its_real_step():
+    teacher, ids = make_teacher("llama"), random_ids(2, 20)
+    whole = teacher(ids)
+    cache = bench_models.teacher_cache(teacher, make_spec(teacher.config, **SHAPE), 2, 20)
+    for layer, real in zip(cache.layers, cache_of(whole).layers, strict=True):
+        layer.keys[:, :, :-1], layer.values[:, :, :-1] = real.keys[:, :, :-1], real.values[:, :, :-1]
+    with bench_models.decoding_unmasked(teacher):
+        step = teacher(ids[:, -1:], position_ids=torch.tensor([[19]]), past_key_values=cache)
+    assert_same(step.logits, whole.logits[:, -1:])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", ["teacher", "gated", pytest.param("loglinear", marks=pytest.mark.slow)])
+def test_one_compiled_block_serves_every_layer(kind, monkeypatch):
+    teacher = make_teacher("llama", num_hidden_layers=3).to(DEVICE)
+    spec = make_spec(teacher.config, "gated" if kind == "teacher" else kind, **SHAPE)
+    model = teacher if kind == "teacher" else bench_models.student_of(teacher, spec)
+    make_cache = bench_models.teacher_cache if kind == "teacher" else bench_models.student_cache
+    counter, compile = CompileCounter(), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=counter, **options))
+    torch.compiler.reset()
+
+    ids, cache = random_ids(2, 1).to(DEVICE), make_cache(model, spec, 2, 40)
+    with bench_models.decoding_unmasked(teacher):
+        expected = model(ids, past_key_values=copy.deepcopy(cache)).logits
+        with bench_models.compiled_blocks(model):
+            assert_same(model(ids, past_key_values=cache).logits, expected)
+    assert counter.frame_count == 1
+
+
+def test_the_cache_at_128k_is_far_smaller_than_llamas():
+    _, _, (gated, loglinear) = _subjects("Llama-3-8B")
+    teacher = teacher_cache_bytes(gated, 2**17, torch.bfloat16)
+    assert teacher == 16 * 2**30
+    assert teacher / cache_bytes(gated, 2**17, torch.bfloat16) >= 150
+    assert teacher / cache_bytes(loglinear, 2**17, torch.bfloat16) >= 60
+
+
+def test_bad_input_is_named(tmp_path):
+    assert parse_lengths("32k, 512,2K") == (512, 2048, 32768)
+    for text in ("0", "2k,", "-1", "long"):
+        with pytest.raises(UserError, match="--lengths"):
+            parse_lengths(text)
+    with pytest.raises(UserError, match=", ".join(SHAPES)):
+        bench(str(tmp_path / "missing"))
+    with pytest.raises(UserError, match=tmp_path.name):
+        bench(str(tmp_path))
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match="--out"):
+        bench("llama-3-1b", out=tmp_path / "file")

@@ -1,0 +1,246 @@
+import itertools
+from functools import partial
+
+import pytest
+import torch
+from torch.nn.utils import prune
+
+from linconvert.linattn.batch import Batch
+from linconvert.linattn.exact.eager import turns
+from linconvert.linattn.memory import Memory, slot_bytes
+from linconvert.linattn.rotary import rotate
+from support.mixers import mixer_definition, random_inputs, random_mixer, small_spec
+from support.numerics import DEVICE, assert_close
+
+SPECS = {
+    "gated": small_spec(),
+    "loglinear": small_spec("loglinear"),
+    "capped distance": small_spec(max_distance=24, decay="constant", lse_limit=3.0),
+    "key decay, partial rope": small_spec(decay="key", rotated=2, gain=1.2, features=32),
+    "softcap and reach": small_spec("loglinear", softcap=1.5, reach=27, decay="none"),
+    "no rope, nothing held": small_spec(rotated=0, hold=0, decay="none", query_heads=2),
+    "more sinks than window": small_spec(window=3, sinks=7, hold=2, head_size=20, hidden_size=300),
+    "several tiles of keys": small_spec(window=12, hold=60),
+    "no sinks": small_spec(sinks=0, window=5),
+    "pure gated": small_spec(window=0, sinks=0, hold=0),
+    "pure loglinear": small_spec("loglinear", window=0, sinks=0, hold=0),
+}
+QUICK = ("gated", "loglinear", "capped distance")
+CASES = [
+    pytest.param(
+        spec, backend, id=f"{name}-{backend}", marks=[pytest.mark.slow] * (backend == "triton" and name not in QUICK)
+    )
+    for backend in ("torch", "triton")
+    for name, spec in SPECS.items()
+]
+
+
+def tensor(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def poisoned_memory(spec, slots, dtype=torch.float32):
+    """Full of NaN, with gaps between its slots, as a server's pages have."""
+    tensors = Memory.empty(spec, 0, 2 * slots, dtype, DEVICE).tensors()
+    return Memory(**{name: x.fill_(torch.nan if x.is_floating_point() else 2**30)[::2] for name, x in tensors.items()})
+
+
+def feed(mixer, memory, texts, slots, starts, lengths):
+    """One pass over the next `lengths` tokens of each text. Returns each text's outputs."""
+    pieces = [[x[start : start + n] for x in text] for text, start, n in zip(texts, starts, lengths, strict=True)]
+    offsets = tensor([0, *itertools.accumulate(lengths)])
+    batch = Batch(offsets, sum(lengths), max(lengths), tensor(starts), tensor(slots), max(starts) + max(lengths))
+    return mixer(*map(torch.cat, zip(*pieces, strict=True)), batch, memory).split(lengths)
+
+
+@pytest.mark.parametrize(("spec", "backend"), CASES)
+def test_output_and_gradients_match_the_definition(spec, backend):
+    mixer, length = random_mixer(spec, backend), 43
+    inputs = [x.requires_grad_() for x in random_inputs(spec, 2 * length)]
+    learned = {name: p for name, p in mixer.named_parameters() if not name.startswith("priority")}
+    leaves = dict(zip("xqkv", inputs, strict=True)) | learned
+    actual = mixer(*inputs, Batch.dense(2, length, DEVICE))
+    expected = torch.cat(
+        [mixer_definition(mixer, *row) for row in zip(*(x.split(length) for x in inputs), strict=True)]
+    )
+    assert_close("output", actual, expected, 1e-5)
+
+    weights = torch.randn_like(actual)
+    gradients = [torch.autograd.grad((o * weights).sum(), list(leaves.values())) for o in (actual, expected)]
+    for name, got, wanted in zip(leaves, *gradients, strict=True):
+        assert_close(name, got, wanted, 5e-5)
+
+
+@pytest.mark.parametrize(("spec", "backend"), CASES)
+@torch.no_grad()
+def test_any_mix_of_passes_and_steps_equals_one_pass(spec, backend):
+    mixer, memory, slots = random_mixer(spec, backend), poisoned_memory(spec, 4), [2, 0]
+    texts = [random_inputs(spec, 80, seed) for seed in range(2)]
+    seen, outputs = [0, 0], [[], []]
+    # A pair is a pass over that many tokens of each text, and a number is that many steps.
+    for action in [(13, 0), 4, (1, 12), (14, 15), 3, (0, 30), (28, 1), 2]:
+        if isinstance(action, tuple):
+            results, lengths = feed(mixer, memory, texts, slots, seen, action), action
+        else:
+            steps, lengths = [], (action, action)
+            for i in range(action):
+                rows = [torch.stack([a[seen[0] + i], a[0], b[seen[1] + i]]) for a, b in zip(*texts, strict=True)]
+                steps.append(mixer.step(*rows, memory, tensor([2, -1, 0]), tensor([seen[0] + i, 7, seen[1] + i])))
+            results = torch.stack(steps, 1)[::2]
+        for row in range(2):
+            outputs[row].append(results[row])
+            seen[row] += lengths[row]
+    for text, parts, length in zip(texts, outputs, seen, strict=True):
+        assert_close("output", torch.cat(parts), mixer_definition(mixer, *(x[:length] for x in text)), 1e-5)
+    assert memory.state[[1, 3]].isnan().all() and memory.keys[[1, 3]].isnan().all()
+
+
+@pytest.mark.parametrize(("spec", "backend"), CASES)
+@torch.no_grad()
+def test_steps_alone_equal_one_pass(spec, backend):
+    mixer, memory, text = random_mixer(spec, backend), poisoned_memory(spec, 1), random_inputs(spec, 35)
+    steps = [mixer.step(*(x[t : t + 1] for x in text), memory, tensor([0]), tensor([t])) for t in range(35)]
+    assert_close("output", torch.cat(steps), mixer_definition(mixer, *text), 1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize("name", SPECS)
+@torch.no_grad()
+def test_one_row_steps_between_passes_in_its_own_slot(name, dtype, tolerance):
+    spec = SPECS[name]
+    mixer, memory, text = random_mixer(spec, "auto"), poisoned_memory(spec, 3, dtype), random_inputs(spec, 80, 0, dtype)
+    if spec.hold:  # The priorities of a rounded MLP would hold other tokens than the definition does.
+        mixer.priority.weight.mul_(dtype == torch.float32)
+    outputs = [*feed(mixer, memory, [text], [1], [0], [21])]
+    for t in range(21, 70):
+        row = [x[t : t + 1] for x in text]
+        assert not mixer.step(*row, memory, tensor([-1]), tensor([t])).any()
+        outputs.append(mixer.step(*row, memory, tensor([1]), tensor([t])))
+    outputs += feed(mixer, memory, [text], [1], [70], [10])
+    assert_close("output", torch.cat(outputs), mixer_definition(mixer, *text), tolerance)
+    assert memory.state[::2].isnan().all() and memory.keys[::2].isnan().all()
+
+
+def as_data_parallel_does(module, name):
+    setattr(module, name, module._parameters.pop(name).detach())
+
+
+@pytest.mark.parametrize("move", [as_data_parallel_does, partial(prune.random_unstructured, amount=0.5)])
+@torch.no_grad()
+def test_layers_whose_weights_are_not_plain_parameters_use_their_own(move):
+    batch, text = Batch.dense(1, 20, DEVICE), random_inputs(small_spec(), 20)
+    for seed in range(2):
+        mixer = random_mixer(small_spec(), "triton", seed)
+        move(mixer.gates, "weight")
+        assert_close("output", mixer(*text, batch), mixer_definition(mixer, *text), 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["gated", "loglinear"])
+@torch.no_grad()
+def test_packed_sequences_do_not_leak(kind):
+    spec, lengths = small_spec(kind), [17, 0, 40, 1, 8]
+    mixer, inputs = random_mixer(spec), random_inputs(spec, sum(lengths))
+    packed = mixer(*inputs, Batch(tensor([0, *itertools.accumulate(lengths)]), sum(lengths), 64))
+    alone = [
+        mixer_definition(mixer, *row) for row in zip(*(x.split(lengths) for x in inputs), strict=True) if len(row[0])
+    ]
+    assert_close("output", packed, torch.cat(alone), 1e-5)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@torch.no_grad()
+def test_on_a_tie_the_later_position_is_held(backend):
+    spec = small_spec(priority_slope=0.0, hold=5)
+    mixer, memory, text = random_mixer(spec, backend), poisoned_memory(spec, 1), random_inputs(spec, 32)
+    mixer.priority.weight.zero_()
+    feed(mixer, memory, [text], [0], [0], [23])
+    assert memory.position[0].sort().values.tolist() == [[11, 12, 13, 14, 15]] * 2
+    mixer.step(*(x[23:24] for x in text), memory, tensor([0]), tensor([23]))
+    assert memory.position[0].sort().values.tolist() == [[19, 20, 21, 22, 23]] * 2
+    feed(mixer, memory, [text], [0], [24], [8])
+    assert memory.position[0].sort().values.tolist() == [[27, 28, 29, 30, 31]] * 2
+
+
+@torch.no_grad()
+def test_short_text_gets_plain_softmax():
+    spec = small_spec()
+    length = spec.sinks + spec.window
+    x, q, k, v = random_inputs(spec, length)
+    positions = torch.arange(length, device=DEVICE)
+    heads_first = [t.transpose(0, 1) for t in (*(rotate(t, positions, spec.rotations[0]) for t in (q, k)), v)]
+    softmax = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
+    assert_close(
+        "output", random_mixer(spec)(x, q, k, v, Batch.dense(1, length, DEVICE)), softmax.transpose(0, 1), 1e-5
+    )
+
+
+@torch.no_grad()
+def test_a_narrowed_mixer_computes_its_remaining_heads():
+    spec = small_spec("loglinear")
+    mixer, (x, q, k, v), batch = random_mixer(spec), random_inputs(spec, 40), Batch.dense(1, 40, DEVICE)
+    narrow = mixer.narrowed(spec.keeping({0: (0,)}))
+    assert_close("output", narrow(x, q[:, 3:], k[:, 1:], v[:, 1:], batch), mixer(x, q, k, v, batch)[:, 3:], 1e-5)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("stored", "stepped", "default"), [(0, 1, 0), (1, 0, 0), (1, 1, 1)], ids=["autocast", "after autocast", "default"]
+)
+def test_one_row_steps_among_other_dtypes(stored, stepped, default):
+    dtypes, spec = (torch.float32, torch.bfloat16), small_spec(hold=0, max_distance=24)
+    mixer, text = random_mixer(spec, "auto"), random_inputs(spec, 30, 0, torch.bfloat16)
+    memory, expected = poisoned_memory(spec, 1, dtypes[stored]), mixer_definition(mixer, *text)
+    turns.cache_clear()
+    torch.set_default_dtype(dtypes[default])
+    try:
+        rows = ([x[t : t + 1].to(dtypes[stepped]) for x in text] for t in range(30))
+        steps = [mixer.step(*row, memory, tensor([0]), tensor([t])) for t, row in enumerate(rows)]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_close("output", torch.cat(steps), expected, 2e-2)
+
+
+def test_memory_bytes_counts_every_tensor():
+    spec = small_spec("loglinear")
+    tokens, gates, priorities, positions, states = 2 * 22 * 16 * 2, 8 * 2 * 4, 20 * 4, 12 * 4, 4 * 16 * 17 * 4
+    assert slot_bytes(Memory.layout(spec, 0, torch.bfloat16)) == 2 * (tokens + gates + priorities + positions + states)
+
+
+@pytest.mark.parametrize("kind", ["gated", "loglinear"])
+def test_a_step_compiles_as_one_graph(kind):
+    spec = small_spec(kind)
+    mixer, memory, text = random_mixer(spec, "auto"), poisoned_memory(spec, 1), random_inputs(spec, 26)
+    step = torch.compile(mixer.step, fullgraph=True, backend="aot_eager")
+    steps = [step(*(x[t : t + 1].clone() for x in text), memory, tensor([0]), tensor([t])) for t in range(26)]
+    assert_close("output", torch.cat(steps), mixer_definition(mixer, *text), 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
+@pytest.mark.parametrize(("kind", "heads", "size"), [("gated", 6, 64), ("loglinear", 8, 128)])
+@torch.no_grad()
+def test_captured_steps_continue_a_prompt_at_full_size(kind, heads, size, dtype, tolerance):
+    spec = small_spec(
+        kind, query_heads=heads, head_size=size, window=128, sinks=4, hold=384, block=128, max_distance=768
+    )
+    mixer, memory, text = (
+        random_mixer(spec, "triton"),
+        poisoned_memory(spec, 2, dtype),
+        random_inputs(spec, 1040, 0, dtype),
+    )
+    # The priorities of a rounded MLP would hold other tokens than the definition does.
+    mixer.priority.weight.mul_(dtype == torch.float32)
+    outputs = [*feed(mixer, memory, [text], [1], [0], [500]), *feed(mixer, memory, [text], [1], [500], [390])]
+    inputs, slots, positions = [x[890:891].clone() for x in text], tensor([1]), tensor([890])
+    outputs.append(mixer.step(*inputs, memory, slots, positions))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output = mixer.step(*inputs, memory, slots, positions)
+    for t in range(891, 1040):
+        for static, x in zip(inputs, text, strict=True):
+            static.copy_(x[t])
+        positions.fill_(t)
+        graph.replay()
+        outputs.append(output.clone())
+    actual, expected = torch.cat(outputs), mixer_definition(mixer, *text)
+    assert_close("prompt", actual[:890], expected[:890], tolerance)
+    assert_close("steps", actual[890:], expected[890:], tolerance)
