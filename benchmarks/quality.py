@@ -1,4 +1,4 @@
-"""Quality and recall of converted models beside their teacher's. docs/evaluation.md explains each figure.
+"""Quality and recall of converted models beside their teacher's. docs/guide/evaluation.md explains each figure.
 
 python benchmarks/quality.py gated loglinear --text wikitext2_test.jsonl.gz --out quality.json --plot quality.png
 

@@ -153,7 +153,7 @@ def tiles(name: str, width: int, element_bytes: int, shared_bytes: int) -> Exact
     """The launch rule, for a head padded to `width` on a card with `shared_bytes` for each program."""
     if element_bytes == 4:
         return ExactTiles(32, 32, 4, 1) if width <= 128 else ExactTiles(16, 16, 4, 1)
-    if not 64 <= width <= 128:  # Narrow tiles beside 64 rows are miscompiled for Hopper (see docs/kernels.md).
+    if not 64 <= width <= 128:  # Narrow tiles beside 64 rows are miscompiled for Hopper (see docs/development.md).
         return ExactTiles(32, 32, 4, 2)
     if shared_bytes < 200_000 and width == 128:
         return ExactTiles(32, 64, 4, 2) if name.endswith("keys") else ExactTiles(64, 32, 4, 2)

@@ -66,7 +66,7 @@ def _launch_features(x: Tensor, weight: Tensor, bias: Tensor, strength: Tensor |
     if strength is not None and strength.stride() != (2 * heads, 2):
         strength = strength.contiguous()
     stride = 2 if strength is not None and not strength.is_contiguous() else 1
-    # Narrow tiles beside 64 rows are miscompiled for Hopper (see docs/kernels.md).
+    # Narrow tiles beside 64 rows are miscompiled for Hopper (see docs/development.md).
     rows = 16 if tokens <= 64 else 64 if x.element_size() == 2 and 16 < half <= 64 and size > 16 else 32
     width = min(padded(size), max(16, 16384 // x.element_size() // padded(half)))
     with on_device(x):
