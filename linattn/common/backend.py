@@ -9,7 +9,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal, NamedTuple, ParamSpec
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ else:
 
 
 P = ParamSpec("P")
+R = TypeVar("R")
 Backend = Literal["auto", "triton", "torch"]
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -35,6 +36,34 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # Operators are global to the process, and each export brings its own copy of this module.
 _NAMESPACE = f"linattn_{zlib.crc32(__name__.encode()):08x}"
 _probed_gpus: dict[int | None, bool] = {}
+
+
+def torch_operator(
+    fake: Callable[..., Any] | None = None, *, mutates: Sequence[str] = ()
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Decorates an annotated launcher so that `torch.compile` calls it as one opaque operator.
+
+    Eager code still calls the launcher directly: dispatching an operator costs as much as a small kernel.
+    For gradients, call the decorated launchers from the two methods of a `torch.autograd.Function`.
+
+    Args:
+        fake: takes the launcher's arguments and allocates its outputs. Not needed if the launcher returns None.
+        mutates: the names of the arguments that the launcher writes to.
+    """
+
+    def decorate(launcher: Callable[P, R]) -> Callable[P, R]:
+        name = f"{_NAMESPACE}::{launcher.__name__.strip('_')}"
+        registered = torch.library.custom_op(name, launcher, mutates_args=tuple(mutates))
+        if fake is not None:
+            registered.register_fake(fake)
+
+        def launch(*args: P.args, **kwargs: P.kwargs) -> R:
+            result: R = (registered if torch.compiler.is_compiling() else launcher)(*args, **kwargs)
+            return result
+
+        return launch
+
+    return decorate
 
 
 def operator(mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:

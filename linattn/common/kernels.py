@@ -1,6 +1,7 @@
 """The decorators and device functions that all kernels share."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -38,9 +39,20 @@ def device_function(function: Callable[..., Any]) -> Any:
     return triton.jit(function)
 
 
-def kernel(*varying: str) -> Callable[[Callable[..., Any]], Any]:
-    """`triton.jit` for a kernel that is compiled once for all values of its `varying` integer arguments."""
-    return lambda function: triton.jit(function, do_not_specialize=varying)
+class Kernel:
+    """A Triton kernel, launched as `kernel[grid](...)`, with the options that every launch shares."""
+
+    def __init__(self, function: Callable[..., Any], varying: tuple[str, ...]) -> None:
+        self.jitted = triton.jit(function, do_not_specialize=varying)
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
+        # Speed and rounding were measured with fused multiply-adds, which Triton 3.10 no longer makes by default.
+        return partial(self.jitted[grid], enable_fp_fusion=True)
+
+
+def kernel(*varying: str) -> Callable[[Callable[..., Any]], Kernel]:
+    """Decorates a kernel, which is compiled once for all values of its `varying` integer arguments."""
+    return lambda function: Kernel(function, varying)
 
 
 @device_function

@@ -54,6 +54,7 @@ def _describe(kernel, capability, seconds):
     import triton
 
     meta, wgmma = kernel.metadata, "wgmma.mma_async" in kernel.asm["ptx"]
+    assert meta.enable_fp_fusion, f"{kernel.name} leaves floating-point fusion to Triton's default"
     with TemporaryDirectory() as folder:
         cubin = Path(folder) / "kernel.cubin"
         cubin.write_bytes(kernel.asm["cubin"])
@@ -118,6 +119,7 @@ def compile_for(capabilities, function, *arguments):
     """
     capabilities = [capabilities] if isinstance(capabilities, int) else list(capabilities)
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_DEFAULT_FP_FUSION"] = "0"  # As from Triton 3.10 on.
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
     job = json.dumps([capabilities, function.__code__.co_filename, function.__name__, arguments])
     command = [sys.executable, "-m", "support.compiling", job]
