@@ -25,7 +25,7 @@ from linconvert.convert.swap import swap
 from linconvert.data import open_corpus
 from linconvert.data.sampler import Sampler
 from linconvert.distill import run
-from linconvert.distill.memory import impose_cap
+from linconvert.distill.memory import limit_memory
 from linconvert.distill.parallel import Processes
 from linconvert.distill.plan import check_plan
 from linconvert.distill.resume import History, Position
@@ -94,7 +94,7 @@ def layerwise(setting: Setting, name: str, shape: str, layers: int | None, token
     recipe = setting.recipe(folder, tokens, layerwise_share=1, **fields)
     teacher = RandomTeacher(folder, "tiny" if setting.tiny else shape, layers)
     spec, device, tokenizer = make_spec(teacher.config), pick_device(), make_tokenizer()
-    impose_cap(device, recipe.max_memory)
+    limit_memory(device, recipe.max_memory)
     plan = check_plan(recipe, teacher.config, spec)
     corpus = open_corpus(recipe, tokenizer, work_dir(folder), plan.schedule.total_tokens, quiet=True)
     student, alone = Student(teacher, spec, recipe.lora_rank, 0, device, plan.dtype), Processes(device)

@@ -1,4 +1,4 @@
-"""A step's rows, with all that the losses need of them, built on the host."""
+"""Each step's batch, with the weights that the losses need, built on the host."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,53 +16,61 @@ from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
 
 
-class StepRows(NamedTuple):
-    """Each field has one entry for each row."""
+class TrainingBatch(NamedTuple):
+    """A batch or a micro-batch. Weights are normalized over the whole step, so micro-batches' losses just add up."""
 
     inputs: Tensor
-    """Token ids [rows, T], or a block's input [rows, T, hidden]."""
-    share: Tensor
-    """[rows]: the row's weight in the step's loss."""
-    weights: Tensor
-    """[rows, T]: that share, spread over the row's predictions."""
+    """Token ids [B, T], or a block's input [B, T, hidden]."""
+    sequence_weights: Tensor
+    """[B]: each sequence's weight in the step's loss."""
+    token_weights: Tensor
+    """[B, T]: that weight, spread over the sequence's predictions."""
     auxiliary: tuple[Tensor, ...] = ()
-    """What the method has prepared for its auxiliary loss."""
+    """[B, ...] each: what the method has prepared for its auxiliary loss."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The batch size and the sequence length."""
+        return self.inputs.shape[0], self.inputs.shape[1]
 
     def tensors(self) -> tuple[Tensor, ...]:
-        return self.inputs, self.share, self.weights, *self.auxiliary
+        return self.inputs, self.sequence_weights, self.token_weights, *self.auxiliary
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "StepRows":
-        inputs, share, weights, *auxiliary = map(change, self.tensors())
-        return StepRows(inputs, share, weights, tuple(auxiliary))
+    def map(self, change: Callable[[Tensor], Tensor]) -> "TrainingBatch":
+        inputs, sequence_weights, token_weights, *auxiliary = map(change, self.tensors())
+        return TrainingBatch(inputs, sequence_weights, token_weights, tuple(auxiliary))
 
-    def split(self, rows: int) -> list["StepRows"]:
-        return [self.map(itemgetter(slice(first, first + rows))) for first in range(0, len(self.inputs), rows)]
+    def split(self, size: int) -> list["TrainingBatch"]:
+        return [self.map(itemgetter(slice(first, first + size))) for first in range(0, len(self.inputs), size)]
 
-    def to(self, device: torch.device) -> "StepRows":
+    def to(self, device: torch.device) -> "TrainingBatch":
         return self.map(lambda field: field.to(device, non_blocking=device.type == "cuda"))
 
 
 @dataclass(frozen=True)
 class Batches:
-    """A row depends only on the seed, the step and its number, however the run is resumed or spread."""
+    """A sequence depends only on the seed, the step and its index, however the run is resumed or distributed."""
 
-    rows: Sampler
+    sampler: Sampler
     schedule: Schedule
     spec: Spec
     seed: int
     processes: Processes
 
-    def of(self, stage: Stage, step: int) -> StepRows:
-        """This process's share of a step."""
-        (count, length), number = self.schedule.shape(step), stage.first + step
-        mine = self.processes.share(count)
-        ids, weights = self.rows.batch(number, length, count, mine)
+    def get(self, stage: Stage, step: int) -> TrainingBatch:
+        """This process's part of a step's batch."""
+        (batch_size, seq_len), global_step = self.schedule.shape(step), stage.first + step
+        indices = self.processes.local_indices(batch_size)
+        ids, weights = self.sampler.batch(global_step, seq_len, batch_size, indices)
         weights, prepared = weights.float(), []
         if loss := get_method(self.spec.kind).auxiliary_loss(self.spec):
-            randoms = (np.random.default_rng([self.seed, number, index]) for index in mine)
-            prepared = [loss.prepare(self.spec, row, random) for row, random in zip(weights, randoms, strict=True)]
-        auxiliary = tuple(torch.stack(field) for field in zip(*prepared, strict=True))
-        share = torch.full((len(mine),), 1 / count)
-        rows = StepRows(ids, share, weights / (count * weights.sum(1, keepdim=True)), auxiliary)
-        # A copy from pinned memory does not wait, so the host builds the next step while the GPU works.
-        return rows.map(Tensor.pin_memory) if self.processes.device.type == "cuda" else rows
+            rngs = (np.random.default_rng([self.seed, global_step, index]) for index in indices)
+            prepared = [loss.prepare(self.spec, sequence, rng) for sequence, rng in zip(weights, rngs, strict=True)]
+        batch = TrainingBatch(
+            inputs=ids,
+            sequence_weights=torch.full((len(indices),), 1 / batch_size),
+            token_weights=weights / (batch_size * weights.sum(1, keepdim=True)),
+            auxiliary=tuple(torch.stack(field) for field in zip(*prepared, strict=True)),
+        )
+        # A copy from pinned memory is asynchronous, so the host builds the next batch while the GPU works.
+        return batch.map(Tensor.pin_memory) if self.processes.device.type == "cuda" else batch

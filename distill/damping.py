@@ -34,10 +34,10 @@ USUAL = Sizes(inputs=256, heads=3, leverage=1.5)
 
 def measure_damping(student: Student, ids: Tensor, streamed: bool) -> dict[str, float]:
     """A factor on the rate of each trainable weight, from the teacher's pass over `ids` [1, T]."""
-    with student.weights.filled(student.inlet):
+    with student.weights.filled(student.embeddings):
         hidden = student.embed(ids.to(student.device))
     damping: dict[str, float] = {}
-    keywords = student.keywords(hidden)
+    keywords = student.block_kwargs(hidden)
     for layer, block in enumerate(student.blocks):
         student.weights.fill(block)
         with student.as_teacher(layer) as seen:

@@ -18,7 +18,7 @@ from linconvert.common.metrics import Metrics
 from linconvert.common.progress import Progress
 from linconvert.common.terminal import say, warn
 from linconvert.distill import resume
-from linconvert.distill.plan import Plan
+from linconvert.distill.plan import TrainingPlan
 from linconvert.distill.resume import Position
 from linconvert.distill.stages import Job, Trainer
 from linconvert.distill.stages.end_to_end import EndToEnd
@@ -57,9 +57,9 @@ class Loop:
             for name, tensor in trainer.state().items():
                 tensor.copy_(stored.pop(name))
         # The writer's next save must not overtake another process's reading.
-        self.job.processes.largest(0)
+        self.job.processes.all_reduce_max(0)
 
-        total, done, writes = schedule.tokens(stage.steps), schedule.tokens(start), self.job.processes.writes
+        total, done, writes = schedule.tokens(stage.steps), schedule.tokens(start), self.job.processes.is_main
         unseen: list[Tensor] = []
         with Progress(stage.name, total, done=done, metrics=self.metrics, enabled=writes) as progress:
             for steps in trainer.rounds(start):
@@ -70,7 +70,7 @@ class Loop:
                 self._report(progress, torch.cat(unseen), steps.stop, min(_MOST_SKIPS, stage.steps))
                 unseen.clear()
                 due = time.monotonic() - self._saved_at >= self.job.recipe.checkpoint_seconds
-                if (verdict := self.job.processes.largest(self._signal or _SAVE * due)) and not last:
+                if (verdict := self.job.processes.all_reduce_max(self._signal or _SAVE * due)) and not last:
                     self._save(trainer.state(), stage=self.position.stage, step=steps.stop)
                     self._stop_if(verdict)
         trainer.finish()
@@ -90,7 +90,7 @@ class Loop:
                 f"The {progress.stage} loss was not finite for {self._skips} steps in a row. None of them reached the "
                 "weights. Try --dtype bfloat16 or --dtype float32, and check the teacher's own logits."
             )
-        if (skipped := int((~good).sum())) and self.job.processes.writes:
+        if (skipped := int((~good).sum())) and self.job.processes.is_main:
             warn(f"Skipped {skipped} of the {progress.stage} steps up to {step}: a loss or gradient was not finite.")
         loss, holding, _ = results[good].mean(0).tolist()
         progress.update(
@@ -101,13 +101,13 @@ class Loop:
         student = self.job.student
         kept = [list(layer.kept) for layer in student.spec.layers]
         self.position = replace(self.position, kept=kept, stage=stage, step=step)
-        if self.job.processes.writes:
+        if self.job.processes.is_main:
             resume.save(self.folder, self.position, student.state(), state)
         self._saved_at = time.monotonic()
 
     def _stop_if(self, number: int) -> None:
         if number > _SAVE:
-            if self.job.processes.writes:
+            if self.job.processes.is_main:
                 say("Stopped. The same command resumes.")
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
@@ -117,7 +117,7 @@ class Loop:
 
         def note(number: int, _: object) -> None:
             # A launcher passes on the signal that its processes have already had from the terminal.
-            if self.job.processes.count == 1:
+            if self.job.processes.world_size == 1:
                 self._stop_if(self._signal)
             self._signal = number
 
@@ -131,7 +131,7 @@ class Loop:
 
 
 @contextmanager
-def advising(work: str, plan: Plan) -> Iterator[None]:
+def advising(work: str, plan: TrainingPlan) -> Iterator[None]:
     """Turn running out of memory into advice."""
     try:
         yield
@@ -142,7 +142,7 @@ def advising(work: str, plan: Plan) -> Iterator[None]:
             raise
         shorter = f"--restart --seq-len {plan.schedule.longest // 2}"
         if work in ("selection stage", "end to end stage"):
-            cure = shorter if plan.whole == "streamed" else f"--placement streamed (slow), or {shorter}"
+            cure = shorter if plan.placement == "streamed" else f"--placement streamed (slow), or {shorter}"
             cure += ", or --restart --layerwise-share 1" if work == "end to end stage" else ""
         else:
             cure = f"--activation-memory 1GB or {shorter}" if plan.streamed else "--placement streamed"

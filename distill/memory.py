@@ -34,11 +34,11 @@ class Checkpointing(IntEnum):
     """And those inputs wait in host memory."""
 
 
-class MicroBatch(NamedTuple):
+class MicroBatchConfig(NamedTuple):
     """How rows of one length are run."""
 
-    rows: int
-    relief: Checkpointing = Checkpointing.NONE
+    batch_size: int
+    checkpointing: Checkpointing = Checkpointing.NONE
     graph: bool = False
 
 
@@ -47,7 +47,7 @@ def show_bytes(count: float) -> str:
     return f"{count / 1000**unit:.1f} {' kMG'[unit]}B"
 
 
-def impose_cap(device: torch.device, max_memory: str | None) -> None:
+def limit_memory(device: torch.device, max_memory: str | None) -> None:
     """Make torch's allocator refuse more than `max_memory` on a card. A lower cap that is already set stays."""
     if max_memory and device.type == "cuda":
         fraction = parse_size(max_memory) / torch.cuda.mem_get_info(device)[1]
@@ -126,9 +126,9 @@ class Footprint:
         weights = self.ends + (self.block + self.trained) * (1 if streamed else self.layers)
         return int(_FRAGMENTS * (weights + tokens * (self.attention + self.mlp)))
 
-    def end_to_end(self, tokens: int, relief: Checkpointing, blocks: float) -> int:
+    def end_to_end(self, tokens: int, checkpointing: Checkpointing, blocks: float) -> int:
         """The end-to-end stage's peak, with the weights of so many `blocks` on the device."""
         one = tokens * (self.attention + self.mlp)
-        kept = (one, tokens * self.hidden, 0)[relief] * self.layers
+        kept = (one, tokens * self.hidden, 0)[checkpointing] * self.layers
         weights = self.ends + blocks * self.block + self.layers * self.trained
         return int(_FRAGMENTS * (weights + kept + max(one, 24 * LOGITS)))

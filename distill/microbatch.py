@@ -1,164 +1,148 @@
-"""Computes a step's gradients in micro-batches, and makes them smaller when memory runs out.
+"""Gradient accumulation over micro-batches, with a retry on out-of-memory and CUDA graphs."""
 
-Replays a micro-batch's forward and backward passes as one CUDA graph. A small model is otherwise launch-bound.
-"""
-
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from linconvert.common.devices import release_memory
 from linconvert.common.terminal import plain, warn
-from linconvert.distill.batches import StepRows
-from linconvert.distill.memory import Checkpointing, MicroBatch
-from linconvert.linattn.modeling.cuda_graph import refusing_to_wait
+from linconvert.distill.batches import TrainingBatch
+from linconvert.distill.memory import Checkpointing, MicroBatchConfig
+from linconvert.linattn.modeling.cuda_graph import capture, capture_stream
 
-Compute = Callable[[StepRows, MicroBatch], Tensor]
-"""Adds a micro-batch's gradients to those there are, and returns its losses."""
+ForwardBackward = Callable[[TrainingBatch, MicroBatchConfig], Tensor]
+"""Adds a micro-batch's gradients to the accumulated ones, and returns its losses."""
 
 
-class Stepper:
-    """`guess` gives the first fit for a step of (rows, length). `most` relief may follow; None allows no retry."""
+class GradientAccumulator:
+    """Accumulates a step's gradients over micro-batches.
+
+    `first_config` gives the micro-batch config to try first for a (batch size, sequence length). On out-of-memory it
+    drops CUDA graphs, halves the micro-batch, then raises checkpointing up to `max_level`. With None it re-raises.
+    """
 
     def __init__(
         self,
-        compute: Compute,
-        guess: Callable[[int, int], MicroBatch],
-        most: Checkpointing | None,
+        forward_backward: ForwardBackward,
+        first_config: Callable[[int, int], MicroBatchConfig],
+        max_level: Checkpointing | None,
         device: torch.device,
     ) -> None:
-        self._compute, self._guess, self._most, self._device = compute, guess, most, device
-        self._fits: dict[int, MicroBatch] = {}
-        self._graphs: Graphs | None = None
+        self._forward_backward, self._first_config = forward_backward, first_config
+        self._max_level, self._device = max_level, device
+        self._configs: dict[int, MicroBatchConfig] = {}
+        """By sequence length."""
+        self._graphs: TrainingGraphs | None = None
 
-    def outdate_graphs(self) -> None:
+    def invalidate_graphs(self) -> None:
         if self._graphs is not None:
-            self._graphs.outdate()
+            self._graphs.invalidate()
 
     def __call__(
-        self, rows: StepRows, begin: Callable[[], None], after: Callable[[StepRows], None] | None = None
+        self, batch: TrainingBatch, zero_grad: Callable[[], None], after: Callable[[TrainingBatch], None] | None = None
     ) -> Tensor:
-        """The step's losses. `begin` clears the gradients before each attempt, and `after` follows each micro-batch."""
-        count, length = rows.inputs.shape[:2]
-        if length not in self._fits:
-            self._fits[length] = self._guess(count, length)
+        """The step's losses. `zero_grad` runs before each attempt, and `after` follows each micro-batch."""
+        batch_size, seq_len = batch.shape
+        if seq_len not in self._configs:
+            self._configs[seq_len] = self._first_config(batch_size, seq_len)
         while True:
             try:
-                begin()
+                zero_grad()
                 losses = []
-                for part in rows.split(self._fits[length].rows):
-                    losses.append(self._run(part, length))
+                for micro_batch in batch.split(self._configs[seq_len].batch_size):
+                    losses.append(self._run(micro_batch))
                     if after:
-                        after(part)
+                        after(micro_batch)
                 return torch.stack(losses).sum(0)
             except torch.OutOfMemoryError:
-                if not self._retreat(length):
+                if not self._use_less_memory(seq_len):
                     raise
-            # Only out here has the traceback let go of the failed attempt's tensors.
+            # Inside the except block, the traceback still holds the failed attempt's tensors.
             release_memory()
 
-    def _run(self, rows: StepRows, length: int) -> Tensor:
-        fit = self._fits[length]
-        if not fit.graph:
-            return self._compute(rows.to(self._device), fit)
+    def _run(self, batch: TrainingBatch) -> Tensor:
+        if not self._configs[batch.shape[1]].graph:
+            return self._run_on_device(batch.to(self._device))
         if self._graphs is None:
-            self._graphs = Graphs(self._compute_for_graph, self._device)
-        return self._graphs(rows)
+            self._graphs = TrainingGraphs(self._run_on_device, self._device)
+        return self._graphs(batch)
 
-    def _retreat(self, length: int) -> bool:
-        """Give up the next thing that costs memory, if any is left."""
-        fit = self._fits[length]
-        if self._most is None:
+    def _run_on_device(self, batch: TrainingBatch) -> Tensor:
+        return self._forward_backward(batch, self._configs[batch.shape[1]])
+
+    def _use_less_memory(self, seq_len: int) -> bool:
+        """Takes the next measure that saves memory. False if none is left."""
+        config = self._configs[seq_len]
+        if self._max_level is None:
             return False
         if self._graphs is not None:
             self._graphs = None
-            self._fits = {length: fit._replace(graph=False) for length, fit in self._fits.items()}
-        elif fit.rows > 1:
-            self._fits[length] = fit._replace(rows=(fit.rows + 1) // 2)
-        elif fit.relief < self._most:
-            self._fits[length] = fit._replace(relief=Checkpointing(fit.relief + 1))
+            self._configs = {length: other._replace(graph=False) for length, other in self._configs.items()}
+        elif config.batch_size > 1:
+            self._configs[seq_len] = config._replace(batch_size=(config.batch_size + 1) // 2)
+        elif config.checkpointing < self._max_level:
+            self._configs[seq_len] = config._replace(checkpointing=Checkpointing(config.checkpointing + 1))
         else:
             return False
         return True
 
-    def _compute_for_graph(self, rows: StepRows) -> Tensor:
-        return self._compute(rows, self._fits[rows.inputs.shape[1]])
+
+class _Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: TrainingBatch
+    losses: Tensor
 
 
-class Graphs:
-    """One graph for each shape of input, in one pool of memory.
+class TrainingGraphs:
+    """Replays the forward and backward passes as one CUDA graph: a small model is otherwise bound by kernel launches.
 
-    `compute` must add its gradients to tensors that never move, and return its losses.
+    Each input shape has a graph, and all share one memory pool. `run` must accumulate its gradients in tensors that
+    never move, and return its losses.
     """
 
-    def __init__(self, compute: Callable[[StepRows], Tensor], device: torch.device) -> None:
-        self._compute, self._device = compute, device
-        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
-        self._graphs: dict[torch.Size, tuple[torch.cuda.CUDAGraph, StepRows, Tensor]] = {}
-        self._current: set[torch.Size] = set()
-        self._broken = False
+    def __init__(self, run: Callable[[TrainingBatch], Tensor], device: torch.device) -> None:
+        self._run, self._device, self._pool = run, device, torch.cuda.graph_pool_handle()
+        self._captured: dict[tuple[int, int], _Captured] = {}
+        self._valid: set[tuple[int, int]] = set()
+        self._failed = False
 
-    def outdate(self) -> None:
-        """Call this when `compute` has come to use other tensors. Graphs stay until replaced, to keep the pool."""
-        self._current.clear()
+    def invalidate(self) -> None:
+        """Call this when `run` has come to use other tensors. Graphs stay until replaced, to keep the pool alive."""
+        self._valid.clear()
 
-    def __call__(self, rows: StepRows) -> Tensor:
-        if self._broken:
-            return self._compute(rows.to(self._device))
-        if rows.inputs.shape[:2] not in self._current:
-            return self._run_and_capture(rows.to(self._device))
-        graph, static, losses = self._graphs[rows.inputs.shape[:2]]
-        for place, field in zip(static.tensors(), rows.tensors(), strict=True):
-            place.copy_(field, non_blocking=True)
-        graph.replay()
-        return losses.clone()
+    def __call__(self, batch: TrainingBatch) -> Tensor:
+        if self._failed:
+            return self._run(batch.to(self._device))
+        if batch.shape not in self._valid:
+            return self._run_and_capture(batch.to(self._device))
+        captured = self._captured[batch.shape]
+        for static, tensor in zip(captured.inputs.tensors(), batch.tensors(), strict=True):
+            static.copy_(tensor, non_blocking=True)
+        captured.graph.replay()
+        return captured.losses.clone()
 
-    def _run_and_capture(self, static: StepRows) -> Tensor:
-        """The first micro-batch of a shape runs eagerly, which compiles the kernels. Capturing then runs nothing."""
-        current = torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(current)
+    def _run_and_capture(self, batch: TrainingBatch) -> Tensor:
+        """The first micro-batch of a shape runs eagerly, which compiles the kernels. The capture executes nothing."""
+        # Autograd ties a parameter's gradient to the stream of its first use, so that must be the capture's.
+        current, stream = torch.cuda.current_stream(self._device), capture_stream(self._device)
+        stream.wait_stream(current)
         try:
-            with torch.cuda.stream(self._stream):
-                losses = self._compute(static)
-                self._capture(static)
+            with torch.cuda.stream(stream):
+                losses = self._run(batch)
         finally:
-            current.wait_stream(self._stream)
-        return losses
-
-    def _capture(self, static: StepRows) -> None:
-        graph, shape = torch.cuda.CUDAGraph(), static.inputs.shape[:2]
-        if shape not in self._graphs:
-            # The pool is about to grow, and nothing can be given back to the driver during a capture.
+            current.wait_stream(stream)
+        if batch.shape not in self._captured:
+            # The pool is about to grow, and during a capture the allocator cannot free cached memory to make room.
             release_memory()
         try:
-            with _capturing(graph, self._pool), refusing_to_wait():
-                losses = self._compute(static)
+            graph, static_losses = capture(lambda: self._run(batch), self._device, self._pool)
         except RuntimeError as error:
             warn(f"Training without CUDA graphs: {plain(error, limit=200)}")
-            self._broken = True
-            self._graphs.clear()
+            self._failed = True
+            self._captured.clear()
         else:
-            self._graphs[shape] = graph, static, losses
-            self._current.add(shape)
-
-
-@contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
-    """`torch.cuda.graph` without its wait and clean-up, which would cost a streamed block more than its steps do."""
-    # An older graph that the collector happened to destroy meanwhile would spoil the capture.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        # Another thread may be pinning the next block's weights.
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            yield
-        finally:
-            graph.capture_end()
-    finally:
-        if collecting:
-            gc.enable()
+            self._captured[batch.shape] = _Captured(graph, batch, static_losses)
+            self._valid.add(batch.shape)
+        return losses

@@ -1,7 +1,6 @@
 """What a run will do and where its weights will be, worked out from the teacher's config alone."""
 
 import math
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -14,10 +13,10 @@ from linconvert.common.errors import UserError
 from linconvert.common.terminal import plain, short_count
 from linconvert.convert.recipe import Recipe, parse_size
 from linconvert.distill import streams
-from linconvert.distill.memory import Checkpointing, Footprint, MicroBatch, capacity, host_memory, show_bytes
-from linconvert.distill.parallel import launched_count, launched_with_fsdp
+from linconvert.distill.memory import Checkpointing, Footprint, MicroBatchConfig, capacity, host_memory, show_bytes
+from linconvert.distill.parallel import launched_with_fsdp, local_world_size, world_size
 from linconvert.distill.resume import History, read_history
-from linconvert.distill.schedule import Schedule, Stage, default_share, make_schedule, step_shapes
+from linconvert.distill.schedule import Schedule, Stage, default_layerwise_share, make_schedule, step_shapes
 from linconvert.linattn.common.backend import use_triton
 from linconvert.linattn.mixer import mixer_class
 from linconvert.linattn.modeling.cache import cache_bytes, teacher_cache_bytes
@@ -32,7 +31,7 @@ _ROOMY = 0.85
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     schedule: Schedule
     footprint: Footprint
     device: torch.device
@@ -44,7 +43,7 @@ class Plan:
     """And in host memory, for activations between streamed blocks."""
     streamed: bool
     """Whether the layerwise stage holds one block at a time."""
-    whole: Placement
+    placement: Placement
     """Where the blocks are in head selection and in the end-to-end stage."""
     graphs: bool
     notes: tuple[str, ...] = ()
@@ -54,41 +53,44 @@ class Plan:
         step = max(rows * length for rows, length in self.schedule.shapes) // self.processes
         return min(max(self.buffer // self.footprint.hidden, step), self.schedule.tokens(stage.steps) // self.processes)
 
-    def layerwise_fit(self, rows: int, length: int) -> MicroBatch:
+    def layerwise_config(self, rows: int, length: int) -> MicroBatchConfig:
         while rows > 1 and self.footprint.layerwise(rows * length, self.streamed) > self.capacity:
             rows = math.ceil(rows / 2)
         at_once = 1 if self.streamed else streams.LAYERWISE
         roomy = self.footprint.layerwise(int(_GRAPH_COST * at_once * rows * length), self.streamed) <= self.capacity
-        return MicroBatch(rows, graph=self.graphs and roomy)
+        return MicroBatchConfig(rows, graph=self.graphs and roomy)
 
-    def whole_fit(self, rows: int, length: int) -> MicroBatch:
-        """The least relief, and then the most rows, that should fit."""
-        reliefs = list(Checkpointing) if self.whole == "resident" else [Checkpointing.RECOMPUTE, Checkpointing.OFFLOAD]
-        room = _ROOMY * self.capacity
-        relief = next(
-            (relief for relief in reliefs if self._whole_bytes(length, relief) <= room), Checkpointing.OFFLOAD
+    def full_model_config(self, rows: int, length: int) -> MicroBatchConfig:
+        """The least checkpointing, and then the most rows, that should fit."""
+        modes = (
+            list(Checkpointing) if self.placement == "resident" else [Checkpointing.RECOMPUTE, Checkpointing.OFFLOAD]
         )
-        while rows > 1 and self._whole_bytes(rows * length, relief) > room:
+        room = _ROOMY * self.capacity
+        checkpointing = next(
+            (checkpointing for checkpointing in modes if self._full_model_bytes(length, checkpointing) <= room),
+            Checkpointing.OFFLOAD,
+        )
+        while rows > 1 and self._full_model_bytes(rows * length, checkpointing) > room:
             rows = math.ceil(rows / 2)
         roomy = (
-            relief == Checkpointing.NONE
-            and self._whole_bytes(int(_GRAPH_COST * rows * length), relief) <= self.capacity
+            checkpointing == Checkpointing.NONE
+            and self._full_model_bytes(int(_GRAPH_COST * rows * length), checkpointing) <= self.capacity
         )
-        return MicroBatch(rows, relief, self.graphs and roomy)
+        return MicroBatchConfig(rows, checkpointing, self.graphs and roomy)
 
-    def _whole_bytes(self, tokens: int, relief: Checkpointing) -> int:
-        return self.footprint.end_to_end(tokens, relief, _blocks(self.whole, self.footprint, self.processes))
+    def _full_model_bytes(self, tokens: int, checkpointing: Checkpointing) -> int:
+        return self.footprint.end_to_end(tokens, checkpointing, _blocks(self.placement, self.footprint, self.processes))
 
     def peak(self, stage: Stage) -> int:
         """The memory that a stage is expected to take on the device."""
         peaks = []
         for rows, length in self.schedule.shapes:
             if stage.name == "layerwise":
-                fit = self.layerwise_fit(rows // self.processes, length)
-                peaks.append(self.footprint.layerwise(fit.rows * length, self.streamed))
+                fit = self.layerwise_config(rows // self.processes, length)
+                peaks.append(self.footprint.layerwise(fit.batch_size * length, self.streamed))
             else:
-                fit = self.whole_fit(rows // self.processes, length)
-                peaks.append(self._whole_bytes(fit.rows * length, fit.relief))
+                fit = self.full_model_config(rows // self.processes, length)
+                peaks.append(self._full_model_bytes(fit.batch_size * length, fit.checkpointing))
         return max(peaks)
 
     @property
@@ -103,7 +105,7 @@ class Plan:
         dtype = str(self.dtype).removeprefix("torch.")
         lines = [f"Training on {self.device.type} in {dtype} with {path}{crowd}, on rows of {lengths} tokens:"]
         for stage in self.schedule.stages:
-            place = self.whole if stage.name != "layerwise" else "streamed" if self.streamed else "resident"
+            place = self.placement if stage.name != "layerwise" else "streamed" if self.streamed else "resident"
             lines.append(
                 f"  {stage.name}: {stage.steps:,} steps, {short_count(self.schedule.tokens(stage.steps))} tokens, "
                 f"blocks {place}, memory about {show_bytes(self.peak(stage))} of {show_bytes(self.capacity)}"
@@ -138,9 +140,9 @@ def make_plan(
     room: int,
     history: History,
     schedule: Schedule | None = None,
-) -> Plan:
+) -> TrainingPlan:
     """`room` is the device's memory. A resumed run passes its `schedule`, and is only placed anew."""
-    dtype, processes = pick_dtype(recipe.dtype, device), launched_count()
+    dtype, processes = pick_dtype(recipe.dtype, device), world_size()
     if recipe.placement == "sharded" and processes == 1:
         raise UserError("--placement sharded needs several processes. Start them with torchrun or accelerate launch.")
     shapes = schedule.shapes if schedule else step_shapes(recipe, spec, device.type, processes)
@@ -150,35 +152,30 @@ def make_plan(
             "Start as many as before, or pass --restart."
         )
     footprint, longest = Footprint.of(config, spec, recipe.lora_rank, device, dtype), max(n for _, n in shapes)
-    whole = _place_whole(recipe, footprint, longest, room, processes)
+    placement = _place_blocks(recipe, footprint, longest, room, processes)
     notes = []
     if schedule is None:
         share = _layerwise_share(recipe, device, history)
-        if share < 1 and whole == "streamed" and (recipe.placement == "auto" or recipe.layerwise_share is None):
+        if share < 1 and placement == "streamed" and (recipe.placement == "auto" or recipe.layerwise_share is None):
             share = 1.0
             notes.append(
                 _without_end_to_end(recipe, footprint.end_to_end(longest, Checkpointing.OFFLOAD, footprint.layers))
             )
         schedule = make_schedule(recipe, shapes, device.type, share, heads_to_choose(recipe, spec) > 0, history.steps)
     crowded = footprint.layerwise(longest, streamed=False) > room
-    return Plan(
+    return TrainingPlan(
         schedule=schedule,
         footprint=footprint,
         device=device,
         dtype=dtype,
         processes=processes,
         capacity=room,
-        buffer=min(parse_size(recipe.activation_memory), host_memory() // (4 * neighbours())),
-        streamed=crowded or whole == "sharded" if recipe.placement == "auto" else recipe.placement != "resident",
-        whole=whole,
+        buffer=min(parse_size(recipe.activation_memory), host_memory() // (4 * local_world_size())),
+        streamed=crowded or placement == "sharded" if recipe.placement == "auto" else recipe.placement != "resident",
+        placement=placement,
         graphs=recipe.cuda_graphs and processes == 1 and use_triton("auto", device, dtype),
         notes=tuple(notes),
     )
-
-
-def neighbours() -> int:
-    """The processes on this machine."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def _blocks(placement: Placement, footprint: Footprint, processes: int) -> float:
@@ -186,7 +183,7 @@ def _blocks(placement: Placement, footprint: Footprint, processes: int) -> float
     return {"resident": footprint.layers, "sharded": footprint.layers / processes + 3, "streamed": 1}[placement]
 
 
-def _place_whole(recipe: Recipe, footprint: Footprint, longest: int, room: int, processes: int) -> Placement:
+def _place_blocks(recipe: Recipe, footprint: Footprint, longest: int, room: int, processes: int) -> Placement:
     if recipe.placement != "auto":
         return recipe.placement
     if processes > 1 and launched_with_fsdp():
@@ -202,7 +199,7 @@ def _layerwise_share(recipe: Recipe, device: torch.device, history: History) -> 
     if recipe.layerwise_share is not None:
         return recipe.layerwise_share
     # Training layer by layer again would undo what the layers have learned together.
-    return 0.0 if history.end_to_end else default_share(device.type)
+    return 0.0 if history.end_to_end else default_layerwise_share(device.type)
 
 
 def _without_end_to_end(recipe: Recipe, needed: int) -> str:
@@ -216,10 +213,10 @@ def _without_end_to_end(recipe: Recipe, needed: int) -> str:
     )
 
 
-def check_plan(recipe: Recipe, config: PreTrainedConfig, spec: Spec, history: History | None = None) -> Plan:
+def check_plan(recipe: Recipe, config: PreTrainedConfig, spec: Spec, history: History | None = None) -> TrainingPlan:
     """The plan of a run that would start now, or a UserError that says which setting prevents it."""
     device = pick_device(recipe.device)
-    room = capacity(device, recipe.max_memory, neighbours())
+    room = capacity(device, recipe.max_memory, local_world_size())
     return make_plan(recipe, config, spec, device, room, history or History())
 
 

@@ -23,9 +23,9 @@ from linconvert.data.teacher import teacher_writer
 from linconvert.distill import damping, resume
 from linconvert.distill.batches import Batches
 from linconvert.distill.loop import Loop, advising
-from linconvert.distill.memory import capacity, impose_cap
-from linconvert.distill.parallel import Processes, joining
-from linconvert.distill.plan import Plan, make_plan, neighbours
+from linconvert.distill.memory import capacity, limit_memory
+from linconvert.distill.parallel import Processes, joining, local_world_size
+from linconvert.distill.plan import TrainingPlan, make_plan
 from linconvert.distill.resume import Position
 from linconvert.distill.stages import Job
 from linconvert.distill.student import Student
@@ -47,11 +47,11 @@ def distill(folder: Path, recipe: Recipe, teacher: str | None = None, *, report:
     require_converted(folder)
     with ExitStack() as held:
         with joining(pick_device(recipe.device)) as processes:
-            if processes.writes:
+            if processes.is_main:
                 held.enter_context(writing(folder))
             run = prepare(folder, recipe, teacher or recipe.teacher, processes)
             train(folder, run)
-        if not processes.writes:
+        if not processes.is_main:
             return
         student, history, corpus = run.job.student, run.position.history.after(run.position.schedule), run.corpus
         say(f"Exporting to {folder}")
@@ -65,16 +65,16 @@ def distill(folder: Path, recipe: Recipe, teacher: str | None = None, *, report:
 
 def train(folder: Path, run: Run) -> None:
     """The stages that are left."""
-    recipe, writes = run.job.recipe, run.job.processes.writes
+    recipe, writes = run.job.recipe, run.job.processes.is_main
     with Metrics(work_dir(folder) / METRICS, recipe.report_to, folder.resolve().name, enabled=writes) as metrics:
         Loop(run.job, folder, run.position, metrics).run()
 
 
 def prepare(folder: Path, recipe: Recipe, teacher_name: str | None, processes: Processes) -> Run:
     """Check everything, and only then record that the run has begun."""
-    impose_cap(processes.device, recipe.max_memory)
-    room = -processes.largest(-capacity(processes.device, recipe.max_memory, neighbours()))
-    with processes.writer_first():
+    limit_memory(processes.device, recipe.max_memory)
+    room = -processes.all_reduce_max(-capacity(processes.device, recipe.max_memory, local_world_size()))
+    with processes.main_first():
         require_same_shape(folder, recipe)
         stored = None if recipe.restart else resume.read_position(folder)
         if stored:
@@ -88,7 +88,7 @@ def prepare(folder: Path, recipe: Recipe, teacher_name: str | None, processes: P
         teacher = find_teacher(folder, teacher_name)
         require_unedited(folder, teacher)
         student = _student(folder, recipe, teacher, plan, stored)
-        if processes.writes:
+        if processes.is_main:
             say("\n".join(plan.describe()))
 
         corpus, rows = _open_data(folder, recipe, teacher, plan, history.after(plan.schedule).tokens, processes)
@@ -99,12 +99,12 @@ def prepare(folder: Path, recipe: Recipe, teacher_name: str | None, processes: P
         position = stored or Position(
             settings, list(recipe.data), corpus.fingerprint, hardware, plan.schedule, history, kept
         )
-        if processes.writes:
+        if processes.is_main:
             _begin(folder, recipe, position, stored is not None, hardware)
     return Run(make_job(student, recipe, plan, rows, processes), position, teacher, corpus)
 
 
-def make_job(student: Student, recipe: Recipe, plan: Plan, rows: Sampler, processes: Processes) -> Job:
+def make_job(student: Student, recipe: Recipe, plan: TrainingPlan, rows: Sampler, processes: Processes) -> Job:
     ids, _ = rows.batch(0, plan.schedule.longest, 1)
     with advising("first pass", plan):
         factors = damping.measure_damping(student, ids[:, : damping.TOKENS], plan.streamed)
@@ -112,7 +112,7 @@ def make_job(student: Student, recipe: Recipe, plan: Plan, rows: Sampler, proces
     return Job(student, recipe, plan, batches, processes, factors)
 
 
-def _student(folder: Path, recipe: Recipe, teacher: Checkpoint, plan: Plan, stored: Position | None) -> Student:
+def _student(folder: Path, recipe: Recipe, teacher: Checkpoint, plan: TrainingPlan, stored: Position | None) -> Student:
     """With the checkpoint's weights, or else the folder's."""
     spec = read_spec(folder).keeping(dict(enumerate(map(tuple, stored.kept))) if stored else {})
     student = Student(teacher, spec, recipe.lora_rank, recipe.seed, plan.device, plan.dtype)
@@ -128,11 +128,11 @@ def _student(folder: Path, recipe: Recipe, teacher: Checkpoint, plan: Plan, stor
 
 
 def _open_data(
-    folder: Path, recipe: Recipe, teacher: Checkpoint, plan: Plan, tokens: int, processes: Processes
+    folder: Path, recipe: Recipe, teacher: Checkpoint, plan: TrainingPlan, tokens: int, processes: Processes
 ) -> tuple[Corpus, Sampler]:
     tokenizer = load_tokenizer(folder)
     writer = teacher_writer(teacher, tokenizer, recipe.seed, plan.device, plan.dtype)
-    length, quiet = min(length for _, length in plan.schedule.shapes), not processes.writes
+    length, quiet = min(length for _, length in plan.schedule.shapes), not processes.is_main
     corpus = open_corpus(recipe, tokenizer, work_dir(folder), tokens, writer, length=length, quiet=quiet)
     return corpus, Sampler(
         corpus, tokenizer, recipe.seed, fact_share=recipe.fact_share, repeat_share=recipe.repeat_share

@@ -106,7 +106,7 @@ def make_schedule(
     return Schedule(shapes, tuple(stages))
 
 
-def default_share(device_type: str) -> float:
+def default_layerwise_share(device_type: str) -> float:
     return _by_device(LAYERWISE_SHARE, device_type)
 
 

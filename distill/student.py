@@ -45,8 +45,8 @@ class Student:
         attach(self.model, spec)
         self.attentions: list[Any] = attention_modules(self.model)
         self.blocks = list(self.model.get_submodule(self.family.blocks).children())
-        self.inlet = self._parts(self.family.embeddings, self.family.positions)
-        self.outlet = self._parts(self.family.final_norm, self.family.head)
+        self.embeddings = self._parts(self.family.embeddings, self.family.positions)
+        self.output_head = self._parts(self.family.final_norm, self.family.head)
         self.sharded = False
         self._adapted = True
         for module in self.model.modules():
@@ -81,22 +81,22 @@ class Student:
 
     def embed(self, ids: Tensor) -> Tensor:
         """The first block's input [rows, T, hidden]."""
-        hidden: Tensor = self.inlet[0](ids)
+        hidden: Tensor = self.embeddings[0](ids)
         if (multiplier := getattr(self.config, "embedding_multiplier", 1)) != 1:
             hidden = hidden * multiplier
         if self.family.positions:
-            hidden = hidden + self.inlet[1](torch.arange(ids.shape[1], device=ids.device))
+            hidden = hidden + self.embeddings[1](torch.arange(ids.shape[1], device=ids.device))
         return hidden
 
     @staticmethod
-    def keywords(hidden: Tensor) -> dict[str, Any]:
+    def block_kwargs(hidden: Tensor) -> dict[str, Any]:
         """For calling blocks and attention modules on `hidden`. They then share one set of index tables."""
         rows, length, _ = hidden.shape
         return {PASS: AttentionMetadata.dense(rows, length, hidden.device), "position_embeddings": no_rotation(hidden)}
 
     def logits(self, hidden: Tensor) -> Tensor:
         """From the last block's output."""
-        return finish_logits(self.config, self.outlet[1](self.outlet[0](hidden)))
+        return finish_logits(self.config, self.output_head[1](self.output_head[0](hidden)))
 
     @contextmanager
     def as_teacher(self, layer: int) -> Iterator[list[Tensor]]:

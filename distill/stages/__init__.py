@@ -8,7 +8,7 @@ from torch import Tensor
 from linconvert.convert.recipe import Recipe
 from linconvert.distill.batches import Batches
 from linconvert.distill.parallel import Processes
-from linconvert.distill.plan import Plan
+from linconvert.distill.plan import TrainingPlan
 from linconvert.distill.schedule import Stage
 from linconvert.distill.student import Student
 
@@ -17,7 +17,7 @@ from linconvert.distill.student import Student
 class Job:
     student: Student
     recipe: Recipe
-    plan: Plan
+    plan: TrainingPlan
     batches: Batches
     processes: Processes
     damping: dict[str, float]

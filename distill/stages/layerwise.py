@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from linconvert.distill import streams
-from linconvert.distill.batches import StepRows
+from linconvert.distill.batches import TrainingBatch
 from linconvert.distill.losses import relative_error
-from linconvert.distill.memory import Checkpointing, MicroBatch
-from linconvert.distill.microbatch import Stepper
+from linconvert.distill.memory import Checkpointing, MicroBatchConfig
+from linconvert.distill.microbatch import GradientAccumulator
 from linconvert.distill.optimizer import Adam, Rates
 from linconvert.distill.schedule import Stage
 from linconvert.distill.stages import Job, Trainer
@@ -43,7 +43,9 @@ class Layerwise(Trainer):
         self._outputs: list[Tensor] = []
         self._staged: dict[torch.Size, Tensor] = {}
         """Where a micro-batch of each shape leaves its output. A graph needs one address."""
-        self._stepper = Stepper(self._compute, job.plan.layerwise_fit, Checkpointing.NONE, self.student.device)
+        self._accumulator = GradientAccumulator(
+            self._compute, job.plan.layerwise_config, Checkpointing.NONE, self.student.device
+        )
         size = job.plan.buffer_tokens(stage) * self.student.spec.hidden_size if len(groups) > 1 else 0
         self._buffer = torch.empty(size, dtype=self.student.dtype, pin_memory=self.student.device.type == "cuda")
         if not job.plan.streamed:
@@ -65,14 +67,17 @@ class Layerwise(Trainer):
         if not self.job.plan.streamed:
             yield from super().rounds(start)
             return
-        tokens, room = self.job.plan.schedule.tokens, self.job.plan.buffer_tokens(self.stage) * self.job.processes.count
+        tokens, room = (
+            self.job.plan.schedule.tokens,
+            self.job.plan.buffer_tokens(self.stage) * self.job.processes.world_size,
+        )
         for step in range(start + 1, self.stage.steps + 1):
             if step == self.stage.steps or tokens(step + 1) - tokens(start) > room:
                 yield range(start, step)
                 start = step
 
     def advance(self, steps: range, tick: Callable[[float], None]) -> Tensor:
-        batches = [self.job.batches.of(self.stage, step) for step in steps]
+        batches = [self.job.batches.get(self.stage, step) for step in steps]
         results = torch.zeros(len(steps), 3, device=self.student.device)
         for done, group in enumerate(self._groups):
             if done:
@@ -95,17 +100,17 @@ class Layerwise(Trainer):
             yield
             return
         self._load(group)
-        self._stepper.outdate_graphs()
+        self._accumulator.invalidate_graphs()
         if group is not self._groups[-1]:
             self.student.weights.expect(self.student.blocks[group.layers.stop])
         yield
-        for module in (self.student.inlet, *(self.student.blocks[layer] for layer in group.layers)):
+        for module in (self.student.embeddings, *(self.student.blocks[layer] for layer in group.layers)):
             self.student.weights.free(module)
         self._move(group, torch.device("cpu"))
 
     def _load(self, group: _Group) -> None:
         if group.layers.start == 0:
-            self.student.weights.fill(self.student.inlet)
+            self.student.weights.fill(self.student.embeddings)
         for layer in group.layers:
             self.student.weights.fill(self.student.blocks[layer])
         self._move(group, self.student.device)
@@ -114,11 +119,11 @@ class Layerwise(Trainer):
         if group.optimizer:
             group.optimizer.to(device)
 
-    def _step(self, rows: StepRows, step: int) -> Tensor:
-        losses, optimizer = self._stepper(rows, self._begin, self._collect), self._group.optimizer
+    def _step(self, rows: TrainingBatch, step: int) -> Tensor:
+        losses, optimizer = self._accumulator(rows, self._begin, self._collect), self._group.optimizer
         if optimizer is None:
             return losses.new_zeros(3)
-        self.job.processes.add_up([losses, *optimizer.gradients])
+        self.job.processes.all_reduce_sum([losses, *optimizer.gradients])
         return torch.cat([losses / len(self._mixed), optimizer.step(self.stage.rate(step), losses).view(1)])
 
     def _begin(self) -> None:
@@ -126,18 +131,21 @@ class Layerwise(Trainer):
         if self._group.optimizer:
             self._group.optimizer.zero()
 
-    def _collect(self, rows: StepRows) -> None:
+    def _collect(self, rows: TrainingBatch) -> None:
         if self._group is not self._groups[-1]:
             self._outputs.append(self._staged[rows.inputs.shape[:2]].clone())
 
-    def _compute(self, rows: StepRows, fit: MicroBatch) -> Tensor:
+    def _compute(self, rows: TrainingBatch, fit: MicroBatchConfig) -> Tensor:
         hidden = self.student.embed(rows.inputs) if self._group.layers.start == 0 else rows.inputs
         # Each stream has its own index tables, since they are built on first use.
-        theirs, ours = self.student.keywords(hidden), defaultdict[int, Any](partial(self.student.keywords, hidden))
+        theirs, ours = (
+            self.student.block_kwargs(hidden),
+            defaultdict[int, Any](partial(self.student.block_kwargs, hidden)),
+        )
         losses = [torch.zeros(2, device=hidden.device)]
         with streams.Streams(hidden.device, streams.LAYERWISE * (fit.graph and not self.job.plan.streamed)) as beside:
             for layer in self._group.layers:
-                hidden, target, seen = self._teach(layer, hidden, theirs)
+                hidden, target, seen = self._run_teacher(layer, hidden, theirs)
                 if layer in self._mixed:
                     with beside.fork(layer, target, seen):
                         losses.append(self._learn(layer, target, seen, rows, ours[beside.lane(layer)]))
@@ -147,7 +155,7 @@ class Layerwise(Trainer):
             self._staged[shape].copy_(hidden)
         return torch.stack(losses).sum(0)
 
-    def _teach(self, layer: int, hidden: Tensor, keywords: dict[str, Any]) -> tuple[Tensor, Tensor, list[Tensor]]:
+    def _run_teacher(self, layer: int, hidden: Tensor, keywords: dict[str, Any]) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The teacher's block's output, its attention's output, and what that attention saw."""
         outputs: list[Tensor] = []
         hook = self.student.attentions[layer].register_forward_hook(lambda _, __, out: outputs.append(out[0]))
@@ -155,14 +163,14 @@ class Layerwise(Trainer):
             return self.student.blocks[layer](hidden, **keywords), outputs[0], seen
 
     def _learn(
-        self, layer: int, target: Tensor, seen: list[Tensor], rows: StepRows, keywords: dict[str, Any]
+        self, layer: int, target: Tensor, seen: list[Tensor], rows: TrainingBatch, keywords: dict[str, Any]
     ) -> Tensor:
         """Add one layer's gradients, and return its two losses."""
         assert self._group.optimizer is not None
         (x, *heads), attention = seen, self.student.attentions[layer]
-        error = relative_error(attention(x, **keywords)[0], target) @ rows.share
+        error = relative_error(attention(x, **keywords)[0], target) @ rows.sequence_weights
         auxiliary = torch.zeros_like(error)
         if loss := self.student.method.auxiliary_loss(self.student.spec):
-            auxiliary = loss.compute(attention.mixer, x, heads, rows.auxiliary) @ rows.share
+            auxiliary = loss.compute(attention.mixer, x, heads, rows.auxiliary) @ rows.sequence_weights
         (error + auxiliary).backward(self._group.optimizer.scale)
         return torch.stack([error.detach(), auxiliary.detach()])

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from linconvert.common.terminal import say
-from linconvert.distill.batches import StepRows
-from linconvert.distill.memory import MicroBatch
+from linconvert.distill.batches import TrainingBatch
+from linconvert.distill.memory import MicroBatchConfig
 from linconvert.distill.optimizer import loss_scale
 from linconvert.distill.plan import heads_to_choose
 from linconvert.distill.schedule import Stage
 from linconvert.distill.stages import Job, Trainer
-from linconvert.distill.stages.end_to_end import backward_whole, load_whole, whole_stepper
+from linconvert.distill.stages.end_to_end import backward_full_model, full_model_accumulator, load_full_model
 
 RATE = 0.1
 """The root mean square of a step, before it is projected."""
@@ -32,7 +32,7 @@ def project(blends: Tensor, budget: int) -> Tensor:
 class Selection(Trainer):
     def __init__(self, job: Job, stage: Stage) -> None:
         super().__init__(job, stage)
-        load_whole(job)
+        load_full_model(job)
         spec, device = self.student.spec, self.student.device
         self._heads = [(layer, head) for layer in range(len(spec.layers)) for head in spec.mixed_heads(layer)]
         self._places = torch.tensor([layer * spec.kv_heads + head for layer, head in self._heads], device=device)
@@ -41,7 +41,7 @@ class Selection(Trainer):
         self._blends.grad = self._gradient = torch.zeros_like(self._blends)
         self._velocity = torch.zeros_like(self._blends)
         self._scale = loss_scale(self.student.dtype).to(device)
-        self._stepper = whole_stepper(job, self._compute)
+        self._accumulator = full_model_accumulator(job, self._compute)
         self._set_blending(True)
 
     def _set_blending(self, blending: bool) -> None:
@@ -54,8 +54,8 @@ class Selection(Trainer):
         return {"blends": self._blends.detach(), "velocity": self._velocity}
 
     def advance(self, steps: range, tick: Callable[[float], None]) -> Tensor:
-        losses = self._stepper(self.job.batches.of(self.stage, steps.start), self._begin)
-        self.job.processes.add_up([losses, self._gradient])
+        losses = self._accumulator(self.job.batches.get(self.stage, steps.start), self._begin)
+        self.job.processes.all_reduce_sum([losses, self._gradient])
         finite = (self._gradient.norm() + losses.sum()).isfinite()
         # One scale for all heads: Adam's, head by head, would hide which gradients are the large ones.
         velocity = self._velocity.lerp(self._gradient / self._scale, 1 - MOMENTUM)
@@ -70,7 +70,7 @@ class Selection(Trainer):
     def _begin(self) -> None:
         self._gradient.zero_()
 
-    def _compute(self, rows: StepRows, fit: MicroBatch) -> Tensor:
+    def _compute(self, rows: TrainingBatch, fit: MicroBatchConfig) -> Tensor:
         attentions = self.student.attentions
         table = self._blends.new_ones(len(attentions) * self.student.spec.kv_heads).scatter(
             0, self._places, self._blends
@@ -78,7 +78,7 @@ class Selection(Trainer):
         try:
             for attention, blend in zip(attentions, table.view(len(attentions), -1), strict=True):
                 attention.controller.blend = blend
-            return backward_whole(self.job, rows, fit, self._scale, with_auxiliary=False)
+            return backward_full_model(self.job, rows, fit, self._scale, with_auxiliary=False)
         finally:
             for attention in attentions:
                 attention.controller.blend = None
@@ -90,5 +90,5 @@ class Selection(Trainer):
         for layer, head in chosen:
             kept[layer] += (head,)
         self.student.keep(kept)
-        if self.job.processes.writes:
+        if self.job.processes.is_main:
             say(f"Kept heads, as layer.head: {', '.join(f'{layer}.{head}' for layer, head in chosen)}")

@@ -1,5 +1,6 @@
 """Replays a decoding step as one CUDA graph. Nothing is compiled, so it is ready after two tokens."""
 
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -71,11 +72,10 @@ class GraphedStep:
         return inputs.keys() == self.inputs.keys() and all(_alike(x, self.inputs[name]) for name, x in inputs.items())
 
     def _capture(self) -> None:
-        graph = torch.cuda.CUDAGraph()
-        capture = torch.cuda.graph(graph, stream=_side_stream(self.device), capture_error_mode="thread_local")
+        # During a capture the allocator cannot free cached memory to make room.
+        torch.cuda.empty_cache()
         try:
-            with torch.cuda.device(self.device), capture, refusing_to_wait():
-                self.output = self.forward(**self.inputs)
+            self.graph, self.output = capture(lambda: self.forward(**self.inputs), self.device)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -83,8 +83,31 @@ class GraphedStep:
             reason = str(error).partition("\n")[0]
             warnings.warn(f"Decoding without a CUDA graph, which could not be captured: {reason}", stacklevel=2)
             self.failed = True
-        else:
-            self.graph = graph
+
+
+def capture(run: Callable[[], Any], device: torch.device, pool: Any = None) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """Records `run` without executing it. Returns the graph, and the output that each replay overwrites.
+
+    Unlike `torch.cuda.graph` it neither synchronizes nor empties the allocator's cache, so it is cheap to repeat.
+    Graphs that never run at the same time may share a memory `pool`.
+    """
+    graph, stream, collecting = torch.cuda.CUDAGraph(), capture_stream(device), gc.isenabled()
+    stream.wait_stream(torch.cuda.current_stream(device))
+    # If the garbage collector destroyed an older graph now, that would invalidate the capture.
+    gc.disable()
+    try:
+        with torch.cuda.device(device), torch.cuda.stream(stream):
+            # Other threads may go on using CUDA, for example to pin memory.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                with refusing_to_wait():
+                    return graph, run()
+            finally:
+                graph.capture_end()
+    finally:
+        torch.cuda.current_stream(device).wait_stream(stream)
+        if collecting:
+            gc.enable()
 
 
 @contextmanager
@@ -101,7 +124,7 @@ def refusing_to_wait() -> Iterator[None]:
 
 
 @cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
+def capture_stream(device: torch.device) -> torch.cuda.Stream:
     """One stream for all captures on a card, since cuBLAS keeps a workspace for each stream that it has seen."""
     stream = torch.cuda.Stream(device)
     with torch.cuda.stream(stream):

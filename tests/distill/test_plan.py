@@ -43,7 +43,9 @@ def names(made):
 
 def test_a_large_card_holds_everything(on_a_card):
     made = on_a_card(80, keep=0.1)
-    assert names(made) == ["layerwise", "selection", "end to end"] and not made.streamed and made.whole == "resident"
+    assert (
+        names(made) == ["layerwise", "selection", "end to end"] and not made.streamed and made.placement == "resident"
+    )
     assert [stage.first for stage in made.schedule.stages] == [0, 313, 393]
     assert made.schedule.tokens(313) == pytest.approx(1.6e6, rel=0.01)
     assert made.footprint.parameters == 8_030_261_248
@@ -51,8 +53,8 @@ def test_a_large_card_holds_everything(on_a_card):
 
 def test_24_gb_runs_both_stages_with_checkpointing(on_a_card):
     made = on_a_card(24)
-    assert names(made) == ["layerwise", "end to end"] and made.whole == "resident"
-    assert made.whole_fit(2, 2048).relief >= Checkpointing.RECOMPUTE
+    assert names(made) == ["layerwise", "end to end"] and made.placement == "resident"
+    assert made.full_model_config(2, 2048).checkpointing >= Checkpointing.RECOMPUTE
     assert all(made.peak(stage) < 24e9 for stage in made.schedule.stages)
 
 
@@ -66,7 +68,7 @@ def test_12_gb_streams_and_says_that_it_does_without_the_second_stage(on_a_card)
 
 def test_several_small_cards_shard_the_model(on_a_card):
     made = on_a_card(12, processes=8)
-    assert names(made) == ["layerwise", "end to end"] and made.whole == "sharded"
+    assert names(made) == ["layerwise", "end to end"] and made.placement == "sharded"
     assert {rows for rows, _ in made.schedule.shapes} == {8}
 
 

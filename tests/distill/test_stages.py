@@ -11,8 +11,8 @@ from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.folder import is_finished
 from linconvert.convert.load import load_student, read_spec
 from linconvert.distill import damping, resume, run
-from linconvert.distill.memory import Checkpointing, MicroBatch
-from linconvert.distill.plan import Plan
+from linconvert.distill.memory import Checkpointing, MicroBatchConfig
+from linconvert.distill.plan import TrainingPlan
 from linconvert.distill.stages import end_to_end as whole
 from linconvert.distill.stages import layerwise
 from linconvert.distill.student import Student
@@ -37,7 +37,7 @@ def logits_of(student, teacher=False):
     hidden = student.embed(IDS)
     for layer, block in enumerate(student.blocks):
         with student.as_teacher(layer) if teacher else torch.no_grad():
-            hidden = block(hidden, **student.keywords(hidden))
+            hidden = block(hidden, **student.block_kwargs(hidden))
     return student.logits(hidden)
 
 
@@ -122,14 +122,14 @@ def test_the_shipped_adapters_load_in_peft_and_give_the_merged_weights(tiny, tmp
 @pytest.mark.parametrize("activation_memory", ["4GB", "100kB", "1kB"])
 def test_streaming_gives_the_resident_weights_with_one_block_at_a_time(tiny, monkeypatch, activation_memory):
     folder, recipe, _, expected = tiny
-    loaded, buffers, teach = set(), set(), layerwise.Layerwise._teach
+    loaded, buffers, teach = set(), set(), layerwise.Layerwise._run_teacher
 
     def watching(self, *arguments):
         loaded.add(sum(not block.mlp.up_proj.weight.is_meta for block in self.student.blocks))
         buffers.add(self._buffer.nbytes)
         return teach(self, *arguments)
 
-    monkeypatch.setattr(layerwise.Layerwise, "_teach", watching)
+    monkeypatch.setattr(layerwise.Layerwise, "_run_teacher", watching)
     assert_same(trained(folder, recipe, placement="streamed", activation_memory=activation_memory), expected)
     step = 128 * 64 * 4
     assert loaded == {1} and buffers == {{"4GB": 4 * step, "100kB": 99_840, "1kB": step}[activation_memory]}
@@ -143,16 +143,16 @@ def test_streaming_passes_over_kept_layers(tmp_path, keep_layers):
 
 def test_running_out_of_memory_shrinks_the_micro_batch_then_recomputes_then_offloads(tiny, monkeypatch):
     folder, recipe, before, expected = tiny
-    tried, teach, backward = [], layerwise.Layerwise._teach, whole.backward_kl
+    tried, teach, backward = [], layerwise.Layerwise._run_teacher, whole.backward_kl
 
-    def small_teach(self, layer, hidden, keywords):
+    def small_run_teacher(self, layer, hidden, keywords):
         if layer == 1 and len(hidden) > 1:
             raise torch.OutOfMemoryError
         return teach(self, layer, hidden, keywords)
 
-    def relieved(block, hidden, relief, original=whole._relieved):
-        tried.append((*hidden.shape[:2], relief))
-        return original(block, hidden, relief)
+    def relieved(block, hidden, checkpointing, original=whole._checkpointed):
+        tried.append((*hidden.shape[:2], checkpointing))
+        return original(block, hidden, checkpointing)
 
     def small_backward(*arguments):
         losses = backward(*arguments)
@@ -160,8 +160,8 @@ def test_running_out_of_memory_shrinks_the_micro_batch_then_recomputes_then_offl
             raise torch.OutOfMemoryError
         return losses
 
-    monkeypatch.setattr(layerwise.Layerwise, "_teach", small_teach)
-    monkeypatch.setattr(whole, "_relieved", relieved)
+    monkeypatch.setattr(layerwise.Layerwise, "_run_teacher", small_run_teacher)
+    monkeypatch.setattr(whole, "_checkpointed", relieved)
     monkeypatch.setattr(whole, "backward_kl", small_backward)
     monkeypatch.setattr("gc.collect", lambda: 0)
     assert distance(trained(folder, recipe), expected, before) < 1e-3
@@ -237,5 +237,5 @@ def test_a_step_that_cannot_be_captured_runs_eagerly_after_a_warning(tmp_path, m
 def test_streaming_and_offloading_on_a_card_give_the_resident_weights(tmp_path, monkeypatch):
     folder, recipe = swapped(tmp_path, lengths=(32, 64), device="cuda", dtype="float32")
     before, expected = prepared(folder, recipe).job.student.state(), trained(folder, recipe)
-    monkeypatch.setattr(Plan, "whole_fit", lambda *_: MicroBatch(1, Checkpointing.OFFLOAD))
+    monkeypatch.setattr(TrainingPlan, "full_model_config", lambda *_: MicroBatchConfig(1, Checkpointing.OFFLOAD))
     assert distance(trained(folder, recipe, placement="streamed", activation_memory="100kB"), expected, before) < 1e-2
