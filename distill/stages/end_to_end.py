@@ -17,7 +17,7 @@ from linconvert.distill import streams
 from linconvert.distill.batches import TrainingBatch
 from linconvert.distill.losses import backward_kl
 from linconvert.distill.memory import Checkpointing, MicroBatchConfig
-from linconvert.distill.microbatch import Compute, GradientAccumulator
+from linconvert.distill.microbatch import ForwardBackward, GradientAccumulator
 from linconvert.distill.optimizer import Adam, Rates
 from linconvert.distill.schedule import Stage
 from linconvert.distill.stages import Job, Trainer
@@ -67,7 +67,7 @@ def load_full_model(job: Job) -> None:
     student.sharded = job.plan.placement == "sharded"
 
 
-def full_model_accumulator(job: Job, compute: Compute) -> GradientAccumulator:
+def full_model_accumulator(job: Job, compute: ForwardBackward) -> GradientAccumulator:
     # Shards are gathered in lockstep, so one process cannot start a step over.
     most = None if job.plan.placement == "sharded" else Checkpointing.OFFLOAD
     return GradientAccumulator(compute, job.plan.full_model_config, most, job.student.device)
