@@ -12,18 +12,21 @@ Decay = Literal["scalar", "key", "constant", "none"]
 
 @dataclass(frozen=True)
 class Rotation:
-    """RoPE: dimensions i and i + n turn by position * frequencies[i], and are multiplied by `gain`.
+    """RoPE: dimensions i and i + n are rotated by the angle position * frequencies[i].
 
     Dimensions from 2n on stay as they are, so a layer without RoPE has no frequencies.
     """
 
     frequencies: tuple[float, ...] = ()
     gain: float = 1.0
+    """The factor on the rotated dimensions, which transformers calls `attention_scaling`."""
+    interleaved: bool = False
+    """Whether the teacher pairs dimensions 2i and 2i + 1 instead. Its q and k are reordered before they are mixed."""
 
 
 @dataclass(frozen=True)
 class Layer:
-    """What differs from one attention layer to the next."""
+    """One softmax attention layer of the teacher. A hybrid teacher's recurrent layers are not listed."""
 
     scale: float
     """The teacher's factor on q . k."""
@@ -34,6 +37,15 @@ class Layer:
     """The teacher's own sliding window: a query sees this many tokens, itself included."""
     kept: tuple[int, ...] = ()
     """KV heads that keep softmax. The mixer covers the others, and a layer that keeps all has none."""
+    chunk: int | None = None
+    """Chunked attention: a query sees only its own chunk of this many tokens. Such a layer is always kept."""
+    bidirectional: bool = False
+    """Whether the tokens of one image see each other."""
+    shared_kv: bool = False
+    """Whether the teacher reuses an earlier layer's keys and values here, and so caches none."""
+    kv_heads: int | None = None
+    head_size: int | None = None
+    """These two are set where the layer's shape is not the spec's. Such a layer is always kept."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +76,9 @@ class Spec:
     block: int = 128
 
     priority_width: int = 128
+    """The hidden width of the retention score's MLP."""
     priority_slope: float = 1 / 4096
+    """The retention score's recency bias, per token."""
     gate_gain: float = 0.1
     decay_offset: float = 6.0
     strength_limit: float = 6.0
@@ -72,7 +86,7 @@ class Spec:
     lse_limit: float = 30.0
     mass_floor: float = 1e-9
     reach_decay: float = 32.0
-    """In a layer with a `reach`, the nats that the state forgets at least before a token passes out of it."""
+    """In a sliding layer, the least log decay that a token undergoes before it leaves the teacher's window."""
 
     options: dict[str, Any] = field(default_factory=dict, hash=False)
     """The constants of any other kind of mixer, as JSON values."""
@@ -100,7 +114,7 @@ class Spec:
 
     @property
     def max_age(self) -> int:
-        """The furthest before its first position that a block of queries places a key. Near keys are never moved."""
+        """The largest RoPE distance from a block's first query to a key. Keys further back are clamped to it."""
         return max(self.max_distance - self.window, self.window + self.sinks)
 
     def mixed_heads(self, layer: int) -> tuple[int, ...]:
@@ -120,9 +134,12 @@ class Spec:
         fields = dict(stored)
         if (number := fields.pop("format", None)) not in range(1, FORMAT + 1):
             raise ValueError(f"this model has format {number!r} and this code reads 1 to {FORMAT}: upgrade linconvert")
-        fields["rotations"] = tuple(Rotation(tuple(r["frequencies"]), r["gain"]) for r in fields["rotations"])
+        fields["rotations"] = tuple(
+            Rotation(**{**r, "frequencies": tuple(r["frequencies"])}) for r in fields["rotations"]
+        )
         fields["layers"] = tuple(Layer(**{**layer, "kept": tuple(layer["kept"])}) for layer in fields["layers"])
         return cls(**fields)
 
 
 RADIANS = 2 * math.pi / 2**32
+"""The angle of one unit of RoPE's integer phase."""
