@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 
-from linconvert.convert.tables import short_bytes
+from linconvert.common.terminal import short_bytes
 from linconvert.evaluate.report import STYLES, panels, png
 
 Figures = dict[str, Any]

@@ -9,7 +9,7 @@ from linconvert.common.errors import UserError
 
 
 def release_memory() -> None:
-    """Free what only reference cycles keep alive, and hand the card's unused memory back."""
+    """Free what only reference cycles keep alive, and hand the GPU's unused memory back."""
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
@@ -46,7 +46,7 @@ def pick_device(name: str | None = None) -> torch.device:
 
 
 def pick_dtype(name: str | None, device: torch.device) -> torch.dtype:
-    """The dtype that --dtype names; for "auto", bf16 on a card that has it, fp16 on others, and else float32."""
+    """The dtype that --dtype names; for "auto", bf16 on a GPU that has it, fp16 on others, and else float32."""
     spelled = (name or "auto").lower().removeprefix("torch.")
     if spelled != "auto" and spelled not in _DTYPES:
         raise UserError(f"--dtype {name}: expected auto, float32, bfloat16 or float16.")

@@ -1,7 +1,9 @@
 """Paths as users type them, JSON, atomic writes and disk space."""
 
+import errno
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,14 +11,32 @@ from pathlib import Path
 from typing import Any
 
 from linconvert.common.errors import UserError
+from linconvert.common.terminal import short_bytes
 
 
 def user_path(typed: str | Path) -> Path:
     """With a leading ~ expanded. `Path.expanduser` would raise at a name such as ~notes.txt."""
-    return Path(os.path.expanduser(typed))  # noqa: PTH111
+    text = os.path.expanduser(typed)  # noqa: PTH111
+    # Python turns bytes that are not UTF-8 into surrogates, which safetensors and tokenizers reject in a path.
+    if re.search("[\0\ud800-\udfff]", text):
+        raise UserError(f"The path {text!r} holds a null character or is not valid UTF-8. Rename it.")
+    try:
+        os.stat(text)  # noqa: PTH116
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
+            raise UserError(f"{text}: {error.strerror}.") from error
+    return Path(text)
+
+
+def cache_folder() -> Path:
+    """Where files go that several conversions can share. Deleting it loses no model."""
+    if chosen := os.environ.get("LINCONVERT_CACHE"):
+        return user_path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "linconvert"
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """A file that holds one JSON object."""
     try:
         stored = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -31,8 +51,8 @@ def require_disk(folder: Path, needed: int, purpose: str = "the model") -> None:
     existing = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
     if (free := shutil.disk_usage(existing).free) < needed:
         raise UserError(
-            f"{folder} needs {needed / 1e9:.2f} GB for {purpose}, and its disk has {free / 1e9:.2f} GB free. "
-            "Free some space, or use another disk."
+            f"{folder} needs {short_bytes(needed, 1000)} for {purpose}, and its disk has {short_bytes(free, 1000)} "
+            "free. Free some space, or use another disk."
         )
 
 
@@ -66,6 +86,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replaces `path` atomically, in UTF-8."""
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
 

@@ -1,9 +1,12 @@
-"""A stage's progress: a bar on a terminal, plain lines anywhere else, and every number to the metrics."""
+"""A stage's progress: a bar on a terminal, plain lines anywhere else, or else the API's callback."""
 
 import math
 import time
 from collections import deque
-from typing import Self
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple, Self
 
 import rich.progress
 
@@ -15,8 +18,40 @@ _RECENT = 50
 _SMOOTHING = 10
 
 
+class Update(NamedTuple):
+    """What a progress callback receives."""
+
+    stage: str
+    done: int
+    total: int
+    unit: str
+    """What `done` and `total` count, such as "tokens"."""
+    metrics: Mapping[str, float]
+    """In training: "loss", "tokens_per_second" and the stage's other numbers."""
+
+
+Callback = Callable[[Update], object]
+_callback: ContextVar[Callback | None] = ContextVar("callback", default=None)
+
+
+@contextmanager
+def reporting_to(callback: Callback | None) -> Iterator[None]:
+    """Within the block, progress goes to `callback` in place of the terminal."""
+    token = _callback.set(callback)
+    try:
+        yield
+    finally:
+        _callback.reset(token)
+
+
+def notify(stage: str, done: int, total: int, unit: str, **metrics: float) -> None:
+    """Tells the callback, if there is one. For work that has no bar of its own."""
+    if (callback := _callback.get()) is not None:
+        callback(Update(stage, done, total, unit, metrics))
+
+
 class Progress:
-    """Counts tokens up to `total`, of which a resumed run has already `done` some."""
+    """Counts tokens up to `total`, of which a resumed run has already `done` some. Every number goes to `metrics`."""
 
     def __init__(
         self, stage: str, total: int, *, done: int = 0, metrics: Metrics | None = None, enabled: bool = True
@@ -36,7 +71,8 @@ class Progress:
             redirect_stdout=False,
         )
         self._task = self._bar.add_task(plain(stage), total=total, completed=done, status="")
-        self._live = enabled and console.is_interactive
+        self._shown = enabled and _callback.get() is None
+        self._live = self._shown and console.is_interactive
 
     def __enter__(self) -> Self:
         if self._live:
@@ -46,7 +82,7 @@ class Progress:
     def __exit__(self, kind: object, *exception: object) -> None:
         if self._live:
             self._bar.stop()
-        if self.enabled and kind is None and self._updates:
+        if self._shown and kind is None and self._updates:
             say(f"{self.stage}: {self._status()}, took {duration(time.monotonic() - self._started)}")
 
     def update(self, done: int, *, step: int | None = None, **values: float) -> None:
@@ -62,9 +98,11 @@ class Progress:
         if self.metrics is not None:
             numbers = {"tokens": done, "tokens_per_second": round(self.speed, 1), **values}
             self.metrics.log(self.stage, self._updates if step is None else step, numbers)
+        if self.enabled:
+            notify(self.stage, done, self.total, "tokens", tokens_per_second=self.speed, **values)
         if self._live:
             self._bar.update(self._task, completed=done, status=self._status() + self._left())
-        elif self.enabled and done < self.total and (self._updates == 1 or now - self._printed >= LINE_SECONDS):
+        elif self._shown and done < self.total and (self._updates == 1 or now - self._printed >= LINE_SECONDS):
             self._printed = now
             say(f"{self.stage}: {self._status()}{self._left()}")
 

@@ -34,3 +34,11 @@ def short_count(count: float) -> str:
         if count >= size:
             return f"{count / size:.1f}".removesuffix(".0") + suffix
     return f"{count:.0f}"
+
+
+def short_bytes(count: float, base: int = 1024) -> str:
+    """13800000 as 13.2 MiB, or in base 1000 as 13.8 MB, which is how --max-memory and disks are sized."""
+    for power, prefix in ((3, "G"), (2, "M"), (1, "K")):
+        if count >= base**power:
+            return f"{count / base**power:.1f} {prefix}{'i' if base == 1024 else ''}B"
+    return f"{count:.0f} B"

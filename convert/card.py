@@ -10,11 +10,10 @@ import yaml
 from linconvert.common.files import read_json, write_text
 from linconvert.common.terminal import plain
 from linconvert.convert.config import read_spec
-from linconvert.convert.families import STUDENT_PREFIX
 from linconvert.convert.folder import ADAPTER_WEIGHTS, ADAPTERS, CARD, CONFIG, RECIPE, teacher_record
 from linconvert.convert.licence import licence_name, terms_of
 from linconvert.convert.tables import PLOTS, REPORT_NAME, Report, Table, tables
-from linconvert.linattn.spec import Spec
+from linconvert.linattn.spec import STUDENT_PREFIX, Spec
 from linconvert.methods import get_method
 from linconvert.methods.engines import vllm_refusal
 

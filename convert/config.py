@@ -9,11 +9,11 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from linconvert.common.errors import UserError
 from linconvert.common.files import read_json
-from linconvert.convert.families import STUDENT_PREFIX, family_of
+from linconvert.convert.families import family_of
 from linconvert.convert.folder import CONFIG, SPEC_KEY, TEACHER_KEY, require_converted
 from linconvert.convert.stub import student_config
 from linconvert.linattn.mixer import mixer_class
-from linconvert.linattn.spec import Spec
+from linconvert.linattn.spec import STUDENT_PREFIX, Spec
 
 # These name code to run or files to read, neither of which carries over to a student.
 _DROPPED = {

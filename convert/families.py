@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from linconvert.common.errors import UserError
-from linconvert.linattn.spec import Layer, Rotation, Spec
+from linconvert.linattn.spec import STUDENT_PREFIX, Layer, Rotation, Spec
 from linconvert.methods import get_method
 
 MAX_DISTANCE = 4096
@@ -89,9 +89,6 @@ FAMILIES = {
     ),
 }
 
-STUDENT_PREFIX = "linconvert_"
-"""A student's `model_type` is this and its teacher's."""
-
 
 def family_of(config: PreTrainedConfig | dict[str, Any]) -> Family:
     """The family of a teacher, from its config or its config.json. Raises UserError if we cannot convert it."""
@@ -150,7 +147,7 @@ def make_spec(config: PreTrainedConfig, kind: str = "gated", keep_layers: Iterab
     """
     settings = {name: value for name, value in fields.items() if value is not None}
     try:
-        spec = get_method(kind).configure(_read_teacher(config), settings)
+        spec = get_method(kind).configure(teacher_spec(config), settings)
     except ValueError as error:
         raise UserError(str(error)) from error
     return spec.keeping(dict.fromkeys(_kept_layers(spec, keep_layers), tuple(range(spec.kv_heads))))
@@ -170,7 +167,7 @@ def _kept_layers(spec: Spec, asked: Iterable[int]) -> set[int]:
     return kept
 
 
-def _read_teacher(config: PreTrainedConfig) -> Spec:
+def teacher_spec(config: PreTrainedConfig) -> Spec:
     """A spec with the teacher's attention, read from the family's own modules rather than worked out again."""
     family = family_of(config)
     with torch.device("meta"):

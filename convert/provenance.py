@@ -7,7 +7,7 @@ from pathlib import Path
 from linconvert.common.errors import UserError
 from linconvert.common.files import write_text
 from linconvert.convert.folder import RECIPE, WORK, teacher_record, work_dir
-from linconvert.convert.recipe import Recipe, flag, read_saved_recipe, recipe_text
+from linconvert.convert.recipe import Recipe, flag, read_saved_recipe, recipe_text, write_recipe
 
 # What `swap` fixes for good.
 SHAPE = (
@@ -28,7 +28,7 @@ _LOCAL = ("device", "report_to", "max_memory", "activation_memory", "placement")
 
 def save_recipe(folder: Path, recipe: Recipe, public_data: Sequence[str] = ()) -> None:
     """`public_data` are the sources that anyone can read. The public recipe only counts the others."""
-    write_text(work_dir(folder) / RECIPE, recipe_text(recipe))
+    write_recipe(work_dir(folder) / RECIPE, recipe)
     write_text(folder / RECIPE, _public_text(folder, recipe, public_data))
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from linconvert.common.errors import UserError
+from linconvert.common.files import write_text
 from linconvert.convert.recipe_file import dump_entries, read_entries
 from linconvert.methods import method_names
 
@@ -168,9 +169,7 @@ def recipe_text(recipe: Recipe) -> str:
 
 def write_recipe(path: Path, recipe: Recipe) -> None:
     """Replace `path` atomically."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(recipe_text(recipe), encoding="utf-8")
-    partial.replace(path)
+    write_text(path, recipe_text(recipe))
 
 
 def _field_name(key: str) -> str:

@@ -9,9 +9,9 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from linconvert.common.errors import UserError
 from linconvert.common.version import __version__
 from linconvert.convert.bundle import KERNELS, MODEL, RUNTIME, TORCH, bundle
-from linconvert.convert.families import FAMILIES, STUDENT_PREFIX, family_of
+from linconvert.convert.families import FAMILIES, family_of
 from linconvert.linattn.mixer import mixer_class
-from linconvert.linattn.spec import Spec
+from linconvert.linattn.spec import STUDENT_PREFIX, Spec
 
 MODULE = "modeling_student"
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from linconvert.common.terminal import short_bytes
+
 Report = dict[str, Any]
 
 REPORT_NAME = "evaluation.json"
@@ -36,13 +38,6 @@ def models_in(report: Report) -> dict[str, dict[str, Any]]:
 def label_of(name: str) -> str:
     """A model's name in tables, from its key in the report."""
     return LABELS.get(name, name.replace("_", " "))
-
-
-def short_bytes(count: float) -> str:
-    for size, unit in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count:.0f} B"
 
 
 def _quality(report: Report) -> Table:

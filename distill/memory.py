@@ -10,6 +10,7 @@ import psutil
 import torch
 from transformers import PreTrainedConfig
 
+from linconvert.common.devices import free_memory
 from linconvert.convert.checkpoint import empty_model
 from linconvert.convert.families import family_of
 from linconvert.convert.recipe import parse_size
@@ -42,11 +43,6 @@ class MicroBatchConfig(NamedTuple):
     graph: bool = False
 
 
-def show_bytes(count: float) -> str:
-    unit = next((unit for unit in (3, 2) if count >= 1000**unit), 1)
-    return f"{count / 1000**unit:.1f} {' kMG'[unit]}B"
-
-
 def limit_memory(device: torch.device, max_memory: str | None) -> None:
     """Make torch's allocator refuse more than `max_memory` on a card. A lower cap that is already set stays."""
     if max_memory and device.type == "cuda":
@@ -58,9 +54,7 @@ def limit_memory(device: torch.device, max_memory: str | None) -> None:
 def capacity(device: torch.device, max_memory: str | None, neighbours: int = 1) -> int:
     """The bytes that this process may use on `device`. `neighbours` processes share the host's."""
     if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        fraction = torch.cuda.get_per_process_memory_fraction(device.index)
-        room = min(free + torch.cuda.memory_reserved(device), fraction * total)
+        room: float = free_memory(device) + torch.cuda.memory_allocated(device)
     elif device.type == "mps":
         room = torch.mps.recommended_max_memory()
     else:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from linconvert.common.errors import UserError
+from linconvert.common.launcher import world_size
 
 # The other ranks wait while the main process downloads the teacher and reads the data.
 _TIMEOUT = timedelta(hours=6)
@@ -67,16 +68,6 @@ class Processes:
 
         mesh = init_device_mesh(self.device.type, (self.world_size,))
         fully_shard(block, mesh=mesh, reshard_after_forward=True, ignored_params=set(trainable))
-
-
-def world_size() -> int:
-    """The number of processes that the launcher started."""
-    return int(os.environ.get("WORLD_SIZE", "1"))
-
-
-def local_world_size() -> int:
-    """The number of processes on this machine."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def launched_with_fsdp() -> bool:

@@ -10,11 +10,12 @@ from transformers import PreTrainedConfig
 
 from linconvert.common.devices import pick_device, pick_dtype
 from linconvert.common.errors import UserError
-from linconvert.common.terminal import plain, short_count
+from linconvert.common.launcher import local_world_size, world_size
+from linconvert.common.terminal import plain, short_bytes, short_count
 from linconvert.convert.recipe import Recipe, parse_size
 from linconvert.distill import streams
-from linconvert.distill.memory import Checkpointing, Footprint, MicroBatchConfig, capacity, host_memory, show_bytes
-from linconvert.distill.parallel import launched_with_fsdp, local_world_size, world_size
+from linconvert.distill.memory import Checkpointing, Footprint, MicroBatchConfig, capacity, host_memory
+from linconvert.distill.parallel import launched_with_fsdp
 from linconvert.distill.resume import History, read_history
 from linconvert.distill.schedule import Schedule, Stage, default_layerwise_share, make_schedule, step_shapes
 from linconvert.linattn.common.backend import use_triton
@@ -108,10 +109,12 @@ class TrainingPlan:
             place = self.placement if stage.name != "layerwise" else "streamed" if self.streamed else "resident"
             lines.append(
                 f"  {stage.name}: {stage.steps:,} steps, {short_count(self.schedule.tokens(stage.steps))} tokens, "
-                f"blocks {place}, memory about {show_bytes(self.peak(stage))} of {show_bytes(self.capacity)}"
+                f"blocks {place}, memory about {short_bytes(self.peak(stage), 1000)} "
+                f"of {short_bytes(self.capacity, 1000)}"
             )
             if stage.name == "layerwise" and self.streamed:
-                lines[-1] += f", and {show_bytes(self.buffer_tokens(stage) * self.footprint.hidden)} on the host"
+                buffer = self.buffer_tokens(stage) * self.footprint.hidden
+                lines[-1] += f", and {short_bytes(buffer, 1000)} on the host"
         return lines + list(self.notes)
 
 
@@ -208,7 +211,7 @@ def _without_end_to_end(recipe: Recipe, needed: int) -> str:
             "Streamed blocks make the end-to-end stage slow, so it is left out. --layerwise-share 0.4 runs it anyway."
         )
     return (
-        f"The end-to-end stage would need about {show_bytes(needed)}, so this run does without it. "
+        f"The end-to-end stage would need about {short_bytes(needed, 1000)}, so this run does without it. "
         "A lower --seq-len or more GPUs would make room."
     )
 
@@ -233,10 +236,10 @@ def print_plan(recipe: Recipe, config: PreTrainedConfig, spec: Spec, folder: Pat
     ]
     for length in sorted({min(2048, spec.context), spec.context, max(131072, spec.context)}):
         before, after = teacher_cache_bytes(spec, length, stored), cache_bytes(student, length, stored)
-        lines.append(f"  at {length:,} tokens: {show_bytes(before)} -> {show_bytes(after)}")
+        lines.append(f"  at {length:,} tokens: {short_bytes(before, 1000)} -> {short_bytes(after, 1000)}")
     lines.append(
-        f"Disk: {show_bytes(weights)} for {folder}, as much again while it is replaced, "
-        f"and {show_bytes(plan.working_bytes)} of working files"
+        f"Disk: {short_bytes(weights, 1000)} for {folder}, as much again while it is replaced, "
+        f"and {short_bytes(plan.working_bytes, 1000)} of working files"
     )
     print("\n".join(map(plain, lines + plan.describe())))
 

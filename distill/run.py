@@ -7,6 +7,7 @@ from typing import NamedTuple
 from linconvert.common.devices import pick_device, release_memory
 from linconvert.common.errors import UserError
 from linconvert.common.files import require_disk
+from linconvert.common.launcher import local_world_size
 from linconvert.common.metrics import Metrics, check_trackers
 from linconvert.common.terminal import say, short_count
 from linconvert.convert.checkpoint import Checkpoint
@@ -24,7 +25,7 @@ from linconvert.distill import damping, resume
 from linconvert.distill.batches import Batches
 from linconvert.distill.loop import Loop, advising
 from linconvert.distill.memory import capacity, limit_memory
-from linconvert.distill.parallel import Processes, joining, local_world_size
+from linconvert.distill.parallel import Processes, joining
 from linconvert.distill.plan import TrainingPlan, make_plan
 from linconvert.distill.resume import Position
 from linconvert.distill.stages import Job

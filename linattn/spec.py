@@ -4,6 +4,8 @@ import math
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+STUDENT_PREFIX = "linconvert_"
+"""A student's `model_type` is this and its teacher's."""
 FORMAT = 2
 """Format 2 added fields, and changed none. Their defaults are what format 1 computed, so it needs no migration."""
 

@@ -10,14 +10,15 @@ def register() -> None:
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP
     from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
+    from linconvert.linattn.spec import STUDENT_PREFIX
     from linconvert.methods.engines import VLLM_FAMILIES
-    from linconvert.serve.vllm.configs import CONFIGS, PREFIX, UnservedConfig
+    from linconvert.serve.vllm.configs import CONFIGS, UnservedConfig
     from linconvert.serve.vllm.startup import MIXER_OPERATOR, Startup
 
     for config in CONFIGS:
         AutoConfig.register(config.model_type, config, exist_ok=True)
     for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - VLLM_FAMILIES.keys():
-        _CONFIG_REGISTRY[PREFIX + family] = UnservedConfig
+        _CONFIG_REGISTRY[STUDENT_PREFIX + family] = UnservedConfig
     for stem in VLLM_FAMILIES.values():
         architecture = f"Linconvert{stem}ForCausalLM"
         # By name, since importing the models would initialise CUDA before vLLM forks.

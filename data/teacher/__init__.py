@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -14,11 +13,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from linconvert.common.devices import free_memory, release_memory
 from linconvert.common.errors import UserError
-from linconvert.common.files import write_text
+from linconvert.common.files import cache_folder, write_text
 from linconvert.common.progress import Progress
 from linconvert.common.terminal import say, short_count
 from linconvert.convert.checkpoint import Checkpoint
-from linconvert.convert.families import make_spec
+from linconvert.convert.families import teacher_spec
 from linconvert.convert.load import load_teacher
 from linconvert.data import Purpose, TextWriter
 from linconvert.data.teacher import prompts
@@ -40,12 +39,6 @@ _HOST_BATCH_BYTES = 1.25 * 2**30
 _CARD_SHARE = 0.7
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("LINCONVERT_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "linconvert"
-
-
 def teacher_writer(
     teacher: Checkpoint, tokenizer: PreTrainedTokenizerBase, seed: int, device: torch.device, dtype: torch.dtype
 ) -> TextWriter:
@@ -62,9 +55,7 @@ class _Writer:
     dtype: torch.dtype
 
     def __call__(self, tokens: int, length: int, purpose: Purpose) -> list[Path]:
-        length = min(
-            length, 2048 if self.device.type == "cuda" else 1024, make_spec(self.teacher.config, "gated").context
-        )
+        length = min(length, 2048 if self.device.type == "cuda" else 1024, teacher_spec(self.teacher.config).context)
         key = hashlib.sha256(repr((FORMAT, self.teacher.fingerprint, self.encoder.fingerprint)).encode())
         folder = cache_folder() / "teacher-text" / f"{key.hexdigest()[:16]}-{purpose}-seed{self.seed}-length{length}"
         try:
@@ -97,7 +88,7 @@ class _Writer:
         return max(texts if purpose == "training" else texts // 4, _LEAST_TEXTS)
 
     def _batch_size(self, length: int) -> int:
-        spec = make_spec(self.teacher.config, "gated")
+        spec = teacher_spec(self.teacher.config)
         cache = 2 * len(spec.layers) * spec.kv_heads * spec.head_size * length * self.dtype.itemsize
         logits = 5 * self.teacher.config.vocab_size * torch.float32.itemsize
         room = _HOST_BATCH_BYTES

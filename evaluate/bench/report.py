@@ -4,7 +4,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from linconvert.convert.tables import Table, short_bytes
+from linconvert.common.terminal import short_bytes
+from linconvert.convert.tables import Table
 from linconvert.evaluate.report import print_tables
 
 Results = dict[str, Any]

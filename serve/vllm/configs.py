@@ -4,27 +4,25 @@ from typing import Any, NoReturn
 
 from transformers import LlamaConfig, MistralConfig, PreTrainedConfig, Qwen2Config, Qwen3Config
 
-from linconvert.linattn.spec import Spec
+from linconvert.linattn.spec import STUDENT_PREFIX, Spec
 from linconvert.methods.engines import family_refusal
-
-PREFIX = "linconvert_"
 
 
 # vLLM pickles configs for its workers, so each class needs a name in a module.
 class LinconvertLlamaConfig(LlamaConfig):
-    model_type = PREFIX + "llama"
+    model_type = STUDENT_PREFIX + "llama"
 
 
 class LinconvertMistralConfig(MistralConfig):
-    model_type = PREFIX + "mistral"
+    model_type = STUDENT_PREFIX + "mistral"
 
 
 class LinconvertQwen2Config(Qwen2Config):
-    model_type = PREFIX + "qwen2"
+    model_type = STUDENT_PREFIX + "qwen2"
 
 
 class LinconvertQwen3Config(Qwen3Config):
-    model_type = PREFIX + "qwen3"
+    model_type = STUDENT_PREFIX + "qwen3"
 
 
 CONFIGS = (LinconvertLlamaConfig, LinconvertMistralConfig, LinconvertQwen2Config, LinconvertQwen3Config)
@@ -39,7 +37,7 @@ class UnservedConfig(PreTrainedConfig):
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> NoReturn:
-        refuse(family_refusal(config_dict["model_type"].removeprefix(PREFIX)))
+        refuse(family_refusal(config_dict["model_type"].removeprefix(STUDENT_PREFIX)))
 
 
 def spec_of(config: PreTrainedConfig) -> Spec:

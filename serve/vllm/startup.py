@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from linconvert.linattn.spec import STUDENT_PREFIX
 from linconvert.methods.engines import vllm_refusal
-from linconvert.serve.vllm.configs import PREFIX, refuse, spec_of
+from linconvert.serve.vllm.configs import refuse, spec_of
 
 MIXER_OPERATOR = "linconvert_mixer"
 CHECKPOINT_TOKENS = 128
@@ -31,7 +32,7 @@ class Startup:
     def verify_and_update_model_config(model_config: Any) -> None:
         stored = model_config.hf_config
         spec = spec_of(stored)
-        if reason := vllm_refusal(stored.model_type.removeprefix(PREFIX), spec):
+        if reason := vllm_refusal(stored.model_type.removeprefix(STUDENT_PREFIX), spec):
             refuse(reason)
         # vLLM takes a model whose layers all say "full_attention" to have no state, whatever its class says.
         layers = range(len(spec.layers))
