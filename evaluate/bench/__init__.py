@@ -24,12 +24,12 @@ from linconvert.evaluate.bench import timing as bench_timing
 from linconvert.evaluate.bench.report import Results, plot, print_results
 from linconvert.linattn.mixer.softmax import grown
 from linconvert.linattn.modeling.cache import cache_bytes, teacher_cache_bytes
-from linconvert.linattn.spec import Kind, Spec
+from linconvert.linattn.spec import Spec
 
 __all__ = ["bench", "parse_lengths", "print_results"]
 
 FORMAT = 1
-KINDS: tuple[Kind, ...] = ("gated", "loglinear")
+KINDS = ("gated", "loglinear")
 CARD_LENGTHS = (1024, 2048, 8192, 32768, 131072)
 CPU_LENGTHS = (512, 2048, 8192)
 BATCH_LENGTH = 32768
