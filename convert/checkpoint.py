@@ -1,6 +1,8 @@
 """A model's config and weights, read lazily under the names of its `state_dict()`."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -92,6 +94,30 @@ class Checkpoint:
             digest.update(_ends(self._stored[name]).numpy().tobytes())
         return digest.hexdigest()
 
+    @cached_property
+    def stamps(self) -> dict[Path, tuple[int, int] | None]:
+        """The size and modification time of each of its files, when its weights were first listed."""
+        return {path: _stamp(path) for path in map(self.source.fetch, (CONFIG, *shard_names(self.source)))}
+
+    def require_unchanged(self) -> None:
+        """Weights are read lazily, so whatever was computed since a file changed must not be kept."""
+        if changed := [path for path, stamp in self.stamps.items() if _stamp(path) != stamp]:
+            raise UserError(
+                f"{changed[0]} was changed or moved while it was in use, and nothing was replaced. "
+                "Put it back and repeat the command, or pass the original's new place as --teacher."
+            )
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """`require_unchanged` before and after the block, and in place of any error that a change caused in it."""
+        self.require_unchanged()
+        try:
+            yield
+        except Exception:
+            self.require_unchanged()
+            raise
+        self.require_unchanged()
+
     def __contains__(self, name: str) -> bool:
         return name in self._stored or name in self.skeleton.all_tied_weights_keys
 
@@ -115,6 +141,7 @@ class Checkpoint:
 
     @cached_property
     def _stored(self) -> dict[str, _Stored]:
+        self.require_unchanged()
         stored = self._locate([Shard(self.source.fetch(name)) for name in shard_names(self.source)])
         tied = self.skeleton.all_tied_weights_keys
         for copy, original in tied.items():
@@ -153,6 +180,10 @@ class Checkpoint:
             raise UserError(f"{self.name}: the pieces of {name} do not fit together; some are missing.") from error
         if shape != expected:
             raise UserError(f"{self.name}: {name} has shape {shape}, but its config.json implies {expected}.")
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
 
 
 def _ends(stored: _Stored) -> Tensor:

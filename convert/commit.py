@@ -9,7 +9,9 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
+from linconvert.common.errors import UserError
 from linconvert.common.files import read_json, replacing, sync, write_json
 from linconvert.convert.contents import code_files, goes_with_weights, model_files
 from linconvert.convert.folder import CONFIG, INDEX, LOCK, TEACHER_KEY, WEIGHTS, WORK, is_converted, lock
@@ -20,21 +22,33 @@ _JOURNAL = "journal.json"
 _STAGED_INDEX = "staged.safetensors.index.json"
 
 
+class _Journal(NamedTuple):
+    """What is left to do once the new files are whole."""
+
+    fresh: bool
+    """Whether this is a new conversion, which takes over nothing of the old one."""
+    unrelated: bool
+    """Whether it has another teacher."""
+    new: list[str]
+    stale: list[str]
+
+
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
     """Hold the folder's lock, having finished any export that was interrupted."""
     with lock(folder):
-        _settle(folder)
+        _finish(folder)
         yield
 
 
 def is_interrupted(folder: Path) -> bool:
+    """Whether new files are whole but not all in place. `writing` finishes the move."""
     return (folder / _STAGED).is_dir()
 
 
 def is_interrupted_swap(folder: Path) -> bool:
     """Whether a new conversion was moving in. Then the folder holds no training that could be lost."""
-    return is_interrupted(folder) and bool(read_json(folder / _STAGED / _JOURNAL)["fresh"])
+    return is_interrupted(folder) and _read_journal(folder).fresh
 
 
 @contextmanager
@@ -48,15 +62,15 @@ def staging(folder: Path, *, fresh: bool = False) -> Iterator[Path]:
         stage.mkdir()
         try:
             yield stage
-            _prepare(folder, stage, fresh)
+            _write_journal(folder, stage, fresh)
             stage.rename(folder / _STAGED)
         finally:
             shutil.rmtree(stage, ignore_errors=True)
         sync(folder / WORK)
-        _settle(folder)
+        _finish(folder)
 
 
-def _prepare(folder: Path, stage: Path, fresh: bool) -> None:
+def _write_journal(folder: Path, stage: Path, fresh: bool) -> None:
     """Write down what is to be done, while the old config still says which files are the old model's."""
     new = sorted(path.relative_to(stage).as_posix() for path in stage.rglob("*") if path.is_file())
     old, unrelated = [], True
@@ -71,7 +85,22 @@ def _prepare(folder: Path, stage: Path, fresh: bool) -> None:
     for name in new:
         sync(stage / name)
     stale = [name for name in old if name not in new]
-    write_json(stage / _JOURNAL, {"fresh": fresh, "unrelated": unrelated, "new": new, "stale": stale})
+    write_json(stage / _JOURNAL, _Journal(fresh, unrelated, new, stale)._asdict())
+
+
+def _read_journal(folder: Path) -> _Journal:
+    stage = folder / _STAGED
+    try:
+        journal = _Journal(**read_json(stage / _JOURNAL))
+        journal = journal._replace(new=_inside(journal.new), stale=_inside(journal.stale))
+        for name in (CONFIG, *journal.new):
+            (stage / name).stat()
+    except (UserError, OSError, TypeError) as error:
+        raise UserError(
+            f"{stage} holds an interrupted export that is damaged ({error}). Restore the folder from a copy, or "
+            "convert into another."
+        ) from error
+    return journal
 
 
 def _fingerprint(folder: Path) -> str | None:
@@ -79,24 +108,25 @@ def _fingerprint(folder: Path) -> str | None:
     return fingerprint
 
 
-def _settle(folder: Path) -> None:
+def _finish(folder: Path) -> None:
+    """Moves the staged files in, if there are any."""
     shutil.rmtree(folder / _STAGING, ignore_errors=True)
     if not is_interrupted(folder):
         return
     stage = folder / _STAGED
-    journal = read_json(stage / _JOURNAL)
-    if journal["unrelated"]:
+    journal = _read_journal(folder)
+    if journal.unrelated:
         # Another teacher brings its own tokenizer and code, and no rename switches those too. Better none than a mix.
         (folder / CONFIG).unlink(missing_ok=True)
     else:
         weights = _STAGED_INDEX if (stage / _STAGED_INDEX).exists() else WEIGHTS
         write_json(folder / CONFIG, read_json(stage / CONFIG) | {"transformers_weights": f"{_STAGED}/{weights}"})
-    if journal["fresh"]:
+    if journal.fresh:
         _clear_working_files(folder)
-    for name in _inside(journal["new"]):
+    for name in journal.new:
         if name != CONFIG:
             _link(stage / name, folder / name)
-    for name in _inside(journal["stale"]):
+    for name in journal.stale:
         _remove(folder, name)
     _link(stage / CONFIG, folder / CONFIG)
     stage.rename(folder / _STAGING)

@@ -1,21 +1,22 @@
 """A student's repository: the teacher's weights with the adapters merged in, the mixers, the config and the code."""
 
+import itertools
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from linconvert.common.errors import UserError
 from linconvert.common.files import require_disk
-from linconvert.convert.adapters import Adapters, read_adapters
+from linconvert.common.progress import notify
+from linconvert.convert.adapters import Adapters
 from linconvert.convert.card import card_text
 from linconvert.convert.checkpoint import Checkpoint, empty_model
 from linconvert.convert.commit import staging
 from linconvert.convert.config import export_config, teacher_config
 from linconvert.convert.contents import goes_with_weights, model_files
 from linconvert.convert.families import family_of
-from linconvert.convert.folder import ADAPTERS, CARD, CONFIG, teacher_record
+from linconvert.convert.folder import CARD, CONFIG, teacher_record
 from linconvert.convert.provenance import saved_recipe
 from linconvert.convert.recipe import parse_size
 from linconvert.convert.shards import Layout, write_weights
@@ -24,7 +25,6 @@ from linconvert.linattn.spec import Spec
 
 # Room for the tokenizer, the code and the adapters.
 SMALL_FILES = 64 * 2**20
-_SAMPLE = 4096
 
 
 def export(
@@ -44,25 +44,6 @@ def export(
         if adapters is not None:
             adapters.save(stage)
         (stage / CARD).write_text(card_text(folder, weights=stage), encoding="utf-8")
-
-
-def require_unedited(folder: Path, teacher: Checkpoint) -> None:
-    """An export starts from the teacher's weights, so it would undo a fine-tuning. The last block shows one."""
-    student, adapters, family = Checkpoint(folder), read_adapters(folder), family_of(teacher.config)
-    factors = adapters.factors() if adapters else {}
-    last_block = f"{family.blocks}.{teacher.config.num_hidden_layers - 1}."
-    for name in (name for name in teacher.layouts if name.startswith(last_block)):
-        found = student.read(name)
-        exported = teacher.read(name).to(found.dtype)
-        if adapters and name in factors:
-            exported = adapters.merge(exported, factors[name], family.transposed)
-        same = torch.isclose(found.flatten()[:_SAMPLE], exported.flatten()[:_SAMPLE], rtol=1e-5, atol=1e-8)
-        # Another machine may round a few of the merged values the other way.
-        if same.float().mean() < 0.9:
-            raise UserError(
-                f"{folder} was fine-tuned or has lost its {ADAPTERS}/, and distilling would undo its {name}. "
-                "Distil the folder that linconvert wrote, or swap again."
-            )
 
 
 def export_bytes(folder: Path) -> int:
@@ -85,14 +66,18 @@ def write_model(
         raise ValueError(f"an adapter is for {strays[0]}, which the teacher does not have")
     transposed = family_of(teacher.config).transposed
 
+    written = itertools.count(1)
+
     def read(name: str) -> Tensor:
+        notify("export", next(written), len(layouts), "tensors")
         if name in mixers:
             return _finite(name, mixers[name].float())
         if adapters and name in factors:
             return _finite(name, adapters.merge(teacher.read(name), factors[name], transposed))
         return teacher.read(name)
 
-    write_weights(folder, layouts, read, limit)
+    with teacher.unchanged():
+        write_weights(folder, layouts, read, limit)
     write_remote_code(folder, config)
     config.to_json_file(folder / CONFIG)
 

@@ -1,8 +1,10 @@
-"""A conversion's folder: the names in it, its working files, its lock, and writes that a crash cannot tear."""
+"""A conversion's folder: the names in it, its state among the working files, and its lock."""
 
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import UnionType
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -22,12 +24,22 @@ ADAPTER_WEIGHTS = f"{ADAPTERS}/adapter_model.safetensors"
 PLOTS = "plots"
 TEMPLATES = "additional_chat_templates"
 WORK = ".linconvert"
+CORPUS = "corpus"
 LOCK = "lock"
 STATE = "folder.json"
 
 SPEC_KEY = "linconvert"
 TEACHER_KEY = "linconvert_teacher"
 FORMAT = 1
+
+_STATE_TYPES: dict[str, type | UnionType] = {
+    "finished": bool,
+    "teacher": str | None,  # The path of a teacher that is a folder.
+    "request": str,  # The recipe of the `convert` that made the folder.
+    "history": dict,  # The sum of the finished runs.
+    "origin": str,  # The Hub id that `distill` copied the model from.
+    "trained_elsewhere": bool,  # Whether it came with training whose text is not recorded here.
+}
 
 
 def work_dir(folder: Path) -> Path:
@@ -41,6 +53,7 @@ def work_dir(folder: Path) -> Path:
 
 
 def is_converted(folder: Path) -> bool:
+    """Whether `folder` has a readable config of a converted model."""
     try:
         return SPEC_KEY in read_json(folder / CONFIG)
     except (OSError, UserError):
@@ -88,19 +101,29 @@ def default_folder() -> Path:
 
 
 def read_state(folder: Path) -> dict[str, Any]:
-    """What only this machine should know: "finished", and "teacher", the path of a teacher that is a folder."""
+    """What only this machine should know about the conversion. `_STATE_TYPES` lists the keys."""
     path = folder / WORK / STATE
     if not path.is_file():
         return {"format": FORMAT}
-    state = read_json(path)
-    if state.get("format") != FORMAT:
-        raise UserError(
-            f"{path} has format {state.get('format')}, and this version reads {FORMAT}. Upgrade linconvert."
-        )
-    return state
+    try:
+        state = read_json(path)
+    except UserError as error:
+        raise damaged(path, "it is not a JSON object") from error
+    if isinstance(state.get("format"), int) and state["format"] > FORMAT:
+        raise UserError(f"{path} has format {state['format']}, and this version reads {FORMAT}. Upgrade linconvert.")
+    for key, kind in _STATE_TYPES.items():
+        if key in state and not isinstance(state[key], kind):
+            raise damaged(path, f'"{key}" is {state[key]!r}')
+    return state | {"format": FORMAT}
+
+
+def damaged(path: Path, detail: object) -> UserError:
+    """The error for a working file that can be done without."""
+    return UserError(f"{path} is damaged ({detail}). Delete it and repeat the command: the model is not lost.")
 
 
 def update_state(folder: Path, **changes: Any) -> None:
+    """Sets keys of the state, atomically."""
     write_json(work_dir(folder) / STATE, read_state(folder) | changes)
 
 
@@ -115,7 +138,12 @@ def mark_finished(folder: Path, finished: bool = True) -> None:
 
 @contextmanager
 def lock(folder: Path) -> Iterator[None]:
-    """Refuse a second run in `folder`. One process may nest this, and the lock ends with the process."""
+    """Refuses a second run in `folder`. One process may nest this, and the lock ends with the process.
+
+    If the block writes nothing, the folders that were made for the lock are removed again.
+    """
+    work = folder / WORK
+    made = [path for path in (work, *work.parents) if not path.exists()]
     held = FileLock((work_dir(folder) / LOCK).resolve(), is_singleton=True)
     try:
         held.acquire(blocking=False)
@@ -124,4 +152,9 @@ def lock(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
+        if made and work.is_dir() and {path.name for path in work.iterdir()} <= {LOCK, ".gitignore"}:
+            shutil.rmtree(work, ignore_errors=True)
+            with suppress(OSError):
+                for path in made[1:]:
+                    path.rmdir()
         held.release()

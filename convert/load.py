@@ -16,7 +16,8 @@ from linconvert.common.errors import UserError
 from linconvert.convert.adapters import read_adapters
 from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.config import read_spec, teacher_config
-from linconvert.convert.folder import CONFIG, SPEC_KEY, read_state, require_converted, teacher_record
+from linconvert.convert.folder import CONFIG, read_state, require_converted, teacher_record
+from linconvert.convert.integrity import teacher_mismatch
 from linconvert.convert.tokenizer import load_tokenizer
 
 __all__ = [
@@ -91,14 +92,6 @@ def find_teacher(folder: Path, override: str | None = None) -> Checkpoint:
     if model is None:
         raise UserError(f"The teacher of {folder}, the folder {path or record['name']}, is not here. Pass --teacher.")
     teacher = Checkpoint(model, record["revision"] if model == record["id"] else None)
-    if hasattr(teacher.config, SPEC_KEY) or teacher.fingerprint != record["fingerprint"]:
-        raise UserError(f"{model} has other weights than {record['name']}, the teacher of {folder}. Pass --teacher.")
-    if changed := _changed_fields(teacher.config.to_dict(), teacher_config(folder).to_dict()):
-        raise UserError(f"{model} differs from the teacher of {folder} in its config's {', '.join(changed)}.")
+    if mismatch := teacher_mismatch(folder, teacher):
+        raise UserError(f"{model} {mismatch}. Pass the original as --teacher.")
     return teacher
-
-
-def _changed_fields(found: dict[str, Any], recorded: dict[str, Any]) -> list[str]:
-    """Fields that change what the same weights compute."""
-    telling = ("rope_parameters", "sliding_window", "num_attention_heads", "attn_logit_softcapping", "hidden_act")
-    return [key for key in telling if found.get(key) != recorded.get(key)]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from linconvert.common.errors import UserError
 from linconvert.common.files import write_text
-from linconvert.convert.folder import RECIPE, WORK, teacher_record, work_dir
+from linconvert.convert.folder import ADAPTERS, CORPUS, RECIPE, WORK, read_state, teacher_record, work_dir
 from linconvert.convert.recipe import Recipe, flag, read_saved_recipe, recipe_text, write_recipe
 
 # What `swap` fixes for good.
@@ -43,14 +43,25 @@ def _public_text(folder: Path, recipe: Recipe, public_data: Sequence[str]) -> st
 def saved_recipe(folder: Path) -> Recipe:
     """The recipe of the folder's last run. A download has only the public one."""
     if (folder / WORK / RECIPE).is_file():
-        return read_saved_recipe(folder / WORK / RECIPE)
+        try:
+            return read_saved_recipe(folder / WORK / RECIPE)
+        except UserError as error:
+            raise UserError(f"{error} Mend the file, or delete it and repeat your flags.") from error
     if (folder / RECIPE).is_file():
         # A stranger's recipe must not start uploads of metrics.
         return replace(read_saved_recipe(folder / RECIPE), report_to=())
     return Recipe()
 
 
+def training_text_is_recorded(folder: Path) -> bool:
+    """Whether the working files hold all the text that the model was distilled on. A download's do not."""
+    if not (folder / ADAPTERS).is_dir():
+        return True
+    return any((folder / WORK / CORPUS).glob("[!.]*/")) and not read_state(folder).get("trained_elsewhere")
+
+
 def require_same_shape(folder: Path, recipe: Recipe) -> None:
+    """Refuses a recipe that describes other layers than those that `folder` was swapped to."""
     saved = saved_recipe(folder)
     changes = [
         f"{flag(name)} {getattr(saved, name)}, not {getattr(recipe, name)}"

@@ -1,8 +1,6 @@
 """`swap`: a teacher's checkpoint in, a loadable student with untrained mixers out."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -16,12 +14,22 @@ from linconvert.common.terminal import say, short_count, warn
 from linconvert.convert.card import write_card
 from linconvert.convert.check import check_swap
 from linconvert.convert.checkpoint import Checkpoint
-from linconvert.convert.commit import is_interrupted, is_interrupted_swap, staging
+from linconvert.convert.commit import is_interrupted_swap, staging
 from linconvert.convert.config import export_config, without_local
 from linconvert.convert.contents import GENERATION_CONFIG
 from linconvert.convert.export import SMALL_FILES, write_model
 from linconvert.convert.families import make_spec
-from linconvert.convert.folder import CONFIG, SPEC_KEY, WORK, is_converted, lock, output_folder, update_state
+from linconvert.convert.folder import (
+    CONFIG,
+    SPEC_KEY,
+    WORK,
+    is_converted,
+    is_finished,
+    lock,
+    output_folder,
+    update_state,
+)
+from linconvert.convert.integrity import weights_digest
 from linconvert.convert.licence import licence_warnings, read_licence, write_notices
 from linconvert.convert.mixers import new_mixers
 from linconvert.convert.provenance import SHAPE, save_recipe
@@ -33,16 +41,21 @@ from linconvert.methods import get_method
 from linconvert.methods.engines import vllm_refusal
 
 
-def swap(recipe: Recipe, out: Path | None = None, overwrite: bool = False) -> Path:
-    """Write the student of `recipe.model` to `out`, by default the recipe's or ./<model name>-<kind>."""
+def swap(
+    recipe: Recipe, out: Path | None = None, overwrite: bool = False, *, check: Callable[[Path], None] | None = None
+) -> Path:
+    """Write the student of `recipe.model` to `out`, by default the recipe's or ./<model name>-<kind>.
+
+    `check` gets the finished student in a staging folder. If it raises, `out` stays as it was.
+    """
     out = out or output_folder(recipe)
     teacher, spec = plan_swap(recipe)
     check_output(out, teacher, overwrite or recipe.overwrite)
     check_disk(out, teacher)
-    with _claimed(out):
+    with lock(out):
         # Another run may have finished here since the first look.
         check_output(out, teacher, overwrite or recipe.overwrite)
-        _write(out, teacher, spec, recipe)
+        _write(out, teacher, spec, recipe, check)
     return out
 
 
@@ -78,7 +91,8 @@ def check_output(out: Path, teacher: Checkpoint, overwrite: bool) -> None:
     if not is_converted(out):
         raise UserError(f"{out} is in use: it holds files that linconvert did not write. Pass another --out.")
     if not overwrite:
-        raise UserError(f"{out} already holds a conversion. Pass --overwrite to replace it, or another --out.")
+        resume = "" if is_finished(out) else " `linconvert distill` resumes it, with --teacher if the teacher moved."
+        raise UserError(f"{out} already holds a conversion. Pass --overwrite to replace it, or another --out.{resume}")
 
 
 def check_disk(out: Path, teacher: Checkpoint, copies: int = 1, working: int = 0) -> None:
@@ -93,28 +107,12 @@ def check_disk(out: Path, teacher: Checkpoint, copies: int = 1, working: int = 0
     require_disk(out, copies * (sum(sizes.values()) + SMALL_FILES) + shared + working, "the conversion")
 
 
-@contextmanager
-def _claimed(out: Path) -> Iterator[None]:
-    """Lock `out`. If the swap fails, a folder that was new or empty is left as it was found."""
-    made, unused = not out.exists(), not (out / WORK).exists()
-    with lock(out):
-        try:
-            yield
-        except BaseException:
-            if unused and not is_interrupted(out):
-                shutil.rmtree(out / WORK)
-                if made:
-                    with suppress(OSError):
-                        out.rmdir()
-            raise
-
-
-def _write(out: Path, teacher: Checkpoint, spec: Spec, recipe: Recipe) -> None:
+def _write(out: Path, teacher: Checkpoint, spec: Spec, recipe: Recipe, check: Callable[[Path], None] | None) -> None:
     source = teacher.source
     say(f"Swapping the attention of {teacher.name}: {short_count(teacher.parameters)} parameters, to {spec.kind}.")
     tokenizer = teacher_tokenizer(source, teacher.config, recipe.trust_remote_code)
     record = {"id": source.id, "name": source.name, "revision": source.revision, **read_licence(source)}
-    record["fingerprint"] = teacher.fingerprint
+    record |= {"fingerprint": teacher.fingerprint, "digest": weights_digest(teacher)}
 
     error = check_swap(teacher, spec, tokenizer, _runs_own_code(teacher, recipe.trust_remote_code))
     say(f"Self-check passed: on a short text, every layer's attention is within {error:.0e} of the teacher's.")
@@ -130,6 +128,8 @@ def _write(out: Path, teacher: Checkpoint, spec: Spec, recipe: Recipe) -> None:
         save_recipe(stage, replace(recipe, model=source.id or str(source.folder), revision=source.revision))
         update_state(stage, finished=False, teacher=None if source.id else str(source.folder))
         write_card(stage)
+        if check is not None:
+            check(stage)
 
     if source.is_partial:
         warn(f"The Hub cannot be reached, so licence and tokenizer files of {source.id} may be missing from the cache.")

@@ -99,6 +99,7 @@ class Loop:
 
     def _save(self, state: Mapping[str, Tensor], stage: int, step: int) -> None:
         student = self.job.student
+        student.weights.checkpoint.require_unchanged()
         kept = [list(layer.kept) for layer in student.spec.layers]
         self.position = replace(self.position, kept=kept, stage=stage, step=step)
         if self.job.processes.is_main:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from linconvert.common.errors import UserError
 from linconvert.common.files import replacing
-from linconvert.convert.folder import WORK, read_state, update_state
+from linconvert.convert.folder import STATE, WORK, damaged, read_state, update_state
 from linconvert.convert.recipe import Recipe
 from linconvert.distill.schedule import Schedule
 
@@ -44,7 +44,10 @@ class History:
 
 
 def read_history(folder: Path) -> History:
-    return History(**read_state(folder).get("history", {}))
+    stored = read_state(folder).get("history", {})
+    if not all(key in asdict(History()) and isinstance(value, int) and value >= 0 for key, value in stored.items()):
+        raise damaged(folder / WORK / STATE, f'"history" is {stored}')
+    return History(**stored)
 
 
 def record_finish(folder: Path, history: History) -> None:
@@ -72,11 +75,13 @@ class Position:
 
 
 def decisive_settings(recipe: Recipe) -> dict[str, Any]:
+    """The settings that a resumed run must share, as they read back from JSON."""
     settings: dict[str, Any] = json.loads(json.dumps({name: getattr(recipe, name) for name in _DECISIVE}))
     return settings
 
 
 def check_settings(position: Position, recipe: Recipe) -> None:
+    """Refuses to resume with settings that would train another model."""
     # A setting that is newer than the checkpoint had its default then.
     before = decisive_settings(Recipe()) | position.settings
     changes = [
@@ -127,7 +132,7 @@ def read_position(folder: Path) -> Position | None:
             raise UserError(f"{path} has format {number}, and this version reads {FORMAT}. Upgrade, or pass --restart.")
         parsed = {"schedule": Schedule.from_dict(stored["schedule"]), "history": History(**stored["history"])}
         return Position(**stored | parsed)
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+    except (SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(
             f"{path} is damaged ({error}). Pass --restart to train from the model in the folder."
         ) from error

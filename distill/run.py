@@ -1,6 +1,9 @@
 """`linconvert distill`: plan, train, export and report, from wherever an earlier attempt stopped."""
 
-from contextlib import ExitStack
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,11 +15,13 @@ from linconvert.common.metrics import Metrics, check_trackers
 from linconvert.common.terminal import say, short_count
 from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.commit import writing
-from linconvert.convert.export import export, export_bytes, require_unedited
-from linconvert.convert.folder import mark_finished, require_converted, work_dir
+from linconvert.convert.export import export, export_bytes
+from linconvert.convert.folder import ADAPTERS, CORPUS, WORK, require_converted, update_state, work_dir
+from linconvert.convert.integrity import require_unedited
 from linconvert.convert.load import find_teacher, load_tokenizer, read_adapters, read_mixers, read_spec, teacher_config
 from linconvert.convert.provenance import require_same_shape, save_recipe
 from linconvert.convert.recipe import Recipe
+from linconvert.convert.tables import Report
 from linconvert.data import Corpus, check_sources, open_corpus
 from linconvert.data.sampler import Sampler
 from linconvert.data.sources import parse_source
@@ -37,6 +42,8 @@ METRICS = "metrics.jsonl"
 
 
 class Run(NamedTuple):
+    """A run that has passed its checks and can take its next step."""
+
     job: Job
     position: Position
     teacher: Checkpoint
@@ -44,35 +51,66 @@ class Run(NamedTuple):
 
 
 def distill(folder: Path, recipe: Recipe, teacher: str | None = None, *, report: bool = True) -> None:
-    """Train the model in `folder` and replace it. Under a launcher all processes call this, and one writes."""
+    """`train_and_export`, with the closing report printed."""
+    if closing := train_and_export(folder, replace(recipe, teacher=teacher or recipe.teacher), report=report):
+        print_report(closing)
+
+
+def train_and_export(folder: Path, recipe: Recipe, *, report: bool = True) -> Report | None:
+    """Trains the model in `folder` and replaces it. Under a launcher all processes call this.
+
+    Returns the closing report, in the main process only.
+    """
     require_converted(folder)
     with ExitStack() as held:
         with joining(pick_device(recipe.device)) as processes:
             if processes.is_main:
                 held.enter_context(writing(folder))
-            run = prepare(folder, recipe, teacher or recipe.teacher, processes)
+            run = prepare(folder, recipe, recipe.teacher, processes)
             train(folder, run)
         if not processes.is_main:
-            return
+            return None
         student, history, corpus = run.job.student, run.position.history.after(run.position.schedule), run.corpus
         say(f"Exporting to {folder}")
         export(folder, run.teacher, student.spec, student.mixers(), student.adapters(), recipe.max_shard_size)
         del run, student
+        closing = None
         if report:
             release_memory()
-            print_report(evaluate(folder, recipe, teacher=teacher or recipe.teacher, corpus=corpus, quick=True))
+            closing = evaluate(folder, recipe, teacher=recipe.teacher, corpus=corpus, quick=True)
         resume.record_finish(folder, history)
+    return closing
 
 
 def train(folder: Path, run: Run) -> None:
-    """The stages that are left."""
-    recipe, writes = run.job.recipe, run.job.processes.is_main
-    with Metrics(work_dir(folder) / METRICS, recipe.report_to, folder.resolve().name, enabled=writes) as metrics:
+    """Runs the stages that are left."""
+    recipe, is_main = run.job.recipe, run.job.processes.is_main
+    metrics = Metrics(work_dir(folder) / METRICS, recipe.report_to, folder.resolve().name, enabled=is_main)
+    with metrics, run.teacher.unchanged():
         Loop(run.job, folder, run.position, metrics).run()
 
 
 def prepare(folder: Path, recipe: Recipe, teacher_name: str | None, processes: Processes) -> Run:
-    """Check everything, and only then record that the run has begun."""
+    """Checks everything, and only then records that the run has begun."""
+    with _dropping_new_corpus_on_error(folder) if processes.is_main else nullcontext():
+        run, resumed = _set_up(folder, recipe, teacher_name, processes, rehearsal=False)
+    if processes.is_main:
+        _begin(folder, run, resumed)
+    return run
+
+
+def rehearse(folder: Path, recipe: Recipe) -> None:
+    """Puts a new swap through every check of a run, up to the first step. Its tokenised data stays for the run."""
+    with joining(pick_device(recipe.device)) as processes:
+        _set_up(folder, recipe, None, processes, rehearsal=True)
+    release_memory()
+
+
+def _set_up(
+    folder: Path, recipe: Recipe, teacher_name: str | None, processes: Processes, *, rehearsal: bool
+) -> tuple[Run, bool]:
+    """The run, and whether it resumes from a checkpoint. Only the corpus is written."""
+    quiet = rehearsal or not processes.is_main
     limit_memory(processes.device, recipe.max_memory)
     room = -processes.all_reduce_max(-capacity(processes.device, recipe.max_memory, local_world_size()))
     with processes.main_first():
@@ -87,29 +125,48 @@ def prepare(folder: Path, recipe: Recipe, teacher_name: str | None, processes: P
         check_sources(recipe)
         require_disk(folder, export_bytes(folder) + plan.working_bytes, "checkpoints and the new weights")
         teacher = find_teacher(folder, teacher_name)
-        require_unedited(folder, teacher)
+        if processes.is_main and not rehearsal:
+            require_unedited(folder, teacher)
         student = _student(folder, recipe, teacher, plan, stored)
-        if processes.is_main:
+        if not quiet:
             say("\n".join(plan.describe()))
 
-        corpus, rows = _open_data(folder, recipe, teacher, plan, history.after(plan.schedule).tokens, processes)
+        with teacher.unchanged():
+            corpus, sampler = _open_data(folder, recipe, teacher, plan, history.after(plan.schedule).tokens, quiet)
         if stored:
             resume.check_data(stored, recipe, corpus.fingerprint)
-        hardware = f"{plan.device.type} in {str(plan.dtype).removeprefix('torch.')}"
-        settings, kept = resume.decisive_settings(recipe), [list(layer.kept) for layer in spec.layers]
-        position = stored or Position(
-            settings, list(recipe.data), corpus.fingerprint, hardware, plan.schedule, history, kept
-        )
-        if processes.is_main:
-            _begin(folder, recipe, position, stored is not None, hardware)
-    return Run(make_job(student, recipe, plan, rows, processes), position, teacher, corpus)
+    settings, kept = resume.decisive_settings(recipe), [list(layer.kept) for layer in spec.layers]
+    position = stored or Position(
+        settings, list(recipe.data), corpus.fingerprint, _hardware(plan), plan.schedule, history, kept
+    )
+    with teacher.unchanged():
+        job = make_job(student, recipe, plan, sampler, processes)
+    return Run(job, position, teacher, corpus), stored is not None
 
 
-def make_job(student: Student, recipe: Recipe, plan: TrainingPlan, rows: Sampler, processes: Processes) -> Job:
-    ids, _ = rows.batch(0, plan.schedule.longest, 1)
+@contextmanager
+def _dropping_new_corpus_on_error(folder: Path) -> Iterator[None]:
+    """Evaluation takes every corpus in the folder for text that the model was trained on."""
+    root = folder / WORK / CORPUS
+    before = set(root.iterdir()) if root.is_dir() else None
+    try:
+        yield
+    except BaseException:
+        for path in [root] if before is None else set(root.iterdir()) - before:
+            shutil.rmtree(path, ignore_errors=True)
+        raise
+
+
+def _hardware(plan: TrainingPlan) -> str:
+    return f"{plan.device.type} in {str(plan.dtype).removeprefix('torch.')}"
+
+
+def make_job(student: Student, recipe: Recipe, plan: TrainingPlan, sampler: Sampler, processes: Processes) -> Job:
+    """What the stages work with. One forward pass of the teacher sets each weight's learning-rate factor."""
+    ids, _ = sampler.batch(0, plan.schedule.longest, 1)
     with advising("first pass", plan):
         factors = damping.measure_damping(student, ids[:, : damping.TOKENS], plan.streamed)
-    batches = Batches(rows, plan.schedule, student.spec, recipe.seed, processes)
+    batches = Batches(sampler, plan.schedule, student.spec, recipe.seed, processes)
     return Job(student, recipe, plan, batches, processes, factors)
 
 
@@ -123,24 +180,26 @@ def _student(folder: Path, recipe: Recipe, teacher: Checkpoint, plan: TrainingPl
     student.load(read_mixers(folder))
     if adapters := read_adapters(folder):
         if adapters.config.r != recipe.lora_rank:
-            raise UserError(f"The adapters in {folder} have rank {adapters.config.r}: set lora_rank to that.")
+            raise UserError(f"The adapters in {folder} have rank {adapters.config.r}: pass that as --lora-rank.")
         student.load(adapters.weights)
     return student
 
 
 def _open_data(
-    folder: Path, recipe: Recipe, teacher: Checkpoint, plan: TrainingPlan, tokens: int, processes: Processes
+    folder: Path, recipe: Recipe, teacher: Checkpoint, plan: TrainingPlan, tokens: int, quiet: bool
 ) -> tuple[Corpus, Sampler]:
     tokenizer = load_tokenizer(folder)
     writer = teacher_writer(teacher, tokenizer, recipe.seed, plan.device, plan.dtype)
-    length, quiet = min(length for _, length in plan.schedule.shapes), not processes.is_main
+    length = min(length for _, length in plan.schedule.shapes)
     corpus = open_corpus(recipe, tokenizer, work_dir(folder), tokens, writer, length=length, quiet=quiet)
     return corpus, Sampler(
         corpus, tokenizer, recipe.seed, fact_share=recipe.fact_share, repeat_share=recipe.repeat_share
     )
 
 
-def _begin(folder: Path, recipe: Recipe, position: Position, resumed: bool, hardware: str) -> None:
+def _begin(folder: Path, run: Run, resumed: bool) -> None:
+    """Says where the run starts, and records its recipe and its teacher."""
+    recipe, position, hardware = run.job.recipe, run.position, _hardware(run.job.plan)
     stages = position.schedule.stages
     if not resumed:
         resume.discard(folder)
@@ -153,4 +212,9 @@ def _begin(folder: Path, recipe: Recipe, position: Position, resumed: bool, hard
     if hardware != position.hardware:
         say(f"This run began on {position.hardware}, and goes on with the same steps on {hardware}.")
     save_recipe(folder, recipe, [name for name in recipe.data if parse_source(name).hub is not None])
-    mark_finished(folder, False)
+    changes: dict[str, object] = {"finished": False}
+    if run.teacher.source.id is None:
+        changes["teacher"] = str(run.teacher.source.folder)
+    if not resumed and not position.history.steps and (folder / ADAPTERS).is_dir():
+        changes["trained_elsewhere"] = True
+    update_state(folder, **changes)

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from linconvert.chat import Conversation
 from linconvert.cli import app
-from linconvert.convert.export import require_unedited
 from linconvert.convert.folder import mark_finished
+from linconvert.convert.integrity import require_unedited
 from linconvert.convert.load import find_teacher, load_student, load_tokenizer, read_spec
 from linconvert.convert.provenance import saved_recipe
 from linconvert.convert.recipe import Recipe, flag
