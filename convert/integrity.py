@@ -1,4 +1,4 @@
-"""An export is rebuilt from the teacher's weights. These checks refuse another teacher, and edits that it would undo."""
+"""An export is rebuilt from the teacher's weights. These checks refuse another teacher, and edits it would undo."""
 
 import hashlib
 import zlib
