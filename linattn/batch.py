@@ -4,7 +4,7 @@ Reads a padding mask, position ids and the cache's counts once a pass, for all l
 """
 
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -37,6 +37,13 @@ class Batch:
     def dense(cls, rows: int, length: int, device: torch.device | str) -> "Batch":
         """`rows` fresh sequences of `length` tokens each."""
         return cls(torch.arange(rows + 1, device=device) * length, rows * length, length)
+
+    @classmethod
+    def shared(cls, batch_size: int, seq_len: int, device: torch.device) -> "Batch":
+        """`dense`, but calls of one shape share the index tables. Tables made inside a graph stay there."""
+        if torch.compiler.is_compiling() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+            return cls.dense(batch_size, seq_len, device)
+        return _shared_batch(batch_size, seq_len, device, torch.is_inference_mode_enabled())
 
     @property
     def sequences(self) -> int:
@@ -87,6 +94,11 @@ class Batch:
             self.tables[device] = Batch(self.cu_seqlens.to(device), self.tokens, self.longest, starts, slots, self.end)
         moved: Batch = self.tables[device]
         return moved
+
+
+@lru_cache(maxsize=4)
+def _shared_batch(batch_size: int, seq_len: int, device: torch.device, inference_mode: bool) -> Batch:
+    return Batch.dense(batch_size, seq_len, device)
 
 
 @dataclass(eq=False)

@@ -18,6 +18,7 @@ def allocate(layout: CacheLayout, slots: int, device: torch.device | str) -> dic
 
 
 def slot_bytes(layout: CacheLayout) -> int:
+    """The size of one sequence's cache."""
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
 
 
@@ -34,15 +35,15 @@ class Memory:
     """[sinks + hold + window, head size], before RoPE."""
     values: Tensor
     gates: Tensor
-    """[window, 2]: the log decay and write strength, which a token needs when it enters the state."""
+    """[window, 2]: the log decay and input gate, which a token needs when it enters the state."""
     priority: Tensor
-    """[hold + window]"""
+    """[hold + window]: retention scores."""
     position: Tensor
-    """[hold]"""
+    """[hold]: the held tokens' positions."""
     state: Tensor
     """[features, head size], or [levels, features, head size]."""
     mass: Tensor
-    """[features], or [levels, features]."""
+    """[features], or [levels, features]: the state's normalizer."""
 
     @staticmethod
     def layout(spec: Spec, layer: int, dtype: torch.dtype) -> CacheLayout:
@@ -62,6 +63,7 @@ class Memory:
 
     @classmethod
     def empty(cls, spec: Spec, layer: int, slots: int, dtype: torch.dtype, device: torch.device | str) -> "Memory":
+        """An uninitialised cache of `layer` for `slots` sequences."""
         return cls(**allocate(cls.layout(spec, layer, dtype), slots, device))
 
     def tensors(self) -> dict[str, Tensor]:

@@ -1,27 +1,37 @@
-"""The exact part: softmax over the sinks, the window and the held tokens.
+"""The sparse softmax branch: softmax over the sinks (StreamingLLM), a sliding window and the held tokens.
 
-The exact part for one token of each slot: slide the window, attend, and renew the held tokens.
+Prefill builds a token table (`read_cache`), selects each block's held tokens (`choose_held`), lists the keys that each
+block sees (`build_view`) and attends to them (`attend`). Decoding does all of that in `exact_step`.
 """
 
-from functools import lru_cache
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from linconvert.linattn.batch import Batch
-from linconvert.linattn.common.backend import HAS_TRITON, apply, operator, use_triton
-from linconvert.linattn.exact.eager import attend_torch, join_rows, pick, rank, scan_held, step_torch
+from linconvert.linattn.common.backend import HAS_TRITON, apply, torch_operator, use_triton
+from linconvert.linattn.common.checks import check_qkv, check_tensor, count_sequences
+from linconvert.linattn.exact.eager import (
+    attend_torch,
+    build_view_torch,
+    choose_held_torch,
+    gather_evicted_torch,
+    step_torch,
+    write_cache_torch,
+)
 from linconvert.linattn.exact.types import (
     LARGEST_SORT,
-    NOBODY,
     UNLIMITED,
+    Attended,
     BlockTables,
-    Constants,
-    Stepped,
-    Stored,
+    BlockView,
+    DecodeConstants,
+    DecodeTensors,
+    Evicted,
+    ExactCache,
     Tokens,
-    View,
 )
 from linconvert.linattn.memory import Memory
 from linconvert.linattn.rotary import rotate
@@ -30,83 +40,10 @@ from linconvert.linattn.spec import Layer, Rotation, Spec
 
 if HAS_TRITON:
     from linconvert.linattn.exact.kernels.backward import launch_backward
-    from linconvert.linattn.exact.kernels.cache import launch_leaving, launch_remember
+    from linconvert.linattn.exact.kernels.cache import launch_gather_evicted, launch_write_cache
     from linconvert.linattn.exact.kernels.decode import launch_step
     from linconvert.linattn.exact.kernels.forward import launch_forward
     from linconvert.linattn.exact.kernels.select import launch_scan, launch_view
-
-
-class _ExactAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, view: View, scale: float, softcap: float | None
-    ) -> tuple[Tensor, Tensor]:
-        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-        o, lse = launch_forward(q, k, v, view, scale, softcap)
-        ctx.save_for_backward(q, k, v, o, lse, *view[:-2])
-        ctx.constants = view.window, view.paired, scale, softcap
-        return o, lse
-
-    @staticmethod
-    def backward(ctx: Any, do: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, o, lse, *tables = ctx.saved_tensors
-        window, paired, scale, softcap = ctx.constants
-        view = View._make([*tables, window, paired])
-        return *launch_backward(q, k, v, o, lse, do, dlse, view, scale, softcap), None, None, None
-
-
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, view: View, scale: float, softcap: float | None, triton: bool
-) -> tuple[Tensor, Tensor]:
-    """Attention of q [T, Hq, D] to the rows of k, v [R, H, D] in `view`: the output, and its log-sum-exp [T, Hq]."""
-    if not triton:
-        return attend_torch(q, k, v, view, scale, softcap)
-    result: tuple[Tensor, Tensor] = apply(_ExactAttention, q, k, v, view, scale, softcap)
-    return result
-
-
-def view_of(layout: BlockTables, held: Tensor, position: Tensor, reach: int | None, triton: bool) -> View:
-    """Every block's keys, given its `held` rows [blocks, H, hold] and each row's `position` [R, H]."""
-    if triton:
-        return launch_view(layout, held, position, reach or UNLIMITED)
-    rows = join_rows(layout.sink_rows, held, layout.near)
-    key_position, (since, until) = pick(position, rows), layout.spans(reach or UNLIMITED)
-    since = (key_position + since).masked_fill_(rows < 0, layout.window)
-    counts = rows.new_zeros(*rows.shape[:2], 2, dtype=torch.int32)
-    counts[..., 1].fill_(layout.sinks + layout.hold)
-    return View(layout.queries, rows.int(), since.int(), (key_position + until).int(), counts, layout.window)
-
-
-def bring_closer(
-    tokens: Tokens, view: View, earliest: Tensor, rotation: Rotation, backend: str
-) -> tuple[Tensor, Tensor, View]:
-    """Gives every block its own copy of its far keys, rotated as if none stood before its position `earliest` [blocks].
-
-    Returns the rows to append to the rotated keys and to the values, and the view that names them.
-    """
-    (blocks, heads, _), far = view.rows.shape, view.far
-    rows = view.rows[..., :far].clamp_min(0).mT
-    entry = (rows * heads + torch.arange(heads, device=rows.device)).flatten()
-    keys, values, position = (
-        x.flatten(0, 1).index_select(0, entry).unflatten(0, (-1, heads))
-        for x in (tokens.keys, tokens.values, tokens.position)
-    )
-    keys = rotate(keys, torch.maximum(position.view(blocks, -1), earliest[:, None]).view(-1, heads), rotation, backend)
-    copies = len(tokens.keys) + torch.arange(blocks * far, device=rows.device, dtype=torch.int32).view(blocks, 1, far)
-    renamed = torch.cat([torch.where(view.rows[..., :far] < 0, -1, copies), view.rows[..., far:]], -1)
-    return keys, values, view._replace(rows=renamed, paired=False)
-
-
-@lru_cache(maxsize=4)
-def _shared_dense(rows: int, length: int, device: torch.device, inference: bool) -> Batch:
-    return Batch.dense(rows, length, device)
-
-
-def _dense(rows: int, length: int, device: torch.device) -> Batch:
-    """Calls of one shape share their index tables, as a model's layers do. Tables made inside a graph stay there."""
-    if torch.compiler.is_compiling() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-        return Batch.dense(rows, length, device)
-    return _shared_dense(rows, length, device, torch.is_inference_mode_enabled())
 
 
 def exact_attention(
@@ -124,97 +61,177 @@ def exact_attention(
     cu_seqlens: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """The exact part alone, on q [B, T, Hq, D] and k, v [B, T, H, D] after RoPE, with priority [B, T, H].
+    """Causal softmax attention over the first `sinks` tokens, the last `window` tokens and `hold` held tokens.
 
-    Returns the output [B, T, Hq, D] and its log-sum-exp [B, T, Hq] in float32. Both are differentiable.
+    With W the window, the queries in [jW, (j + 1)W) hold the tokens of highest priority among positions [sinks, jW).
+
+    Args:
+        q: [B, T, Hq, D], after RoPE.
+        k: [B, T, H, D], after RoPE. H divides Hq.
+        v: [B, T, H, D].
+        priority: [B, T, H], each token's retention score, compared in float32. The later token wins a tie.
+            It gets no gradient.
+        window: how many of the latest tokens a query sees, itself included. At least 1.
+        sinks: how many of a sequence's first tokens every query sees.
+        hold: how many older tokens each KV head holds.
+        scale: the positive factor on q . k. By default D ** -0.5.
+        softcap: if given, a score s becomes softcap * tanh(s / softcap).
+        reach: the teacher's sliding window. If given, no key is seen at this distance or beyond.
+        cu_seqlens: [N + 1], int32 or int64: the offsets of N sequences packed along T. B must be 1.
+        backend: "auto", "triton" or "torch".
+
+    Returns:
+        The output [B, T, Hq, D], and the scores' log-sum-exp [B, T, Hq] in float32. Both are differentiable.
     """
-    rows, length, heads, size = k.shape
-    if not rows * length:
-        return q.clone(), q.new_empty(q.shape[:3], dtype=torch.float32)
-    batch = _dense(rows, length, q.device) if cu_seqlens is None else Batch(cu_seqlens, length, length)
+    _check_exact_tensors(q, k, v, priority)
+    _check_exact_options(window, sinks, hold, scale, softcap, reach)
+    count_sequences(cu_seqlens, q)
     triton = use_triton(backend, q.device, q.dtype)
-    layout = BlockTables.of(batch, window, sinks, hold)
-    held = choose_held(priority.flatten(0, 1), layout, triton)
-    view = view_of(layout, held, batch.positions[:, None].expand(-1, heads), reach, triton)
+    batch_size, seq_len, heads, size = k.shape
+    if not batch_size * seq_len:
+        return q.clone(), q.new_empty(q.shape[:3], dtype=torch.float32)
+    batch = Batch.shared(batch_size, seq_len, q.device) if cu_seqlens is None else Batch(cu_seqlens, seq_len, seq_len)
+    tables = BlockTables.of(batch, window, sinks, hold)
+    held = choose_held(priority.flatten(0, 1), tables, triton)
+    view = build_view(tables, held, batch.positions[:, None].expand(-1, heads), reach, triton)
     scale = size**-0.5 if scale is None else scale
     o, lse = attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), view, scale, softcap, triton)
     return o.view(q.shape), lse.view(q.shape[:3])
 
 
-def _exact_step(
-    q: Tensor, k: Tensor, v: Tensor, new_gates: Tensor, new_priority: Tensor, positions: Tensor, slots: Tensor,
-    keys: Tensor, values: Tensor, gates: Tensor, priority: Tensor, position: Tensor,
-    steps: Tensor, gain: float, scale: float, softcap: float, reach: int, max_age: int, triton: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    new, stored = Tokens(k, v, new_gates, new_priority, positions), Stored(keys, values, gates, priority, position)
-    constants = Constants(steps, gain, scale, softcap, reach, max_age)
-    if triton:
-        return launch_step(q, new, slots, stored, constants)
-    return step_torch(q, new, slots, stored, constants)
+def _check_exact_tensors(q: Tensor, k: Tensor, v: Tensor, priority: Tensor) -> None:
+    heads = check_qkv(q, k, v)
+    if v.shape != k.shape:
+        raise ValueError(f"v must have k's shape {list(k.shape)}, not {list(v.shape)}")
+    if heads.q % heads.k:
+        raise ValueError(f"q has {heads.q} heads, which is not a multiple of k's {heads.k}")
+    if not isinstance(priority, Tensor):
+        raise TypeError(f"priority must be a tensor, not {type(priority).__name__}")
+    check_tensor("priority", priority.float(), k.shape[:3], "batch, time, KV heads", q)
 
 
-_step_operator = operator(mutates=Stored._fields)(_exact_step)
-
-
-@_step_operator.register_fake  # type: ignore[untyped-decorator]
-def _(q: Tensor, k: Tensor, v: Tensor, new_gates: Tensor, *_: object) -> Stepped:
-    lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-    return q.new_empty(q.shape), lse, k.new_empty(k.shape), v.new_empty(v.shape), new_gates.new_empty(new_gates.shape)
-
-
-def exact_step(q: Tensor, new: Tokens, memory: Memory, slots: Tensor, spec: Spec, own: Layer, backend: str) -> Stepped:
-    """The output [N, Hq, D] and log-sum-exp [N, Hq], and the key, value and gates of the token that leaves the window.
-
-    `new.position` is [N]. Where no token leaves, those three are zero; where the slot is negative, all five are.
-    """
-    rotation = spec.rotations[own.rotation]
-    # Dispatching an operator costs as much as a small step, and only the compiler needs it.
-    step = _step_operator if torch.compiler.is_compiling() else _exact_step
-    result: Stepped = step(
-        q, *new, slots, memory.keys, memory.values, memory.gates, memory.priority, memory.position,
-        phase_steps(rotation.frequencies, q.device), rotation.gain, own.scale, own.softcap or 0.0,
-        own.reach or UNLIMITED, spec.max_age, use_triton(backend, q.device, q.dtype),
-    )  # fmt: skip
-    return result
+def _check_exact_options(
+    window: int, sinks: int, hold: int, scale: float | None, softcap: float | None, reach: int | None
+) -> None:
+    counts = [("window", window, 1), ("sinks", sinks, 0), ("hold", hold, 0)]
+    for name, count, least in counts if reach is None else [*counts, ("reach", reach, 1)]:
+        if not isinstance(count, Integral) or not least <= count <= UNLIMITED:
+            raise ValueError(f"{name} must be an integer from {least} to 2**30, not {count!r}")
+    # The kernels take the running maximum before they scale, and divide by both. A softcap of 0 means none.
+    for name, factor in (("scale", scale), ("softcap", softcap or None)):
+        if factor is not None and not 0 < factor < torch.inf:
+            raise ValueError(f"{name} must be positive and finite, not {factor!r}")
 
 
 @torch.no_grad()
-def choose_held(priority: Tensor, layout: BlockTables, triton: bool) -> Tensor:
+def choose_held(priority: Tensor, tables: BlockTables, triton: bool) -> Tensor:
     """[blocks, H, hold]: the rows that each block holds, those in use first, given each row's priority [rows, H].
 
     Within a sequence a later row is a later position, so the later position wins a tie.
     The kernels, which take up to LARGEST_SORT held and window tokens, list the best first.
     """
-    rows, heads = priority.shape
-    if not layout.hold:
-        return layout.near.new_empty(len(layout.near), heads, 0)
-    if triton and layout.hold + layout.window <= LARGEST_SORT:
-        return launch_scan(priority, layout)
-    ranks = rank(priority, torch.arange(rows, device=priority.device)[:, None])
-    ranks = torch.nn.functional.pad(ranks, (0, 0, 0, 1))
-    ranks[-1].fill_(NOBODY)
-    return scan_held(ranks[layout.held_before].mT, ranks[layout.candidates].mT, layout).int().long()
+    if not tables.hold:
+        return tables.near.new_empty(len(tables.near), priority.shape[1], 0)
+    if triton and tables.hold + tables.window <= LARGEST_SORT:
+        return launch_scan(priority, tables)
+    return choose_held_torch(priority, tables)
 
 
-def remember(memory: Memory, slots: Tensor, layout: BlockTables, tokens: Tokens, held: Tensor, triton: bool) -> None:
-    """Writes each sequence's sinks, window and the `held` rows [blocks, H, hold] of its last block to its slot."""
+def build_view(
+    tables: BlockTables, held: Tensor, position: Tensor, sliding_window: int | None, triton: bool
+) -> BlockView:
+    """Every block's keys, given its `held` rows [blocks, H, hold] and each row's `position` [rows, H]."""
+    return (launch_view if triton else build_view_torch)(tables, held, position, sliding_window or UNLIMITED)
+
+
+def clamp_rope_distance(
+    tokens: Tokens, view: BlockView, earliest: Tensor, rotation: Rotation, backend: str
+) -> tuple[Tensor, Tensor, BlockView]:
+    """Gives every block its own copy of its far keys, rotated as if none stood before its position `earliest` [blocks].
+
+    Returns the rows to append to the rotated keys and to the values, and the view that names them.
+    """
+    (blocks, heads, _), far = view.rows.shape, view.far
+    rows = view.rows[..., :far].clamp_min(0).mT
+    entry = (rows * heads + torch.arange(heads, device=rows.device)).flatten()
+    keys, values, position = (
+        x.flatten(0, 1).index_select(0, entry).unflatten(0, (-1, heads))
+        for x in (tokens.keys, tokens.values, tokens.position)
+    )
+    keys = rotate(keys, torch.maximum(position.view(blocks, -1), earliest[:, None]).view(-1, heads), rotation, backend)
+    copies = len(tokens.keys) + torch.arange(blocks * far, device=rows.device, dtype=torch.int32).view(blocks, 1, far)
+    renamed = torch.cat([torch.where(view.rows[..., :far] < 0, -1, copies), view.rows[..., far:]], -1)
+    return keys, values, view._replace(rows=renamed, paired=False)
+
+
+class _ExactAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, view: BlockView, scale: float, softcap: float | None
+    ) -> tuple[Tensor, Tensor]:
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+        o, lse = launch_forward(q, k, v, view, scale, softcap)
+        ctx.save_for_backward(q, k, v, o, lse, *view.tensors)
+        ctx.constants = view.window, view.paired, scale, softcap
+        return o, lse
+
+    @staticmethod
+    def backward(ctx: Any, do: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, o, lse, *indices = ctx.saved_tensors
+        window, paired, scale, softcap = ctx.constants
+        view = BlockView._make([*indices, window, paired])
+        return *launch_backward(q, k, v, o, lse, do, dlse, view, scale, softcap), None, None, None
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, view: BlockView, scale: float, softcap: float | None, triton: bool
+) -> Attended:
+    """Attention of q [T, Hq, D] to the rows of k, v [rows, H, D] that `view` names. q and k come after RoPE."""
     if triton:
-        launch_remember(memory, slots, layout, tokens, held)
-        return
-    (sinks, ring), tokens = layout.kept_after, Tokens(*(x.detach() for x in tokens))
-    held = held[layout.block_offsets[1:] - 1]
-    rows = join_rows(sinks, held, ring)
-    memory.keys[slots] = pick(tokens.keys, rows).to(memory.keys.dtype)
-    memory.values[slots] = pick(tokens.values, rows).to(memory.values.dtype)
-    memory.gates[slots] = tokens.gates[ring].transpose(1, 2).to(memory.gates.dtype)
-    if layout.hold:
-        memory.priority[slots] = pick(tokens.priority, rows[..., layout.sinks :]).to(memory.priority.dtype)
-        memory.position[slots] = pick(tokens.position, held).int()
+        return Attended(*apply(_ExactAttention, q, k, v, view, scale, softcap))
+    return Attended(*attend_torch(q, k, v, view, scale, softcap))
 
 
-def leaving(tokens: Tokens, layout: BlockTables, triton: bool) -> list[Tensor]:
-    """The key, value and gates that leave the window with each new token. Where none does, the gates are 0."""
-    if triton and not torch.is_grad_enabled():
-        return launch_leaving(tokens, layout)
-    keys, values, gates = (x.index_select(0, layout.leaving) for x in tokens[:3])
-    return [keys, values, gates * layout.leaves]
+def write_cache(memory: Memory, slots: Tensor, tables: BlockTables, tokens: Tokens, held: Tensor, triton: bool) -> None:
+    """Writes each sequence's sinks, window and the `held` rows [blocks, H, hold] of its last block to its slot."""
+    (launch_write_cache if triton else write_cache_torch)(memory, slots, tables, tokens, held)
+
+
+def gather_evicted(tokens: Tokens, tables: BlockTables, triton: bool) -> Evicted:
+    """The token that each new token evicts from the window. The kernel has no backward pass."""
+    return (launch_gather_evicted if triton and not torch.is_grad_enabled() else gather_evicted_torch)(tokens, tables)
+
+
+def exact_step(
+    q: Tensor, new: Tokens, memory: Memory, slots: Tensor, spec: Spec, layer: Layer, backend: str
+) -> tuple[Attended, Evicted]:
+    """Decodes one token for each of `slots` [N]: slides the window, attends, and reselects at the end of a block.
+
+    q [N, Hq, D] comes before RoPE, and `new.position` is [N]. Where nothing is evicted, the evicted token is zero.
+    Where the slot is negative, all results are.
+    """
+    rotation = spec.rotations[layer.rotation]
+    o, lse, *evicted = _exact_step(
+        q, *new, slots, memory.keys, memory.values, memory.gates, memory.priority, memory.position,
+        phase_steps(rotation.frequencies, q.device), rotation.gain, layer.scale, layer.softcap or 0.0,
+        layer.reach or UNLIMITED, spec.max_age, use_triton(backend, q.device, q.dtype),
+    )  # fmt: skip
+    return Attended(o, lse), Evicted(*evicted)
+
+
+def _fake_exact_step(q: Tensor, k: Tensor, v: Tensor, new_gates: Tensor, *_: object) -> DecodeTensors:
+    lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+    return q.new_empty(q.shape), lse, k.new_empty(k.shape), v.new_empty(v.shape), new_gates.new_empty(new_gates.shape)
+
+
+@torch_operator(_fake_exact_step, mutates=ExactCache._fields)
+def _exact_step(
+    q: Tensor, k: Tensor, v: Tensor, new_gates: Tensor, new_priority: Tensor, positions: Tensor, slots: Tensor,
+    keys: Tensor, values: Tensor, gates: Tensor, priority: Tensor, position: Tensor,
+    steps: Tensor, rope_scale: float, scale: float, softcap: float, sliding_window: int, max_age: int, triton: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    new, cache = Tokens(k, v, new_gates, new_priority, positions), ExactCache(keys, values, gates, priority, position)
+    constants = DecodeConstants(steps, rope_scale, scale, softcap, sliding_window, max_age)
+    if triton:
+        return launch_step(q, new, slots, cache, constants)
+    return step_torch(q, new, slots, cache, constants)

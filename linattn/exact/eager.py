@@ -1,14 +1,4 @@
-"""The exact part in plain torch, a few blocks at a time: linear in time and memory.
-
-Chooses the held tokens of every block, as a scan: the best of the last held set and the last block.
-
-The table of tokens that a pass attends to, and its way out of a Memory and back in.
-
-The exact part's decoding step in plain torch.
-
-It takes one row at a time, with its position on the host: slices of a slot then stand in for gathered copies, and a
-CPU spends most of a step on the number of calls.
-"""
+"""The sparse softmax branch in plain torch: attention, the selection of held tokens, cache access and decoding."""
 
 from functools import lru_cache
 from typing import Any
@@ -17,18 +7,27 @@ import torch
 from torch import Tensor
 
 from linconvert.linattn.common.backend import apply, wide
-from linconvert.linattn.exact.types import NOBODY, BlockTables, Constants, Stepped, Stored, Tokens, View
+from linconvert.linattn.exact.types import (
+    NO_TOKEN,
+    BlockTables,
+    BlockView,
+    DecodeConstants,
+    DecodeTensors,
+    Evicted,
+    ExactCache,
+    Tokens,
+)
 from linconvert.linattn.memory import Memory
 from linconvert.linattn.rotary.eager import cos_sin
 
-_SCORES = {"cpu": 2**20}  # Scores at a time: on a CPU, what stays in its cache.
-_HIDDEN = -1e30  # Finite, so that the rows that pad a block, which may see nothing, give no NaN.
+_SCORES = {"cpu": 2**20}  # Scores computed at a time. On a CPU, as many as stay in its cache.
+_MASKED = -1e30  # Finite, so that the queries that pad a block, which may see nothing, give no NaN.
 
 
 def _bias(since: Tensor, until: Tensor, window: int, dtype: torch.dtype) -> Tensor:
     """[blocks, H, window, 1, columns]: 0 where a query sees a key."""
     offset = torch.arange(window, device=since.device, dtype=torch.int32)[:, None]
-    return ((offset < since.unsqueeze(2)) | (offset >= until.unsqueeze(2))).to(dtype).mul_(_HIDDEN).unsqueeze(3)
+    return ((offset < since.unsqueeze(2)) | (offset >= until.unsqueeze(2))).to(dtype).mul_(_MASKED).unsqueeze(3)
 
 
 class _SoftmaxAttend(torch.autograd.Function):
@@ -54,13 +53,14 @@ def softmax_attend(scores: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def attend_torch(
-    q: Tensor, k: Tensor, v: Tensor, view: View, scale: float, softcap: float | None
+    q: Tensor, k: Tensor, v: Tensor, view: BlockView, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
-    """See `exact.attend`."""
+    """`attend` in torch. It takes a few blocks at a time, so time and memory are linear in the length."""
     (tokens, query_heads, size), heads, window = q.shape, k.shape[1], view.window
     dtype = torch.promote_types(q.dtype, torch.float32)
     queries, rows, since, until = view.queries.long(), view.rows.long(), view.since, view.until
-    if q.device.type == "cpu":  # Where looking costs no wait, skip the blocks, offsets and columns that no query uses.
+    # On a CPU, reading the tables costs no synchronisation: skip the blocks, offsets and columns that no query uses.
+    if q.device.type == "cpu":
         used, window = queries[:, 1] < queries[:, 2], int(queries[:, 2].max())
         queries, rows, since, until = (x[used] for x in (queries, rows, since, until))
         seen = (since < window).flatten(0, 1).any(0)
@@ -96,20 +96,25 @@ def rank(priority: Tensor, order: Tensor) -> Tensor:
     return torch.add(order, (bits ^ ((bits >> 31) & 0x7FFFFFFF)).long(), alpha=2**32)
 
 
-def scan_held(first: Tensor, candidates: Tensor, layout: BlockTables) -> Tensor:
+def choose_held_torch(priority: Tensor, tables: BlockTables) -> Tensor:
+    """`choose_held` as a scan: a block holds the best of the previous block's held tokens and own tokens."""
+    ranks = rank(priority, torch.arange(len(priority), device=priority.device)[:, None])
+    ranks = torch.nn.functional.pad(ranks, (0, 0, 0, 1))
+    ranks[-1].fill_(NO_TOKEN)
+    first, candidates = ranks[tables.held_before].mT, ranks[tables.candidates].mT
     blocks = len(candidates)
     # Sequences that have run out of blocks write to a spare one.
-    held = first.new_full((blocks + 1, *first.shape[1:]), NOBODY)
-    best, block, end = first, layout.block_offsets[:-1], layout.block_offsets[1:]
+    held = first.new_full((blocks + 1, *first.shape[1:]), NO_TOKEN)
+    best, block, end = first, tables.block_offsets[:-1], tables.block_offsets[1:]
     held[block] = best
-    for _ in range(layout.most_blocks - 1):
+    for _ in range(tables.max_blocks - 1):
         block = block + 1
-        best = torch.cat([best, candidates[block.clamp_max(blocks - 1)]], -1).topk(layout.hold).values
+        best = torch.cat([best, candidates[block.clamp_max(blocks - 1)]], -1).topk(tables.hold).values
         held[torch.where(block < end, block, blocks)] = best
-    return held[:blocks]
+    return held[:blocks].int().long()  # The low half of a rank is its row.
 
 
-def pick(table: Tensor, rows: Tensor) -> Tensor:
+def gather_rows(table: Tensor, rows: Tensor) -> Tensor:
     """table[rows[n, h, i], h]: [N, H, I, ...] from a table [R, H, ...]. Where a row is -1 the result is arbitrary."""
     heads = torch.arange(table.shape[1], device=table.device)
     return table[rows, heads[:, None]]
@@ -121,19 +126,48 @@ def join_rows(sinks: Tensor, held: Tensor, near: Tensor) -> Tensor:
     return torch.cat([next(shared), held, next(shared)], -1)
 
 
-def recall(memory: Memory, slots: Tensor, layout: BlockTables, new: Tokens) -> Tokens:
-    """The tokens that `slots` remember, followed by the `new` ones."""
-    sinks, hold, window = layout.sinks, layout.hold, layout.window
-    unused = (layout.held_before < 0)[:, None]
+def build_view_torch(tables: BlockTables, held: Tensor, position: Tensor, sliding_window: int) -> BlockView:
+    """`build_view` in torch."""
+    rows = join_rows(tables.sink_rows, held, tables.near)
+    key_position, (since, until) = gather_rows(position, rows), tables.spans(sliding_window)
+    since = (key_position + since).masked_fill_(rows < 0, tables.window)
+    counts = rows.new_zeros(*rows.shape[:2], 2, dtype=torch.int32)
+    counts[..., 1].fill_(tables.sinks + tables.hold)
+    return BlockView(tables.queries, rows.int(), since.int(), (key_position + until).int(), counts, tables.window)
+
+
+def write_cache_torch(memory: Memory, slots: Tensor, tables: BlockTables, tokens: Tokens, held: Tensor) -> None:
+    """`write_cache` in torch."""
+    (sinks, ring), tokens = tables.rows_to_cache, Tokens(*(x.detach() for x in tokens))
+    held = held[tables.block_offsets[1:] - 1]
+    rows = join_rows(sinks, held, ring)
+    memory.keys[slots] = gather_rows(tokens.keys, rows).to(memory.keys.dtype)
+    memory.values[slots] = gather_rows(tokens.values, rows).to(memory.values.dtype)
+    memory.gates[slots] = tokens.gates[ring].transpose(1, 2).to(memory.gates.dtype)
+    if tables.hold:
+        memory.priority[slots] = gather_rows(tokens.priority, rows[..., tables.sinks :]).to(memory.priority.dtype)
+        memory.position[slots] = gather_rows(tokens.position, held).int()
+
+
+def gather_evicted_torch(tokens: Tokens, tables: BlockTables) -> Evicted:
+    """`gather_evicted` in torch."""
+    keys, values, gates = (x.index_select(0, tables.evicted) for x in (tokens.keys, tokens.values, tokens.gates))
+    return Evicted(keys, values, gates * tables.evicts)
+
+
+def read_cache(memory: Memory, slots: Tensor, tables: BlockTables, new: Tokens) -> Tokens:
+    """The token table of a continued batch: the tokens cached in `slots` [sequences], then the `new` ones."""
+    sinks, hold, window = tables.sinks, tables.hold, tables.window
+    unused = (tables.held_before < 0)[:, None]
     held_position, by_age = memory.position[slots].masked_fill(unused, torch.iinfo(torch.int32).max).sort()
     first = torch.arange(sinks, device=slots.device).expand(len(slots), -1)
-    position = join_rows(first, held_position, layout.window_before)
-    entry = join_rows(first, sinks + by_age, sinks + hold + layout.window_before % window)
+    position = join_rows(first, held_position, tables.window_before)
+    entry = join_rows(first, sinks + by_age, sinks + hold + tables.window_before % window)
     slot, head = slots[:, None, None], torch.arange(entry.shape[1], device=slots.device)[:, None]
 
-    def read(stored: Tensor) -> Tensor:
+    def read(cache: Tensor) -> Tensor:
         # A tensor that covers fewer entries covers the last ones. The rows before those are never looked at.
-        return stored[slot, head, (entry - layout.capacity + stored.shape[2]).clamp_min(0)]
+        return cache[slot, head, (entry - tables.capacity + cache.shape[2]).clamp_min(0)]
 
     priority = read(memory.priority) if hold else torch.zeros_like(position, dtype=torch.float32)
     old = (read(memory.keys), read(memory.values), read(memory.gates), priority, position)
@@ -141,7 +175,9 @@ def recall(memory: Memory, slots: Tensor, layout: BlockTables, new: Tokens) -> T
 
 
 @lru_cache(maxsize=8)
-def turns(steps: tuple[int, ...], gain: float, size: int, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def rope_tables(
+    steps: tuple[int, ...], rope_scale: float, size: int, count: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
     """A table [count, 2, D] of each distance's cos and sin, and the matrix [D, 2 D] that spreads a query over both.
 
     Then q R(distance) k = (q @ spread) . (table[distance] * k), which needs one pass over the keys.
@@ -150,7 +186,9 @@ def turns(steps: tuple[int, ...], gain: float, size: int, count: int, device: to
     same = torch.eye(size, dtype=torch.float32, device=device)
     table = same.new_zeros(count, 2, size)
     table[:, 0] = 1
-    table[..., : 2 * n] = torch.stack(cos_sin(torch.arange(count, device=device), phases, gain**2), 1).repeat(1, 1, 2)
+    table[..., : 2 * n] = torch.stack(cos_sin(torch.arange(count, device=device), phases, rope_scale**2), 1).repeat(
+        1, 1, 2
+    )
     return table.flatten(1), torch.cat([same, -same[:, n : 2 * n], same[:, :n], same[:, 2 * n :]], 1)
 
 
@@ -161,52 +199,52 @@ def fixed_positions(t: int, heads: int, sinks: int, window: int, device: torch.d
     return entry[:, :sinks], t - (t - entry[:, :window]) % window
 
 
-def _slide(slot: Stored, new: list[Tensor], t: int) -> list[Tensor]:
-    """Puts token t in the window, and returns the key, value and gates that it displaces."""
+def _slide(slot: ExactCache, new: Tokens, t: int) -> list[Tensor]:
+    """Writes token t to the window, and returns the key, value and gates that it evicts."""
     sinks, hold, window = slot.sizes
-    ring, leaving = t % window, []
+    ring, evicted = t % window, []
     for table, token, entry in zip(slot, new, (sinks + hold + ring, sinks + hold + ring, ring), strict=False):
         place = table.select(1, entry)
-        leaving.append(place.to(token.dtype, copy=True) if t >= window else torch.zeros_like(token))
+        evicted.append(place.to(token.dtype, copy=True) if t >= window else torch.zeros_like(token))
         place.copy_(token)
     if hold:
-        slot.priority.select(1, hold + ring).copy_(new[3])
+        slot.priority.select(1, hold + ring).copy_(new.priority)
     if t < sinks:
-        slot.keys[:, t], slot.values[:, t] = new[:2]
-    return leaving
+        slot.keys[:, t], slot.values[:, t] = new.keys, new.values
+    return evicted
 
 
-def _stored_scores(q: Tensor, keys: Tensor, distance: Tensor, window: int, c: Constants) -> Tensor:
-    """[H, G, C]: q [H, G, D] times keys [H, C, D] that are turned back by `distance` [H, C]."""
+def _cached_scores(q: Tensor, keys: Tensor, distance: Tensor, window: int, c: DecodeConstants) -> Tensor:
+    """[H, G, C]: q [H, G, D] times keys [H, C, D] that are rotated back by `distance` [H, C]."""
     if not c.steps.numel():
         return torch.bmm(q, keys.mT)
-    table, spread = turns(tuple(c.steps.tolist()), c.gain, q.shape[-1], c.max_age + window, q.device)
-    turned = torch.embedding(table, distance).to(q.dtype)
-    turned.view(*distance.shape, 2, -1).mul_(keys.unsqueeze(2))
-    return torch.bmm(q @ spread.to(q.dtype), turned.mT)
+    table, spread = rope_tables(tuple(c.steps.tolist()), c.rope_scale, q.shape[-1], c.max_age + window, q.device)
+    rotated = torch.embedding(table, distance).to(q.dtype)
+    rotated.view(*distance.shape, 2, -1).mul_(keys.unsqueeze(2))
+    return torch.bmm(q @ spread.to(q.dtype), rotated.mT)
 
 
-def _attend_stored(q: Tensor, slot: Stored, t: int, c: Constants) -> list[Tensor]:
+def _attend_cached(q: Tensor, slot: ExactCache, t: int, c: DecodeConstants) -> list[Tensor]:
     """The output [H, G, D] and log-sum-exp [H, G] of the scaled query q [H, G, D] at position t."""
     (sinks, hold, window), values = slot.sizes, slot.values
     far, start = sinks + hold, t - t % window
     first, near = fixed_positions(t, len(q), sinks, window, q.device)
     position = torch.cat([first, slot.position, near], 1)
-    hidden = position > t - window
-    hidden[:, far:] = False
-    if t >= c.reach:
-        hidden |= position <= t - c.reach
+    masked = position > t - window
+    masked[:, far:] = False
+    if t >= c.sliding_window:
+        masked |= position <= t - c.sliding_window
     if start < max(far, window):  # Entries that are not yet in use may hold anything.
-        hidden[:, start:far], hidden[:, far + t + 1 :] = True, True
-        values = values.masked_fill(hidden.unsqueeze(-1), 0)
-    scores = _stored_scores(q, wide(slot.keys), t - position.clamp_(start - c.max_age, t), window, c)
+        masked[:, start:far], masked[:, far + t + 1 :] = True, True
+        values = values.masked_fill(masked.unsqueeze(-1), 0)
+    scores = _cached_scores(q, wide(slot.keys), t - position.clamp_(start - c.max_age, t), window, c)
     if c.softcap:
         scores = c.softcap * torch.tanh(scores / c.softcap)
-    weights = scores.masked_fill_(hidden.unsqueeze(1), -torch.inf).softmax(-1)
+    weights = scores.masked_fill_(masked.unsqueeze(1), -torch.inf).softmax(-1)
     return [torch.bmm(weights, wide(values)), scores.amax(-1).sub_(weights.amax(-1).log_())]
 
 
-def renew(slot: Stored, length: int) -> None:
+def _reselect(slot: ExactCache, length: int) -> None:
     """Makes the held tokens the best of themselves and of the block that ends at `length`."""
     sinks, hold, window = slot.sizes
     entry = torch.arange(hold + window, device=slot.keys.device)
@@ -221,19 +259,23 @@ def renew(slot: Stored, length: int) -> None:
     slot.position[:] = position[head, best]
 
 
-def step_torch(q: Tensor, new: Tokens, slots: Tensor, stored: Stored, constants: Constants) -> Stepped:
-    """See `step.exact_step`."""
-    (_, hold, window), rows = stored.sizes, []
+def step_torch(q: Tensor, new: Tokens, slots: Tensor, cache: ExactCache, constants: DecodeConstants) -> DecodeTensors:
+    """`exact_step` in torch, one sequence at a time.
+
+    With the position on the host, slices of a slot replace gathered copies. That matters on a CPU, where the number of
+    calls decides the time of a step.
+    """
+    (_, hold, window), results = cache.sizes, []
     grouped = (wide(q) * constants.scale).view(len(q), new.keys.shape[1], -1, q.shape[-1])
-    for row, (place, t) in enumerate(zip(slots.tolist(), new.position.tolist(), strict=True)):
-        query, token = grouped[row], [x[row] for x in new[:4]]
-        if place < 0:
-            rows.append([torch.zeros_like(x) for x in (query, query[..., 0], *token[:3])])
+    for i, (i_slot, t) in enumerate(zip(slots.tolist(), new.position.tolist(), strict=True)):
+        query, token = grouped[i], Tokens(*(x[i] for x in new))
+        if i_slot < 0:
+            results.append([torch.zeros_like(x) for x in (query, query[..., 0], token.keys, token.values, token.gates)])
             continue
-        slot = Stored(*(x[place] for x in stored))
-        leaving = _slide(slot, token, t)
-        rows.append(_attend_stored(query, slot, t, constants) + leaving)
+        slot = ExactCache(*(x[i_slot] for x in cache))
+        evicted = _slide(slot, token, t)
+        results.append(_attend_cached(query, slot, t, constants) + evicted)
         if hold and (t + 1) % window == 0:
-            renew(slot, t + 1)
-    o, lse, k, v, gates = map(torch.stack, zip(*rows, strict=True))
+            _reselect(slot, t + 1)
+    o, lse, k, v, gates = map(torch.stack, zip(*results, strict=True))
     return o.view(q.shape).to(q.dtype), lse.view(q.shape[:2]), k, v, gates

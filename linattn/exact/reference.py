@@ -1,4 +1,4 @@
-"""The exact part written out with a T x T mask, in float64: what the fast forms are tested against."""
+"""The sparse softmax branch written out with a T x T mask, in float64: what the fast forms are tested against."""
 
 import torch
 from torch import Tensor
@@ -25,6 +25,5 @@ def exact_reference(
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     scores = scores.masked_fill(~mask.repeat_interleave(group, 0), -torch.inf)
-    return torch.einsum("hts,shd->thd", scores.softmax(-1), v.double().repeat_interleave(group, 1)), scores.logsumexp(
-        -1
-    ).T
+    o = torch.einsum("hts,shd->thd", scores.softmax(-1), v.double().repeat_interleave(group, 1))
+    return o, scores.logsumexp(-1).T

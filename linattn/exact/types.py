@@ -1,9 +1,8 @@
-"""Index tables for the exact part, which works on blocks of `window` positions.
+"""Index tables and tensor tuples of the sparse softmax branch, which works on blocks of `window` positions.
 
-Keys live in a table of rows. For a continued batch it begins with sinks + hold + window rows for each sequence, copied
-from its memory in the order of their positions; the new tokens follow. Row -1 means that there is no such token.
-
-What each block of queries sees: the interface between choosing keys and attending to them.
+Keys and values are rows of one token table, and "row" always means an index into it; -1 means no token. For a batch
+that continues a cache, the table begins with sinks + hold + window rows for each sequence, read from the cache in the
+order of their positions. The new tokens follow.
 """
 
 from functools import cached_property
@@ -16,90 +15,95 @@ from linconvert.linattn.batch import Batch
 
 
 class BlockTables:
-    """A sequence has every block from the one of its first new token to the one of the token that will come next.
+    """The blocks of a batch, and the rows of their sinks and windows. All layers share them.
 
-    The number of blocks is an upper bound that the host can compute; those that are left over have no queries.
+    A sequence's blocks run from that of its first new token to that of the token which will come next. The number of
+    blocks is an upper bound that needs no device synchronisation; the spare blocks have no queries.
     """
 
     def __init__(self, batch: Batch, window: int, sinks: int, hold: int) -> None:
         self.window, self.sinks, self.hold = window, sinks, hold
         self.capacity = sinks + hold + window
-        # No reference to the batch, which holds this layout: a cycle would keep both on the card until a collection.
+        # No reference to the batch, which holds these tables: a cycle would keep both on the GPU until a collection.
         self._before, self._after = batch.before, batch.after
         self._spans: dict[int, tuple[Tensor, Tensor]] = {}
         continued = batch.starts is not None
-        self.remembered = batch.sequences * self.capacity * continued
-        self.most_blocks = batch.longest // window + 1 + continued
-        # Per sequence: the token at position 0, real or not, and the lengths before and after.
-        self._facts = torch.stack([batch.offsets[:-1] - batch.before, batch.before, batch.after], 1)
+        self.cached_rows = batch.sequences * self.capacity * continued
+        self.max_blocks = batch.longest // window + 1 + continued
+        # Per sequence: the index that its position 0 would have among the new tokens, and the lengths before and after.
+        self._extents = torch.stack([batch.offsets[:-1] - batch.before, batch.before, batch.after], 1)
 
-        first, last = (self._facts[:, 1:] // window).unbind(1)
+        first, last = (self._extents[:, 1:] // window).unbind(1)
         counts = last - first + 1
         self.block_offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
         blocks = self._range(batch.tokens // window + batch.sequences * (1 + continued))
         self.owner = torch.searchsorted(self.block_offsets[1:-1], blocks, right=True)
         self.start = (blocks + (first - self.block_offsets[:-1])[self.owner]) * window
 
-        # Per block: the token at its first position, real or not, and the offsets at which its queries begin and end.
-        facts, start = self._facts[self.owner], self.start[:, None]
-        self.queries = torch.cat([facts[:, :1] + start, (facts[:, 1:] - start).clamp(0, window)], 1).int()
+        # Per block: the index that its first position would have, and the offsets at which its queries begin and end.
+        extents, start = self._extents[self.owner], self.start[:, None]
+        self.queries = torch.cat([extents[:, :1] + start, (extents[:, 1:] - start).clamp(0, window)], 1).int()
 
         owner = self.owner[:, None]
         self.near_positions = start + torch.arange(-window, window, device=start.device)
         self.near = self.rows(owner, self.near_positions)
         self.sink_rows = self.rows(owner, self._range(sinks))
-        # The row that leaves the window with each token. Where none does, the token's own, which is sure to be finite.
-        leaves = batch.positions >= window
-        self.leaving = self.rows(batch.owners, batch.positions - window * leaves)
-        self.leaves = leaves.view(-1, 1, 1)
+        # The row that each token evicts from the window. If it evicts none, its own row, which is sure to be finite.
+        evicts = batch.positions >= window
+        self.evicted = self.rows(batch.owners, batch.positions - window * evicts)
+        self.evicts = evicts.view(-1, 1, 1)
 
     @staticmethod
     def of(batch: Batch, window: int, sinks: int, hold: int) -> "BlockTables":
+        """The tables of `batch`, built on first use."""
         if (key := (window, sinks, hold)) not in batch.tables:
             batch.tables[key] = BlockTables(batch, window, sinks, hold)
-        layout: BlockTables = batch.tables[key]
-        return layout
+        tables: BlockTables = batch.tables[key]
+        return tables
 
     def _range(self, count: int) -> Tensor:
         return torch.arange(count, device=self._after.device)
 
     def rows(self, sequence: Tensor, position: Tensor) -> Tensor:
-        """The row of a token that is new, in the remembered window, or a sink."""
-        origin, before, after = self._facts[sequence].unbind(-1)
+        """The row of a token that is new, in the cached window, or a sink."""
+        origin, before, after = self._extents[sequence].unbind(-1)
         row = origin + position
-        if self.remembered:
+        if self.cached_rows:
             since, entries = position - before, sequence * self.capacity
             sink = torch.where(position < self.sinks, entries + position, -1)
             old = torch.where(since >= -self.window, entries + self.capacity + since, sink)
-            row = torch.where(since >= 0, row + self.remembered, old)
+            row = torch.where(since >= 0, row + self.cached_rows, old)
         return row.masked_fill_((position < 0) | (position >= after), -1)
 
-    def spans(self, reach: int) -> tuple[Tensor, Tensor]:
-        """[blocks, 1, columns]: what to add to a key's position for a `View`'s `since` and `until`."""
-        if reach not in self._spans:
+    def spans(self, sliding_window: int) -> tuple[Tensor, Tensor]:
+        """[blocks, 1, columns]: what to add to a key's position for a `BlockView`'s `since` and `until`."""
+        if sliding_window not in self._spans:
             far, start = self._range(self.capacity + self.window) < self.sinks + self.hold, self.start[:, None, None]
-            self._spans[reach] = far * self.window - start, torch.where(far, reach, min(reach, self.window)) - start
-        return self._spans[reach]
+            self._spans[sliding_window] = (
+                far * self.window - start,
+                torch.where(far, sliding_window, min(sliding_window, self.window)) - start,
+            )
+        return self._spans[sliding_window]
 
     @cached_property
     def candidates(self) -> Tensor:
-        """[blocks, window]: the rows that compete to be held from each block on, which are the previous block's."""
+        """[blocks, window]: the previous block's rows, which compete for a place among each block's held tokens."""
         return self.near[:, : self.window].masked_fill(self.near_positions[:, : self.window] < self.sinks, -1)
 
     @cached_property
     def held_before(self) -> Tensor:
-        """[sequences, hold]: the rows of the tokens that the memory holds."""
+        """[sequences, hold]: the rows of the tokens that the cache holds."""
         entry = self._range(self.hold)
         row = self._range(len(self._before))[:, None] * self.capacity + self.sinks + entry
         return torch.where(entry < self._before[:, None] // self.window * self.window - self.sinks, row, -1)
 
     @cached_property
     def window_before(self) -> Tensor:
-        """[sequences, window]: the positions of the remembered window, oldest first."""
+        """[sequences, window]: the positions of the cached window, oldest first."""
         return self._before[:, None] - self.window + self._range(self.window)
 
     @cached_property
-    def kept_after(self) -> tuple[Tensor, Tensor]:
+    def rows_to_cache(self) -> tuple[Tensor, Tensor]:
         """The rows that go into each sequence's entries for sinks [sequences, sinks] and window [sequences, window]."""
         sequence, last = self._range(len(self._after))[:, None], self._after[:, None] - 1
         ring = last - (last - self._range(self.window)) % self.window
@@ -109,11 +113,13 @@ class BlockTables:
 UNLIMITED = 2**30
 
 
-class View(NamedTuple):
-    """A block's columns are its far keys (sinks and held tokens), then the previous block and the block itself.
+class BlockView(NamedTuple):
+    """The keys that each block of queries sees: the interface between selecting keys and attending to them.
 
-    A query sees a far key at distances in [window, reach) and a near one in [0, min(window, reach)), so no token counts
-    twice. As a column may name any row, a caller can substitute a key that is rotated otherwise. All tensors are int32.
+    A block's columns are its far keys (sinks and held tokens), then its near keys (the previous block and itself).
+    With S the teacher's sliding window, a query sees a far key at distances in [window, S) and a near one in
+    [0, min(window, S)), so no token counts twice. A column may name any row, so a caller can substitute a key with
+    another rotation. All tensors are int32.
     """
 
     queries: Tensor
@@ -138,31 +144,56 @@ class View(NamedTuple):
 
     @property
     def far(self) -> int:
+        """The number of far columns."""
         return self.rows.shape[-1] - 2 * self.window
 
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.queries, self.rows, self.since, self.until, self.counts
 
-NOBODY = -(2**63) + 2**32 - 1
+
+NO_TOKEN = -(2**63) + 2**32 - 1
 """Ranks below every token, and its low half reads as row -1."""
 
 LARGEST_SORT = 2048  # Beyond this a sort in registers spills and takes minutes to compile.
 
 
 class Tokens(NamedTuple):
-    """Each tensor is [rows, KV heads, ...], with rows in the order that `BlockTables` describes."""
+    """The token table. Each tensor is [rows, KV heads, ...]."""
 
     keys: Tensor
     """Before RoPE."""
     values: Tensor
     gates: Tensor
+    """[2]: the log decay and input gate with which the token enters the state once it is evicted."""
     priority: Tensor
+    """The retention score."""
     position: Tensor
 
 
-Stepped = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+class Attended(NamedTuple):
+    """Softmax attention over a set of keys."""
+
+    output: Tensor
+    """[..., Hq, D]"""
+    lse: Tensor
+    """[..., Hq]: the log-sum-exp of the scores."""
 
 
-class Stored(NamedTuple):
-    """The exact part's tensors of a `Memory`, or of one of its slots."""
+class Evicted(NamedTuple):
+    """For each new token, the one that it evicts from the window, as [T, H, ...]. Without one, the gates are 0."""
+
+    keys: Tensor
+    values: Tensor
+    gates: Tensor
+
+
+DecodeTensors = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+"""The fields of `Attended` and `Evicted` in one flat tuple, as a torch operator must return them."""
+
+
+class ExactCache(NamedTuple):
+    """This branch's tensors of a `Memory`, or of one of its slots."""
 
     keys: Tensor
     values: Tensor
@@ -177,10 +208,12 @@ class Stored(NamedTuple):
         return self.keys.shape[-2] - hold - window, hold, window
 
 
-class Constants(NamedTuple):
+class DecodeConstants(NamedTuple):
     steps: Tensor
-    gain: float
+    """RoPE's phase steps."""
+    rope_scale: float
     scale: float
     softcap: float
-    reach: int
+    sliding_window: int
     max_age: int
+    """The RoPE distance of a far key is clamped to this many positions before the query's block."""

@@ -5,9 +5,17 @@ from torch import Tensor
 
 from linconvert.linattn.batch import Batch
 from linconvert.linattn.common.backend import on_device, use_triton, without_autocast
-from linconvert.linattn.exact import attend, bring_closer, choose_held, exact_step, leaving, remember, view_of
-from linconvert.linattn.exact.eager import recall
-from linconvert.linattn.exact.types import BlockTables, Tokens
+from linconvert.linattn.exact import (
+    attend,
+    build_view,
+    choose_held,
+    clamp_rope_distance,
+    exact_step,
+    gather_evicted,
+    write_cache,
+)
+from linconvert.linattn.exact.eager import read_cache
+from linconvert.linattn.exact.types import Attended, BlockTables, Evicted, Tokens
 from linconvert.linattn.memory import CacheLayout, Memory
 from linconvert.linattn.mixer.base import SequenceMixer, register_mixer
 from linconvert.linattn.mixer.modules import Gates, GateValues, Merge, RetentionScore
@@ -106,8 +114,8 @@ class Mixer(SequenceMixer):
             token_gates, exact = gates.token, None
             if self.spec.window:
                 tokens = Tokens(k, v, token_gates, self._priority(x, positions, gates), positions)
-                o, lse, k, v, token_gates = exact_step(q, tokens, memory, slots, self.spec, self.settings, self.backend)
-                exact = o, lse
+                exact, evicted = exact_step(q, tokens, memory, slots, self.spec, self.settings, self.backend)
+                k, v, token_gates = evicted
             if not self.use_state:
                 return exact[0] if exact else torch.zeros_like(q)
             operands = self.state.operands(q, k, v, token_gates, gates.levels, self.backend)
@@ -120,28 +128,26 @@ class Mixer(SequenceMixer):
                 self.priority(x, positions, self.backend) if self.spec.hold else torch.zeros_like(gates.token[..., 0])
             )
 
-    def _exact(
-        self, q: Tensor, tokens: Tokens, batch: Batch, memory: Memory | None
-    ) -> tuple[tuple[Tensor, Tensor], list[Tensor]]:
+    def _exact(self, q: Tensor, tokens: Tokens, batch: Batch, memory: Memory | None) -> tuple[Attended, Evicted]:
         """The exact part's output and log-sum-exp, and the key, value and gates that leave the window at each token."""
         spec, layer = self.spec, self.settings
         rotation, triton = spec.rotations[layer.rotation], use_triton(self.backend, q.device, q.dtype)
         layout = BlockTables.of(batch, spec.window, spec.sinks, spec.hold)
         key_positions = batch.positions
-        if memory is not None and layout.remembered:
-            tokens = recall(memory, batch.places, layout, tokens)
+        if memory is not None and layout.cached_rows:
+            tokens = read_cache(memory, batch.places, layout, tokens)
             key_positions = tokens.position
         held = choose_held(tokens.priority, layout, triton)
         if memory is not None:
-            remember(memory, batch.places, layout, tokens, held, triton)
+            write_cache(memory, batch.places, layout, tokens, held, triton)
 
-        view = view_of(layout, held, tokens.position, layer.reach, triton)
+        view = build_view(layout, held, tokens.position, layer.reach, triton)
         k, v = rotate(tokens.keys, key_positions, rotation, self.backend), tokens.values
         if view.far and rotation.frequencies and batch.may_exceed((spec.max_age // spec.window + 1) * spec.window):
-            k_far, v_far, view = bring_closer(tokens, view, layout.start - spec.max_age, rotation, self.backend)
+            k_far, v_far, view = clamp_rope_distance(tokens, view, layout.start - spec.max_age, rotation, self.backend)
             k, v = torch.cat([k, k_far]), torch.cat([v, v_far])
         q = rotate(q, batch.positions, rotation, self.backend)
-        return attend(q, k, v, view, layer.scale, layer.softcap, triton), leaving(tokens, layout, triton)
+        return attend(q, k, v, view, layer.scale, layer.softcap, triton), gather_evicted(tokens, layout, triton)
 
     def _combine(
         self,

@@ -1,4 +1,4 @@
-"""RoPE with whole-number phases.
+"""RoPE with integer phases.
 
 A full turn is 2**32, so position * step wraps to the exact angle. Scores then depend on distance alone at any
 position, where float32 angles are off by a twentieth of a radian after a million tokens.
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from linconvert.linattn.common.backend import HAS_TRITON, apply, use_triton
-from linconvert.linattn.rotary.eager import cos_sin, phase_steps, turn
+from linconvert.linattn.rotary.eager import apply_rope, cos_sin, phase_steps
 from linconvert.linattn.spec import Rotation
 
 if HAS_TRITON:
@@ -19,9 +19,9 @@ if HAS_TRITON:
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, positions: Tensor, steps: Tensor, gain: float) -> Tensor:
-        ctx.launch = lambda x, direction: launch_rotate(x, positions, steps, gain, direction)
-        return launch_rotate(x, positions, steps, gain, 1.0)
+    def forward(ctx: Any, x: Tensor, positions: Tensor, steps: Tensor, rope_scale: float) -> Tensor:
+        ctx.launch = lambda x, direction: launch_rotate(x, positions, steps, rope_scale, direction)
+        return launch_rotate(x, positions, steps, rope_scale, 1.0)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
@@ -38,4 +38,4 @@ def rotate(x: Tensor, positions: Tensor, rotation: Rotation, backend: str = "aut
     if not torch.compiler.is_compiling() and use_triton(backend, x.device, x.dtype):
         rotated: Tensor = apply(_Rotate, x, positions, steps, rotation.gain)
         return rotated
-    return turn(x, *cos_sin(positions.unsqueeze(1), steps, rotation.gain))
+    return apply_rope(x, *cos_sin(positions.unsqueeze(1), steps, rotation.gain))

@@ -17,20 +17,18 @@ _stored_phase_steps = cache(torch.inference_mode(False)(_phase_steps))
 
 def phase_steps(frequencies: tuple[float, ...], device: torch.device) -> Tensor:
     """[n] int32: the phase that each frequency gains with a token."""
-    return (
-        _phase_steps(frequencies, device) if torch.compiler.is_compiling() else _stored_phase_steps(frequencies, device)
-    )
+    return (_phase_steps if torch.compiler.is_compiling() else _stored_phase_steps)(frequencies, device)
 
 
-def cos_sin(positions: Tensor, steps: Tensor, gain: float) -> tuple[Tensor, Tensor]:
-    """gain * cos and gain * sin of each position's angles: [*positions.shape, n] in float32."""
+def cos_sin(positions: Tensor, steps: Tensor, rope_scale: float) -> tuple[Tensor, Tensor]:
+    """rope_scale * cos and rope_scale * sin of each position's angles: [*positions.shape, n] in float32."""
     angles = (positions.int().unsqueeze(-1) * steps).float() * RADIANS
     cos, sin = angles.cos(), angles.sin()
-    return (cos, sin) if gain == 1 else (cos * gain, sin * gain)
+    return (cos, sin) if rope_scale == 1 else (cos * rope_scale, sin * rope_scale)
 
 
-def turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turns dimensions i and i + n of x [..., D] by the angles [..., n]."""
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotates dimensions i and i + n of x [..., D] by the angles [..., n]."""
     n = cos.shape[-1]
     a, b, rest = x.split([n, n, x.shape[-1] - 2 * n], -1)
     return torch.cat([torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(b * cos, a, sin), rest], -1).to(x.dtype)

@@ -17,7 +17,7 @@ _HARDWARE_SINE = tl.constexpr(not _INTERPRETED and torch.version.hip is None)
 
 @device_function
 def device_cos_sin(b_position: tl.tensor, b_step: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """[positions, steps]. The angles lie within half a turn, where the card's own sine is good to 5e-7."""
+    """[positions, steps]. The angles lie within half a turn, where the GPU's own sine is good to 5e-7."""
     b_angle = (b_position.to(tl.int32)[:, None] * b_step[None, :]).to(tl.float32) * _RADIANS
     if _HARDWARE_SINE:
         b_cos = tl.inline_asm_elementwise("cos.approx.f32 $0, $1;", "=r,r", [b_angle], tl.float32, True, 1)
@@ -28,29 +28,29 @@ def device_cos_sin(b_position: tl.tensor, b_step: tl.tensor) -> tuple[tl.tensor,
 
 
 @device_function
-def pairs(
-    steps: tl.tensor, gain: tl.tensor, N: tl.constexpr, D: tl.constexpr, BP: tl.constexpr
+def rope_pairs(
+    steps: tl.tensor, rope_scale: tl.tensor, N: tl.constexpr, D: tl.constexpr, BP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The dimensions as D / 2 pairs: their two offsets, mask, step and gain. Pairs from N on do not turn."""
+    """The dimensions as D / 2 pairs: their two offsets, mask, step and scale. Pairs from N on are not rotated."""
     o_p = tl.arange(0, BP)
     if N == 0 or 2 * N == D:
         o_a, o_b = o_p, o_p + D // 2
     else:
         o_a, o_b = o_p + tl.where(o_p < N, 0, N), o_p + tl.where(o_p < N, N, D // 2)
     b_step = tl.load(steps + o_p, o_p < N, 0) if N > 0 else tl.zeros([BP], tl.int32)
-    return o_a, o_b, o_p < D // 2, b_step, tl.where(o_p < N, gain, 1.0)
+    return o_a, o_b, o_p < D // 2, b_step, tl.where(o_p < N, rope_scale, 1.0)
 
 
 @kernel("tokens")
 def rotate_kernel(
     x: tl.tensor, out: tl.tensor, positions: tl.tensor, steps: tl.tensor,
-    gain: tl.tensor, direction: tl.tensor, tokens: tl.tensor,
+    rope_scale: tl.tensor, direction: tl.tensor, tokens: tl.tensor,
     H: tl.constexpr, D: tl.constexpr, N: tl.constexpr, BT: tl.constexpr, BP: tl.constexpr,
 ) -> None:  # fmt: skip
     o_t = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)
-    o_a, o_b, m_p, b_step, b_gain = pairs(steps, gain, N, D, BP)
+    o_a, o_b, m_p, b_step, b_rope_scale = rope_pairs(steps, rope_scale, N, D, BP)
     b_cos, b_sin = device_cos_sin(tl.load(positions + o_t, o_t < tokens, 0), b_step)
-    b_cos, b_sin = b_cos * b_gain[None, :], b_sin * (b_gain * direction)[None, :]
+    b_cos, b_sin = b_cos * b_rope_scale[None, :], b_sin * (b_rope_scale * direction)[None, :]
     m_x = (o_t < tokens)[:, None] & m_p[None, :]
     for i_h in range(H):
         o_x = (o_t[:, None] * H + i_h) * D
@@ -60,14 +60,14 @@ def rotate_kernel(
         tl.store(out + o_x + o_b[None, :], b_b * b_cos + b_a * b_sin, m_x)
 
 
-def launch_rotate(x: Tensor, positions: Tensor, steps: Tensor, gain: float, direction: float) -> Tensor:
-    """x [T, H, D] turned forwards (direction 1) or backwards (-1)."""
+def launch_rotate(x: Tensor, positions: Tensor, steps: Tensor, rope_scale: float, direction: float) -> Tensor:
+    """x [T, H, D] rotated forwards (direction 1) or backwards (-1)."""
     x = x.contiguous()
     (tokens, heads, size), out = x.shape, torch.empty_like(x)
     tile = 64 if _INTERPRETED else max(1, 256 // padded(size // 2)) * (4 if heads == 1 else 1)
     with on_device(x):
         rotate_kernel[(cdiv(tokens, tile),)](
-            x, out, positions.contiguous(), steps, float(gain), direction, tokens,
+            x, out, positions.contiguous(), steps, float(rope_scale), direction, tokens,
             H=heads, D=size, N=len(steps), BT=tile, BP=padded(size // 2), num_warps=2,
         )  # fmt: skip
     return out

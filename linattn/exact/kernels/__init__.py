@@ -1,1 +1,1 @@
-"""Sparse softmax attention in Triton."""
+"""The sparse softmax branch in Triton."""

@@ -1,4 +1,4 @@
-"""The backward pass of the exact part in Triton. `exact_kernels` has the layout and the launch rule."""
+"""The backward pass of the sparse softmax branch in Triton. forward.py has the layout and the tile sizes."""
 
 import torch
 import triton.language as tl
@@ -10,12 +10,12 @@ from linconvert.linattn.exact.kernels.forward import (
     cap_scores,
     count_columns,
     key_rows,
-    launch,
+    launch_attention,
     load_block,
-    load_plain,
+    load_unmasked,
     query_rows,
 )
-from linconvert.linattn.exact.types import View
+from linconvert.linattn.exact.types import BlockView
 
 
 @device_function
@@ -36,10 +36,10 @@ def _add_query_gradient(
 
 @device_function
 def _clear(x: tl.tensor, count: tl.tensor, D: tl.constexpr, BD: tl.constexpr) -> None:
-    """Zeroes this program's share of x [count, D]. Beside the products it takes less time than a launch of its own."""
-    share = tl.cdiv(count, tl.num_programs(0))
-    first = tl.program_id(0).to(tl.int64) * share
-    end = tl.minimum(first + share, count)
+    """Zeroes this program's part of x [count, D]. Fused here, that takes less time than a launch of its own."""
+    per_program = tl.cdiv(count, tl.num_programs(0))
+    first = tl.program_id(0).to(tl.int64) * per_program
+    end = tl.minimum(first + per_program, count)
     for i_row in range(first, end, 16):
         o_row = i_row + tl.arange(0, 16).to(tl.int64)
         store_tile(x, o_row, o_row < end, D, tl.arange(0, BD), D, tl.zeros([16, BD], tl.float32))
@@ -68,12 +68,12 @@ def query_gradient_kernel(
     tl.store(delta + o_q, b_delta, m_q)
     b_lse = tl.load(lse + o_q, m_q, 0) * LOG2E
     b_dq, tile = tl.zeros([BQ, BD], tl.float32), (b_q, b_do, b_lse, b_delta)
-    plain, far, skipped, columns = count_columns(counts, i_list, first, G, W, BQ, BK)
-    for i_c in range(0, plain, BK):
+    unmasked, far, skipped, columns = count_columns(counts, i_list, first, G, W, BQ, BK)
+    for i_c in range(0, unmasked, BK):
         o_k = tl.load(rows + i_list * (FAR + 2 * W) + i_c + tl.arange(0, BK)).to(tl.int64) * H + i_h
-        b_k, b_v = load_plain(k, o_k, o_d, D), load_plain(v, o_k, o_d, D)
+        b_k, b_v = load_unmasked(k, o_k, o_d, D), load_unmasked(v, o_k, o_d, D)
         b_dq = _add_query_gradient(b_dq, tile, b_k, b_v, None, scale, SOFTCAP, PRECISION)
-    for i_c in range(plain, columns, BK):
+    for i_c in range(unmasked, columns, BK):
         o_c = i_c + tl.arange(0, BK)
         o_c += (o_c >= far) * (FAR - far + skipped)
         o_k, m_k, b_since, b_until = key_rows(rows, since, until, i_list, o_c, H, FAR, W)
@@ -122,10 +122,11 @@ def key_gradient_kernel(
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr, PAIRED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds a tile of a block's far keys, or of its previous block's, to the sums. Given dk and dv, finishes its own.
+    """dk and dv for one tile of a block's keys. It is launched twice.
 
-    Atomic additions cost more than the products. So a block's own keys need none, and also serve the next block's
-    queries at once, as in a paired view do the far keys of every other block.
+    Without `dk`, it adds the gradients of far keys (and of a previous block that has no program) to the float32 sums
+    atomically. With `dk`, it finishes the block's own keys. Atomics cost more than the products, so own keys use none:
+    they take the next block's queries too. In a paired view, so do the far keys of every even block.
     """
     FAR_TILES: tl.constexpr = (FAR + BK - 1) // BK
     TILES: tl.constexpr = (W + BK - 1) // BK + (FAR_TILES if dk is None else 0)
@@ -170,16 +171,16 @@ def key_gradient_kernel(
 
 def launch_backward(
     q: Tensor, k: Tensor, v: Tensor, o: Tensor, lse: Tensor, do: Tensor, dlse: Tensor,
-    view: View, scale: float, softcap: float | None,
+    view: BlockView, scale: float, softcap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """dq, dk and dv."""
     do, dlse = do.contiguous(), dlse.contiguous()
     dq, delta, sums = torch.empty_like(q), torch.empty_like(lse), k.new_empty(2, *k.shape, dtype=torch.float32)
     for_queries = q, k, v, o, lse, do, dlse, dq, delta, sums, sums.shape[:-1].numel()
     for_keys = q, k, v, lse, do, delta, *sums
-    launch("queries", query_gradient_kernel, for_queries, view, scale, softcap)
-    launch("far keys", key_gradient_kernel, (*for_keys, None, None), view, scale, softcap)
-    # Rows beyond the new tokens, which are remembered or copied, are complete already.
+    launch_attention("queries", query_gradient_kernel, for_queries, view, scale, softcap)
+    launch_attention("far keys", key_gradient_kernel, (*for_keys, None, None), view, scale, softcap)
+    # Rows beyond the new tokens, which are cached or copied, are complete already.
     dk, dv = k.new_empty(sums.shape) if len(k) == len(q) else sums.to(k.dtype)
-    launch("own keys", key_gradient_kernel, (*for_keys, dk, dv), view, scale, softcap)
+    launch_attention("own keys", key_gradient_kernel, (*for_keys, dk, dv), view, scale, softcap)
     return dq, dk, dv

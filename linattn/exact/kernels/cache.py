@@ -1,4 +1,4 @@
-"""Moves a prompt's tokens to their slots and towards the state, in a launch each where torch takes twenty and five."""
+"""Fused prefill kernels: write K/V to the cache, and gather the tokens that the window evicts into the state."""
 
 import triton.language as tl
 from torch import Tensor
@@ -6,14 +6,14 @@ from torch import Tensor
 from linconvert.linattn.common.backend import on_device, padded
 from linconvert.linattn.common.chunks import cdiv
 from linconvert.linattn.common.kernels import kernel, load_tile, store_tile
-from linconvert.linattn.exact.types import BlockTables, Tokens
+from linconvert.linattn.exact.types import BlockTables, Evicted, Tokens
 from linconvert.linattn.memory import Memory
 
 _ENTRIES = 32
 
 
 @kernel()
-def remember_kernel(
+def write_cache_kernel(
     new_keys: tl.tensor, new_values: tl.tensor, new_gates: tl.tensor, new_priority: tl.tensor, new_position: tl.tensor,
     sinks: tl.tensor, held: tl.tensor, ring: tl.tensor, block_offsets: tl.tensor, slots: tl.tensor,
     keys: tl.tensor, values: tl.tensor, gates: tl.tensor, priority: tl.tensor, position: tl.tensor,
@@ -46,23 +46,23 @@ def remember_kernel(
         tl.store(position + slot * s_position + i_h * HOLD + o_e - SINKS, b_position, m_e & m_held)
 
 
-def launch_remember(memory: Memory, slots: Tensor, layout: BlockTables, tokens: Tokens, held: Tensor) -> None:
-    """See `tokens.remember`."""
-    (_, heads, size), (sinks, ring) = tokens.keys.shape, layout.kept_after
-    stored = memory.keys, memory.values, memory.gates, memory.priority, memory.position
+def launch_write_cache(memory: Memory, slots: Tensor, tables: BlockTables, tokens: Tokens, held: Tensor) -> None:
+    """`write_cache` in Triton."""
+    (_, heads, size), (sinks, ring) = tokens.keys.shape, tables.rows_to_cache
+    cache = memory.keys, memory.values, memory.gates, memory.priority, memory.position
     with on_device(held):
-        remember_kernel[len(ring) * heads, cdiv(layout.capacity, _ENTRIES)](
-            *(x.contiguous() for x in tokens[:4]), tokens.position,
-            *(x.contiguous() for x in (sinks, held, ring, layout.block_offsets, slots)),
-            *stored, *(x.stride(0) for x in stored), *tokens.position.stride(), H=heads, D=size,
-            SINKS=layout.sinks, HOLD=layout.hold, W=layout.window, BE=_ENTRIES, BD=padded(size),
+        write_cache_kernel[len(ring) * heads, cdiv(tables.capacity, _ENTRIES)](
+            *(x.contiguous() for x in (tokens.keys, tokens.values, tokens.gates, tokens.priority)), tokens.position,
+            *(x.contiguous() for x in (sinks, held, ring, tables.block_offsets, slots)),
+            *cache, *(x.stride(0) for x in cache), *tokens.position.stride(), H=heads, D=size,
+            SINKS=tables.sinks, HOLD=tables.hold, W=tables.window, BE=_ENTRIES, BD=padded(size),
         )  # fmt: skip
 
 
 @kernel("count")
-def leaving_kernel(
-    new_keys: tl.tensor, new_values: tl.tensor, new_gates: tl.tensor, rows: tl.tensor, leaves: tl.tensor,
-    keys: tl.tensor, values: tl.tensor, decay: tl.tensor, strength: tl.tensor, count: tl.tensor,
+def gather_evicted_kernel(
+    new_keys: tl.tensor, new_values: tl.tensor, new_gates: tl.tensor, rows: tl.tensor, evicts: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, decay: tl.tensor, beta: tl.tensor, count: tl.tensor,
     H: tl.constexpr, D: tl.constexpr, BE: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
     """`count` is tokens times heads."""
@@ -71,19 +71,20 @@ def leaving_kernel(
     o_from = tl.load(rows + o_to // H, m_e, 0) * H + o_to % H
     store_tile(keys, o_to, m_e, D, o_d, D, load_tile(new_keys, o_from, m_e, D, o_d, D))
     store_tile(values, o_to, m_e, D, o_d, D, load_tile(new_values, o_from, m_e, D, o_d, D))
-    m_leaves = tl.load(leaves + o_to // H, m_e, 0) != 0
-    tl.store(decay + o_to, tl.load(new_gates + 2 * o_from, m_leaves, 0), m_e)
-    tl.store(strength + o_to, tl.load(new_gates + 2 * o_from + 1, m_leaves, 0), m_e)
+    m_evicts = tl.load(evicts + o_to // H, m_e, 0) != 0
+    tl.store(decay + o_to, tl.load(new_gates + 2 * o_from, m_evicts, 0), m_e)
+    tl.store(beta + o_to, tl.load(new_gates + 2 * o_from + 1, m_evicts, 0), m_e)
 
 
-def launch_leaving(tokens: Tokens, layout: BlockTables) -> list[Tensor]:
-    """See `tokens.leaving`. Each of the two gates is contiguous and aligned, as the state's kernels want it."""
-    length, (_, heads, size) = len(layout.leaving), tokens.keys.shape
-    keys, values = (x.new_empty(length, heads, size) for x in tokens[:2])
+def launch_gather_evicted(tokens: Tokens, tables: BlockTables) -> Evicted:
+    """`gather_evicted` in Triton. Each of the two gates is contiguous and aligned, as the state's kernels need."""
+    length, (_, heads, size) = len(tables.evicted), tokens.keys.shape
+    keys, values = (x.new_empty(length, heads, size) for x in (tokens.keys, tokens.values))
     gates = tokens.gates.new_empty(2, 4 * cdiv(length, 4), heads)[:, :length]
     with on_device(keys):
-        leaving_kernel[(cdiv(length * heads, _ENTRIES),)](
-            *(x.contiguous() for x in tokens[:3]), layout.leaving, layout.leaves, keys, values, *gates.unbind(),
+        gather_evicted_kernel[(cdiv(length * heads, _ENTRIES),)](
+            *(x.contiguous() for x in (tokens.keys, tokens.values, tokens.gates)),
+            tables.evicted, tables.evicts, keys, values, *gates.unbind(),
             length * heads, H=heads, D=size, BE=_ENTRIES, BD=padded(size),
         )  # fmt: skip
-    return [keys, values, gates.permute(1, 2, 0)]
+    return Evicted(keys, values, gates.permute(1, 2, 0))

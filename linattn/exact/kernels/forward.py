@@ -1,4 +1,4 @@
-"""The exact part in Triton: flash attention over gathered keys, with a differentiable log-sum-exp.
+"""The sparse softmax branch in Triton: flash attention over gathered keys, with a differentiable log-sum-exp.
 
 A block's queries form one list of window x group entries, offset by offset, so that the query heads of a group share
 each load of their keys. Scores are in base 2.
@@ -13,7 +13,7 @@ from torch import Tensor
 from linconvert.linattn.common.backend import dot_precision, gpu_of, on_device, padded
 from linconvert.linattn.common.chunks import cdiv
 from linconvert.linattn.common.kernels import LOG2E, device_function, kernel, load_tile, store_tile, tanh
-from linconvert.linattn.exact.types import View
+from linconvert.linattn.exact.types import BlockView
 
 
 @device_function
@@ -28,19 +28,20 @@ def cap_scores(b_dot: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tup
 
 
 @device_function
-def add_keys(
-    b_s: tl.tensor, b_v: tl.tensor, b_o: tl.tensor, b_top: tl.tensor, b_total: tl.tensor, scale: tl.tensor,
+def online_softmax(
+    b_s: tl.tensor, b_v: tl.tensor, b_o: tl.tensor, b_max: tl.tensor, b_sum: tl.tensor, scale: tl.tensor,
     PRECISION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """One tile of a running softmax: the weighted sum, the largest score in base 2, and the sum of weights."""
-    b_new_top = tl.maximum(b_top, tl.max(b_s, 1) * (scale * LOG2E))
-    b_p, b_fade = tl.exp2(b_s * (scale * LOG2E) - b_new_top[:, None]), tl.exp2(b_top - b_new_top)
-    b_o = tl.dot(b_p.to(b_v.dtype), b_v, b_o * b_fade[:, None], input_precision=PRECISION)
-    return b_o, b_new_top, b_total * b_fade + tl.sum(b_p, 1)
+    """Adds a tile of keys to the output accumulator, the running max (in base 2) and the running sum."""
+    b_new_max = tl.maximum(b_max, tl.max(b_s, 1) * (scale * LOG2E))
+    b_p, b_rescale = tl.exp2(b_s * (scale * LOG2E) - b_new_max[:, None]), tl.exp2(b_max - b_new_max)
+    b_o = tl.dot(b_p.to(b_v.dtype), b_v, b_o * b_rescale[:, None], input_precision=PRECISION)
+    return b_o, b_new_max, b_sum * b_rescale + tl.sum(b_p, 1)
 
 
 @device_function
 def load_block(queries: tl.tensor, i_block: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A block's entry in `BlockView.queries`."""
     p_block = queries + i_block * 3
     return tl.load(p_block).to(tl.int64), tl.load(p_block + 1), tl.load(p_block + 2)
 
@@ -90,7 +91,7 @@ def count_columns(
 
 
 @device_function
-def load_plain(x: tl.tensor, o_k: tl.tensor, o_d: tl.tensor, D: tl.constexpr) -> tl.tensor:
+def load_unmasked(x: tl.tensor, o_k: tl.tensor, o_d: tl.tensor, D: tl.constexpr) -> tl.tensor:
     return tl.load(x + (o_k[:, None] * D + o_d[None, :]), (o_d < D)[None, :], 0.0)
 
 
@@ -101,6 +102,7 @@ def forward_kernel(
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
+    """One program for each block, KV head and tile of BQ queries."""
     TILES: tl.constexpr = (W * G + BQ - 1) // BQ
     i_list, first = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES * BQ
     i_h, o_d = i_list % H, tl.arange(0, BD)
@@ -111,24 +113,24 @@ def forward_kernel(
 
     b_q = load_tile(q, o_q, m_q, D, o_d, D)
     b_o = tl.zeros([BQ, BD], tl.float32)
-    b_top, b_total = tl.full([BQ], -1e30, tl.float32), tl.zeros([BQ], tl.float32)
-    plain, far, skipped, columns = count_columns(counts, i_list, first, G, W, BQ, BK)
-    for i_c in range(0, plain, BK):
+    b_max, b_sum = tl.full([BQ], -1e30, tl.float32), tl.zeros([BQ], tl.float32)
+    unmasked, far, skipped, columns = count_columns(counts, i_list, first, G, W, BQ, BK)
+    for i_c in range(0, unmasked, BK):
         o_k = tl.load(rows + i_list * (FAR + 2 * W) + i_c + tl.arange(0, BK)).to(tl.int64) * H + i_h
-        b_dot = tl.dot(b_q, tl.trans(load_plain(k, o_k, o_d, D)), input_precision=PRECISION)
+        b_dot = tl.dot(b_q, tl.trans(load_unmasked(k, o_k, o_d, D)), input_precision=PRECISION)
         b_s, _ = cap_scores(b_dot, scale, SOFTCAP)
-        b_o, b_top, b_total = add_keys(b_s, load_plain(v, o_k, o_d, D), b_o, b_top, b_total, scale, PRECISION)
-    for i_c in range(plain, columns, BK):
+        b_o, b_max, b_sum = online_softmax(b_s, load_unmasked(v, o_k, o_d, D), b_o, b_max, b_sum, scale, PRECISION)
+    for i_c in range(unmasked, columns, BK):
         o_c = i_c + tl.arange(0, BK)
         o_c += (o_c >= far) * (FAR - far + skipped)
         o_k, m_k, b_since, b_until = key_rows(rows, since, until, i_list, o_c, H, FAR, W)
         b_dot = tl.dot(b_q, tl.trans(load_tile(k, o_k, m_k, D, o_d, D)), input_precision=PRECISION)
         b_s, _ = cap_scores(b_dot, scale, SOFTCAP)
         b_s = tl.where((o_i[:, None] >= b_since[None, :]) & (o_i[:, None] < b_until[None, :]), b_s, float("-inf"))
-        b_o, b_top, b_total = add_keys(b_s, load_tile(v, o_k, m_k, D, o_d, D), b_o, b_top, b_total, scale, PRECISION)
-    b_total = tl.where(m_q, b_total, 1.0)
-    store_tile(o, o_q, m_q, D, o_d, D, b_o / b_total[:, None])
-    tl.store(lse + o_q, (b_top + tl.log2(b_total)) / LOG2E, m_q)
+        b_o, b_max, b_sum = online_softmax(b_s, load_tile(v, o_k, m_k, D, o_d, D), b_o, b_max, b_sum, scale, PRECISION)
+    b_sum = tl.where(m_q, b_sum, 1.0)
+    store_tile(o, o_q, m_q, D, o_d, D, b_o / b_sum[:, None])
+    tl.store(lse + o_q, (b_max + tl.log2(b_sum)) / LOG2E, m_q)
 
 
 class ExactTiles(NamedTuple):
@@ -149,8 +151,8 @@ _TUNED = {
 }
 
 
-def tiles(name: str, width: int, element_bytes: int, shared_bytes: int) -> ExactTiles:
-    """The launch rule, for a head padded to `width` on a card with `shared_bytes` for each program."""
+def exact_tiles(name: str, width: int, element_bytes: int, shared_bytes: int) -> ExactTiles:
+    """The launch rule, for a head padded to `width` on a GPU with `shared_bytes` for each program."""
     if element_bytes == 4:
         return ExactTiles(32, 32, 4, 1) if width <= 128 else ExactTiles(16, 16, 4, 1)
     if not 64 <= width <= 128:  # Narrow tiles beside 64 rows are miscompiled for Hopper (see docs/development.md).
@@ -160,18 +162,21 @@ def tiles(name: str, width: int, element_bytes: int, shared_bytes: int) -> Exact
     return _TUNED[name][width == 128]
 
 
-def launch(name: str, function: Any, tensors: tuple[Any, ...], view: View, scale: float, softcap: float | None) -> None:
+def launch_attention(
+    name: str, function: Any, tensors: tuple[Any, ...], view: BlockView, scale: float, softcap: float | None
+) -> None:
+    """Launches a forward or backward kernel, whose `tensors` begin with q and k, with the tile sizes for `name`."""
     q, k = tensors[:2]
     heads, size, group = k.shape[1], k.shape[2], q.shape[1] // k.shape[1]
     width = padded(size)
-    tile = tiles(name, width, q.element_size(), gpu_of(q).shared_memory)
+    tile = exact_tiles(name, width, q.element_size(), gpu_of(q).shared_memory)
     count, options = cdiv(view.window * group, tile.queries), {}
     if name.endswith("keys"):
         count = cdiv(view.window, tile.keys) + cdiv(view.far, tile.keys) * (name == "far keys")
         options = {"PAIRED": view.paired}
     with on_device(q):
         function[(len(view.rows) * heads * count,)](
-            *tensors, *(x.contiguous() for x in view[:-2]), float(scale),
+            *tensors, *(x.contiguous() for x in view.tensors), float(scale),
             H=heads, G=group, D=size, FAR=view.far, W=view.window, SOFTCAP=softcap or 0.0, PRECISION=dot_precision(),
             BQ=tile.queries, BK=tile.keys, BD=width, num_warps=tile.warps, num_stages=tile.stages,
             maxnreg=tile.registers, **options,
@@ -179,9 +184,9 @@ def launch(name: str, function: Any, tensors: tuple[Any, ...], view: View, scale
 
 
 def launch_forward(
-    q: Tensor, k: Tensor, v: Tensor, view: View, scale: float, softcap: float | None
+    q: Tensor, k: Tensor, v: Tensor, view: BlockView, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
     """o and lse, from contiguous tensors."""
     o, lse = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
-    launch("forward", forward_kernel, (q, k, v, o, lse), view, scale, softcap)
+    launch_attention("forward", forward_kernel, (q, k, v, o, lse), view, scale, softcap)
     return o, lse

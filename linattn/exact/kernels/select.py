@@ -1,9 +1,8 @@
-"""The scan of held tokens in Triton.
+"""Selects the held tokens of every block in Triton, and builds the `BlockView`.
 
-All blocks sort their candidates at once. A program then walks a leg of a sequence with its held set in registers, and
-each block costs it only a bitonic merge. It starts from the totals of the legs before, which a first walk finds.
-
-Builds a `View` in one launch, with each block's far keys ordered so that the attention kernels can skip work.
+Selection is a top-k scan. All blocks sort their candidates in parallel. A program then scans one segment of a sequence
+with the held set in registers, at one bitonic merge for each block. It starts from the top-k of the earlier segments,
+which a first launch computes.
 """
 
 import torch
@@ -13,18 +12,18 @@ from torch import Tensor
 from linconvert.linattn.common.backend import on_device, padded
 from linconvert.linattn.common.chunks import cdiv
 from linconvert.linattn.common.kernels import device_function, kernel
-from linconvert.linattn.exact.types import LARGEST_SORT, NOBODY, BlockTables, View
+from linconvert.linattn.exact.types import LARGEST_SORT, NO_TOKEN, BlockTables, BlockView
 
-_NOBODY = tl.constexpr(NOBODY)
-LEG = 20
-"""The most blocks that one program walks."""
+_NO_TOKEN = tl.constexpr(NO_TOKEN)
+SEGMENT = 20
+"""The most blocks that one program scans."""
 
 
 @device_function
 def load_rank(priority: tl.tensor, b_order: tl.tensor, m_used: tl.tensor) -> tl.tensor:
-    """As `held.rank`, for the priorities at these pointers."""
+    """`rank` of eager.py, for the priorities at these pointers."""
     b_bits = tl.load(priority, m_used, 0).to(tl.int32, bitcast=True)
-    return tl.where(m_used, ((b_bits ^ ((b_bits >> 31) & 0x7FFFFFFF)).to(tl.int64) << 32) + b_order, _NOBODY)
+    return tl.where(m_used, ((b_bits ^ ((b_bits >> 31) & 0x7FFFFFFF)).to(tl.int64) << 32) + b_order, _NO_TOKEN)
 
 
 @kernel()
@@ -40,9 +39,9 @@ def sort_ranks_kernel(
 
 @device_function
 def _load_rising(ranks: tl.tensor, wanted: tl.tensor, N: tl.constexpr, BS: tl.constexpr) -> tl.tensor:
-    """[BS]: N ranks that fall, turned so that they rise to the back."""
+    """[BS]: N descending ranks, reversed so that they ascend to the last entry."""
     o_back = BS - 1 - tl.arange(0, BS)
-    return tl.load(ranks + o_back, (o_back < N) & wanted, _NOBODY)
+    return tl.load(ranks + o_back, (o_back < N) & wanted, _NO_TOKEN)
 
 
 @device_function
@@ -51,32 +50,32 @@ def _merge(b_falling: tl.tensor, b_rising: tl.tensor) -> tl.tensor:
     return tl.bitonic_merge(tl.maximum(b_falling, b_rising), descending=True)
 
 
-@kernel("legs", "summing")
-def walk_held_kernel(
+@kernel("segments", "summing")
+def scan_held_kernel(
     first: tl.tensor, candidates: tl.tensor, block_offsets: tl.tensor, totals: tl.tensor, held: tl.tensor,
-    legs: tl.tensor, summing: tl.tensor,
-    H: tl.constexpr, HOLD: tl.constexpr, W: tl.constexpr, BS: tl.constexpr, LEG: tl.constexpr,
+    segments: tl.tensor, summing: tl.tensor,
+    H: tl.constexpr, HOLD: tl.constexpr, W: tl.constexpr, BS: tl.constexpr, SEGMENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes a leg's held rows or, if `summing`, its total: the best ranks that it hands to later legs."""
-    i_n, i_h, o_s = (tl.program_id(0) // legs).to(tl.int64), tl.program_id(1), tl.arange(0, BS)
+    """Writes a segment's held rows or, if `summing`, its total: the best ranks that it hands to later segments."""
+    i_n, i_h, o_s = (tl.program_id(0) // segments).to(tl.int64), tl.program_id(1), tl.arange(0, BS)
     begin, end = tl.load(block_offsets + i_n), tl.load(block_offsets + i_n + 1)
-    start = begin + tl.program_id(0) % legs * LEG
-    if start + summing * LEG >= end:
+    start = begin + tl.program_id(0) % segments * SEGMENT
+    if start + summing * SEGMENT >= end:
         return
-    b_rank = tl.full([BS], _NOBODY, tl.int64)
+    b_rank = tl.full([BS], _NO_TOKEN, tl.int64)
     if summing == 0:
         if first is not None:
-            b_rank = tl.load(first + (i_n * H + i_h) * HOLD + o_s, o_s < HOLD, _NOBODY)
-        # Legs with a total are whole, so no two of them share a place.
-        for i_total in range(begin // LEG, start // LEG):
+            b_rank = tl.load(first + (i_n * H + i_h) * HOLD + o_s, o_s < HOLD, _NO_TOKEN)
+        # Segments with a total are whole, so no two of them share a place.
+        for i_total in range(begin // SEGMENT, start // SEGMENT):
             b_rank = _merge(b_rank, _load_rising(totals + (i_total * H + i_h) * HOLD, True, HOLD, BS))
     b_next = _load_rising(candidates + ((start + 1) * H + i_h) * W, start + 1 < end, W, BS)
-    for i_block in range(start, tl.minimum(start + LEG, end)):
+    for i_block in range(start, tl.minimum(start + SEGMENT, end)):
         tl.store(held + (i_block * H + i_h) * HOLD + o_s, b_rank.to(tl.int32), (o_s < HOLD) & (summing == 0))
         # The next candidates arrive while these are merged.
         b_new, b_next = b_next, _load_rising(candidates + ((i_block + 2) * H + i_h) * W, i_block + 2 < end, W, BS)
         b_rank = _merge(b_rank, b_new)
-    tl.store(totals + (start // LEG * H + i_h) * HOLD + o_s, b_rank, (o_s < HOLD) & (summing != 0))
+    tl.store(totals + (start // SEGMENT * H + i_h) * HOLD + o_s, b_rank, (o_s < HOLD) & (summing != 0))
 
 
 def _sorted_ranks(priority: Tensor, rows: Tensor) -> Tensor:
@@ -86,32 +85,32 @@ def _sorted_ranks(priority: Tensor, rows: Tensor) -> Tensor:
     return ranks
 
 
-def launch_scan(priority: Tensor, layout: BlockTables) -> Tensor:
-    """See `held.choose_held`."""
-    priority, heads, hold = priority.float().contiguous(), priority.shape[1], layout.hold
-    held = torch.full((len(layout.start), heads, hold), -1, dtype=torch.int64, device=priority.device)
-    totals, legs = held.new_empty(cdiv(len(held), LEG), heads, hold), cdiv(layout.most_blocks, LEG)
+def launch_scan(priority: Tensor, tables: BlockTables) -> Tensor:
+    """`choose_held` in Triton."""
+    priority, heads, hold = priority.float().contiguous(), priority.shape[1], tables.hold
+    held = torch.full((len(tables.start), heads, hold), -1, dtype=torch.int64, device=priority.device)
+    totals, segments = held.new_empty(cdiv(len(held), SEGMENT), heads, hold), cdiv(tables.max_blocks, SEGMENT)
     with on_device(held):
-        first = _sorted_ranks(priority, layout.held_before) if layout.remembered else None
-        candidates, width = _sorted_ranks(priority, layout.candidates), padded(max(hold, layout.window))
+        first = _sorted_ranks(priority, tables.held_before) if tables.cached_rows else None
+        candidates, width = _sorted_ranks(priority, tables.candidates), padded(max(hold, tables.window))
         # One warp merges without shared memory, and twice as fast as several.
         warps = cdiv(width, 512)
-        for summing in (1, 0) if legs > 1 else (0,):
-            walk_held_kernel[(len(layout.block_offsets) - 1) * legs, heads](
-                first, candidates, layout.block_offsets, totals, held, legs, summing,
-                H=heads, HOLD=hold, W=layout.window, BS=width, LEG=LEG, num_warps=warps,
+        for summing in (1, 0) if segments > 1 else (0,):
+            scan_held_kernel[(len(tables.block_offsets) - 1) * segments, heads](
+                first, candidates, tables.block_offsets, totals, held, segments, summing,
+                H=heads, HOLD=hold, W=tables.window, BS=width, SEGMENT=SEGMENT, num_warps=warps,
             )  # fmt: skip
     return held
 
 
-@kernel("row_stride", "head_stride", "reach")
+@kernel("row_stride", "head_stride", "sliding_window")
 def view_kernel(
     sink_rows: tl.tensor, held: tl.tensor, near: tl.tensor, starts: tl.tensor, queries: tl.tensor, position: tl.tensor,
     rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor,
-    row_stride: tl.tensor, head_stride: tl.tensor, reach: tl.tensor,
+    row_stride: tl.tensor, head_stride: tl.tensor, sliding_window: tl.tensor,
     H: tl.constexpr, SINKS: tl.constexpr, HOLD: tl.constexpr, W: tl.constexpr, BF: tl.constexpr, BN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Far keys that every query sees come first, then those that some see, and then the columns without a row."""
+    """Orders far keys so that attention can skip work: those that all queries see, that some see, and empty columns."""
     FAR: tl.constexpr = SINKS + HOLD
     i_list = tl.program_id(0).to(tl.int64)
     i_block, first = i_list // H, i_list * (FAR + 2 * W)
@@ -126,15 +125,19 @@ def view_kernel(
     b_next = tl.load(held + (i_list + H) * HOLD + o_f, leads & (o_f < HOLD), -1)
     b_next_offset = (tl.load(position + b_next * row_stride, b_next >= 0, 0) - start).to(tl.int32)
     m_stays = o_f < SINKS + tl.sum(((b_next >= 0) & (b_next_offset < 0)).to(tl.int32))
-    m_seen = (b_row >= 0) & (b_offset < 0) & (b_offset + reach > 0)
-    m_plain = m_seen & (b_offset + W <= 0) & (b_offset + reach >= W)
-    plain, seen = tl.sum(m_plain.to(tl.int32)), tl.sum(m_seen.to(tl.int32))
-    b_plain, b_seen = tl.cumsum(m_plain.to(tl.int32), 0), tl.cumsum(m_seen.to(tl.int32), 0)
-    o_far = first + tl.where(m_plain, b_plain - 1, tl.where(m_seen, plain + b_seen - b_plain - 1, seen + o_f - b_seen))
+    m_seen = (b_row >= 0) & (b_offset < 0) & (b_offset + sliding_window > 0)
+    m_unmasked = m_seen & (b_offset + W <= 0) & (b_offset + sliding_window >= W)
+    unmasked, seen = tl.sum(m_unmasked.to(tl.int32)), tl.sum(m_seen.to(tl.int32))
+    b_unmasked, b_seen = tl.cumsum(m_unmasked.to(tl.int32), 0), tl.cumsum(m_seen.to(tl.int32), 0)
+    o_far = first + tl.where(
+        m_unmasked, b_unmasked - 1, tl.where(m_seen, unmasked + b_seen - b_unmasked - 1, seen + o_f - b_seen)
+    )
     tl.store(rows + o_far, tl.where(m_seen, b_row, -1).to(tl.int32), o_f < FAR)
     tl.store(since + o_far, tl.where(m_seen, b_offset + W, 2 * W), o_f < FAR)
-    tl.store(until + o_far, tl.where(m_stays, b_offset + reach, tl.minimum(b_offset + reach, W)), o_f < FAR)
-    tl.store(counts + i_list * 2, plain)
+    tl.store(
+        until + o_far, tl.where(m_stays, b_offset + sliding_window, tl.minimum(b_offset + sliding_window, W)), o_f < FAR
+    )
+    tl.store(counts + i_list * 2, unmasked)
     tl.store(counts + i_list * 2 + 1, seen)
 
     o_n = tl.arange(0, BN)
@@ -142,21 +145,27 @@ def view_kernel(
     tl.store(rows + first + FAR + o_n, b_near.to(tl.int32), o_n < 2 * W)
     tl.store(since + first + FAR + o_n, tl.where(b_near >= 0, o_n - W, 2 * W), o_n < 2 * W)
     m_sink = leads & (o_n >= W) & (start + o_n - W < SINKS)
-    tl.store(until + first + FAR + o_n, o_n - W + tl.where(m_sink, reach, tl.minimum(reach, W)), o_n < 2 * W)
+    tl.store(
+        until + first + FAR + o_n,
+        o_n - W + tl.where(m_sink, sliding_window, tl.minimum(sliding_window, W)),
+        o_n < 2 * W,
+    )
     tl.debug_barrier()  # Some of those are now overwritten, by other threads.
-    tl.store(until + first + FAR + W + b_next_offset, b_next_offset + reach, (b_next >= 0) & (b_next_offset >= 0))
+    tl.store(
+        until + first + FAR + W + b_next_offset, b_next_offset + sliding_window, (b_next >= 0) & (b_next_offset >= 0)
+    )
 
 
-def launch_view(layout: BlockTables, held: Tensor, position: Tensor, reach: int) -> View:
-    """See `exact.view_of`."""
-    (blocks, heads, hold), sinks, window = held.shape, layout.sinks, layout.window
+def launch_view(tables: BlockTables, held: Tensor, position: Tensor, sliding_window: int) -> BlockView:
+    """`build_view` in Triton."""
+    (blocks, heads, hold), sinks, window = held.shape, tables.sinks, tables.window
     rows, since, until = (held.new_empty(blocks, heads, sinks + hold + 2 * window, dtype=torch.int32) for _ in range(3))
     counts = rows.new_empty(blocks, heads, 2)
     with on_device(rows):
         view_kernel[(blocks * heads,)](
-            layout.sink_rows.contiguous(), held.contiguous(), layout.near.contiguous(), layout.start,
-            layout.queries.contiguous(), position,
-            rows, since, until, counts, *position.stride(), reach,
+            tables.sink_rows.contiguous(), held.contiguous(), tables.near.contiguous(), tables.start,
+            tables.queries.contiguous(), position,
+            rows, since, until, counts, *position.stride(), sliding_window,
             H=heads, SINKS=sinks, HOLD=hold, W=window, BF=padded(sinks + hold), BN=padded(2 * window),
         )  # fmt: skip
-    return View(layout.queries, rows, since, until, counts, window, paired=hold + window <= LARGEST_SORT)
+    return BlockView(tables.queries, rows, since, until, counts, window, paired=hold + window <= LARGEST_SORT)

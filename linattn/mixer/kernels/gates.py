@@ -1,10 +1,10 @@
-"""A mixer's gates and priority in Triton: a projection of the layer's input, then all the rest in one launch."""
+"""The gates and the retention score in Triton, for inference: one projection of the input, and one fused kernel."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from linconvert.linattn.common.backend import dot_precision, on_device, opaque, padded
+from linconvert.linattn.common.backend import dot_precision, on_device, padded, torch_operator
 from linconvert.linattn.common.chunks import cdiv
 from linconvert.linattn.common.kernels import device_function, kernel, load_tile, store_tile, tanh
 from linconvert.linattn.spec import Spec
@@ -30,7 +30,7 @@ def project_kernel(
 
 
 def _project(x: Tensor, weight: Tensor) -> Tensor:
-    """[splits, T, C], whose sum is x @ weight.T. Few tokens would leave the card idle, unless the inputs are split."""
+    """[splits, T, C], whose sum is x @ weight.T. Few tokens would leave the GPU idle, unless the inputs are split."""
     if len(x) > _FEW_TOKENS:
         return torch.nn.functional.linear(x, weight.to(x.dtype)).unsqueeze(0)
     columns, hidden = weight.shape
@@ -57,11 +57,12 @@ def _sum_parts(
 def gates_kernel(
     parts: tl.tensor, bias: tl.tensor, positions: tl.tensor,
     token: tl.tensor, merge: tl.tensor, scales: tl.tensor, tokens: tl.tensor,
-    gain: tl.tensor, decay_gain: tl.tensor, decay_offset: tl.tensor, least_decay: tl.tensor,
-    strength_limit: tl.tensor, level_limit: tl.tensor,
+    gain: tl.tensor, decay_gain: tl.tensor, decay_offset: tl.tensor, min_decay: tl.tensor,
+    beta_limit: tl.tensor, level_limit: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, L: tl.constexpr, SINKS: tl.constexpr, DECAYS: tl.constexpr,
     SPLITS: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Each KV head has N columns: log decay, input gate, then each query head's merge gate and L level scales."""
     N: tl.constexpr = 2 + G * (1 + L)
     o_t, o_c = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT), tl.program_id(1) * BC + tl.arange(0, BC)
     m_t, m_c = o_t < tokens, o_c < H * N
@@ -75,13 +76,11 @@ def gates_kernel(
     b_log = tl.where(
         b_small < 0.03, b_small * (1 - b_small * (1 / 2 - b_small * (1 / 3 - b_small / 4))), tl.log(1 + b_small)
     )
-    b_decay = -least_decay - (tl.maximum(b_z, 0.0) + b_log) * DECAYS
-    b_strength = (
-        tl.exp(strength_limit * tanh(b_e / strength_limit)) * (tl.load(positions + o_t, m_t, 0) >= SINKS)[:, None]
-    )
+    b_decay = -min_decay - (tl.maximum(b_z, 0.0) + b_log) * DECAYS
+    b_beta = tl.exp(beta_limit * tanh(b_e / beta_limit)) * (tl.load(positions + o_t, m_t, 0) >= SINKS)[:, None]
 
     o_head, m_out = o_t[:, None] * H + (o_c // N)[None, :], m_t[:, None] & m_c[None, :]
-    tl.store(token + o_head * 2 + o_n, tl.where(o_n == 0, b_decay, b_strength), m_out & (o_n < 2))
+    tl.store(token + o_head * 2 + o_n, tl.where(o_n == 0, b_decay, b_beta), m_out & (o_n < 2))
     o_query, o_level = o_head * G + (o_n - 2) // (1 + L), (o_n - 2) % (1 + L) - 1
     tl.store(merge + o_query, b_e, m_out & (o_n >= 2) & (o_level < 0))
     if L > 0:
@@ -91,7 +90,7 @@ def gates_kernel(
 
 @kernel("tokens")
 def priority_kernel(
-    parts: tl.tensor, bias: tl.tensor, weight: tl.tensor, ageing: tl.tensor, positions: tl.tensor, out: tl.tensor,
+    parts: tl.tensor, bias: tl.tensor, weight: tl.tensor, recency: tl.tensor, positions: tl.tensor, out: tl.tensor,
     tokens: tl.tensor, slope: tl.tensor,
     H: tl.constexpr, C: tl.constexpr, SPLITS: tl.constexpr, BH: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -99,11 +98,11 @@ def priority_kernel(
     o_t, o_h, o_c = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.arange(0, BH), tl.arange(0, BC)
     b_hidden = _sum_parts(parts, tokens, o_t, o_c, C, SPLITS) + tl.load(bias + o_c, o_c < C, 0)[None, :]
     b_priority = tl.sum(b_hidden * tl.sigmoid(b_hidden) * load_tile(weight, o_h, o_h < H, C, o_c, C), 1)
-    b_slope = slope * tl.exp(tl.load(ageing + o_h, o_h < H, 0).to(tl.float32))
+    b_slope = slope * tl.exp(tl.load(recency + o_h, o_h < H, 0).to(tl.float32))
     tl.store(out + o_t * H + o_h, b_priority + tl.load(positions + o_t) * b_slope, o_h < H)
 
 
-@opaque("token", "merge", "scales")
+@torch_operator(mutates=("token", "merge", "scales"))
 def _mixer_gates(
     x: Tensor, weight: Tensor, bias: Tensor, positions: Tensor, token: Tensor, merge: Tensor, scales: Tensor,
     constants: list[float], sinks: int, decays: bool,
@@ -119,32 +118,32 @@ def _mixer_gates(
 
 
 def launch_gates(
-    x: Tensor, weight: Tensor, bias: Tensor, positions: Tensor, spec: Spec, levels: int, least_decay: float
+    x: Tensor, weight: Tensor, bias: Tensor, positions: Tensor, spec: Spec, levels: int, min_decay: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """See `Gates.forward`."""
+    """`Gates.forward` in Triton, from x [T, hidden] and positions [T]."""
     heads, query_heads = len(bias), len(bias) * spec.group
     shapes = (heads, 2), (query_heads,), (query_heads, levels)
     token, merge, scales = (x.new_empty(len(x), *shape, dtype=torch.float32) for shape in shapes)
     decay_gain = 0.0 if spec.decay == "constant" else spec.gate_gain
-    constants = [spec.gate_gain, decay_gain, spec.decay_offset, least_decay, spec.strength_limit, spec.level_limit]
+    constants = [spec.gate_gain, decay_gain, spec.decay_offset, min_decay, spec.strength_limit, spec.level_limit]
     _mixer_gates(x, weight, bias, positions, token, merge, scales, constants, spec.sinks, spec.decay != "none")
     return token, merge, scales
 
 
-@opaque("out")
+@torch_operator(mutates=("out",))
 def _mixer_priority(x: Tensor, weights: list[Tensor], positions: Tensor, out: Tensor, slope: float) -> None:
-    hidden_weight, hidden_bias, weight, ageing = (w.contiguous() for w in weights)
+    hidden_weight, hidden_bias, weight, recency = (w.contiguous() for w in weights)
     heads, width = weight.shape
     with on_device(x):
         parts = _project(x, hidden_weight)
         priority_kernel[(len(x),)](
-            parts, hidden_bias, weight, ageing, positions.contiguous(), out, len(x), slope,
+            parts, hidden_bias, weight, recency, positions.contiguous(), out, len(x), slope,
             H=heads, C=width, SPLITS=len(parts), BH=padded(heads), BC=padded(width), num_warps=2,
         )  # fmt: skip
 
 
 def launch_priority(x: Tensor, weights: list[Tensor], positions: Tensor, slope: float) -> Tensor:
-    """See `Priority.forward`; x is [T, hidden]."""
+    """`RetentionScore.forward` in Triton; x is [T, hidden]."""
     out = x.new_empty(len(x), len(weights[-1]), dtype=torch.float32)
     _mixer_priority(x, weights, positions, out, float(slope))
     return out

@@ -1,4 +1,4 @@
-"""The merge in Triton, with a program for each query head and tile of tokens."""
+"""The merge of the softmax branch with the state in Triton, with a program for each query head and tile of tokens."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from linconvert.linattn.common.backend import apply, on_device, opaque, padded
+from linconvert.linattn.common.backend import apply, on_device, padded, torch_operator
 from linconvert.linattn.common.chunks import cdiv
 from linconvert.linattn.common.kernels import kernel, load_tile, store_tile
 from linconvert.linattn.spec import Spec
@@ -16,46 +16,46 @@ _TOKENS = 32
 
 @kernel("tokens")
 def merge_kernel(
-    q: tl.tensor, exact: tl.tensor, total: tl.tensor, mass: tl.tensor, lse: tl.tensor, gate: tl.tensor,
+    q: tl.tensor, exact: tl.tensor, numerator: tl.tensor, z: tl.tensor, lse: tl.tensor, gate: tl.tensor,
     c: tl.tensor, u: tl.tensor, positions: tl.tensor, out: tl.tensor,
-    dq: tl.tensor, dexact: tl.tensor, dtotal: tl.tensor, dmass: tl.tensor, dlse: tl.tensor, dgate: tl.tensor,
+    dq: tl.tensor, dexact: tl.tensor, dnumerator: tl.tensor, dz: tl.tensor, dlse: tl.tensor, dgate: tl.tensor,
     dweights: tl.tensor, tokens: tl.tensor, gain: tl.tensor, floor: tl.tensor, limit: tl.tensor,
     FIRST: tl.constexpr, H: tl.constexpr, D: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes `out`. Given dq, it reads out's gradient there instead, and writes those of the inputs.
+    """Forward: out = lerp(exact, numerator / z, sigmoid(a)). Backward, given dq: `out` holds its gradient.
 
-    Each program writes its own part of the gradients of u and c, side by side, to dweights [tiles, H, D + 3].
+    Each program writes its partial sum of the gradients of u and c, side by side, to dweights [tiles, H, D + 3].
     """
     i_h, o_t = tl.program_id(0) % H, (tl.program_id(0) // H).to(tl.int64) * BT + tl.arange(0, BT)
     o_row, m_t, o_d = o_t * H + i_h, o_t < tokens, tl.arange(0, BD)
     b_q = load_tile(q, o_row, m_t, D, o_d, D).to(tl.float32)
     b_exact = load_tile(exact, o_row, m_t, D, o_d, D).to(tl.float32)
-    b_mass, b_lse = tl.load(mass + o_row, m_t, 1) + floor, tl.load(lse + o_row, m_t, 0)
-    b_state = load_tile(total, o_row, m_t, D, o_d, D).to(tl.float32) * (1 / b_mass)[:, None]
+    b_z, b_lse = tl.load(z + o_row, m_t, 1) + floor, tl.load(lse + o_row, m_t, 0)
+    b_state = load_tile(numerator, o_row, m_t, D, o_d, D).to(tl.float32) * (1 / b_z)[:, None]
     b_u = tl.load(u + i_h * D + o_d, o_d < D, 0).to(tl.float32)[None, :]
     c0, c1, c2 = tl.load(c + i_h * 3), tl.load(c + i_h * 3 + 1), tl.load(c + i_h * 3 + 2)
 
     b_square = tl.sum(b_q * b_q, 1) / D
-    b_shrink = tl.rsqrt(tl.maximum(b_square, 1.0))
-    b_asked, b_clamped = tl.sum(b_q * b_u, 1) * b_shrink, tl.minimum(tl.maximum(b_lse, -limit), limit)
-    b_a = c0 * tl.log(b_mass) + c1 * b_clamped + c2 + tl.load(gate + o_row, m_t, 0) + gain * b_asked
-    b_share = tl.where(tl.load(positions + o_t, m_t, -1) >= FIRST, tl.sigmoid(b_a), 0.0)
+    b_rnorm = tl.rsqrt(tl.maximum(b_square, 1.0))
+    b_qu, b_clamped = tl.sum(b_q * b_u, 1) * b_rnorm, tl.minimum(tl.maximum(b_lse, -limit), limit)
+    b_a = c0 * tl.log(b_z) + c1 * b_clamped + c2 + tl.load(gate + o_row, m_t, 0) + gain * b_qu
+    b_mix = tl.where(tl.load(positions + o_t, m_t, -1) >= FIRST, tl.sigmoid(b_a), 0.0)
 
     if dq is None:
-        store_tile(out, o_row, m_t, D, o_d, D, b_exact + b_share[:, None] * (b_state - b_exact))
+        store_tile(out, o_row, m_t, D, o_d, D, b_exact + b_mix[:, None] * (b_state - b_exact))
     else:
         b_do = load_tile(out, o_row, m_t, D, o_d, D).to(tl.float32)
-        b_da = b_share * (1 - b_share) * tl.sum(b_do * (b_state - b_exact), 1)
-        store_tile(dexact, o_row, m_t, D, o_d, D, b_do * (1 - b_share)[:, None])
-        store_tile(dtotal, o_row, m_t, D, o_d, D, b_do * (b_share / b_mass)[:, None])
-        tl.store(dmass + o_row, (c0 * b_da - b_share * tl.sum(b_do * b_state, 1)) / b_mass, m_t)
+        b_da = b_mix * (1 - b_mix) * tl.sum(b_do * (b_state - b_exact), 1)
+        store_tile(dexact, o_row, m_t, D, o_d, D, b_do * (1 - b_mix)[:, None])
+        store_tile(dnumerator, o_row, m_t, D, o_d, D, b_do * (b_mix / b_z)[:, None])
+        tl.store(dz + o_row, (c0 * b_da - b_mix * tl.sum(b_do * b_state, 1)) / b_z, m_t)
         tl.store(dlse + o_row, tl.where(b_lse == b_clamped, c1 * b_da, 0.0), m_t)
         tl.store(dgate + o_row, b_da, m_t)
-        b_dasked, b_along = gain * b_da * b_shrink, tl.where(b_square > 1, b_asked * b_shrink / D, 0.0)
-        store_tile(dq, o_row, m_t, D, o_d, D, b_dasked[:, None] * (b_u - b_along[:, None] * b_q))
+        b_dqu, b_along = gain * b_da * b_rnorm, tl.where(b_square > 1, b_qu * b_rnorm / D, 0.0)
+        store_tile(dq, o_row, m_t, D, o_d, D, b_dqu[:, None] * (b_u - b_along[:, None] * b_q))
         dweights += tl.program_id(0).to(tl.int64) * (D + 3)
-        tl.store(dweights + o_d, tl.sum(b_dasked[:, None] * b_q, 0), o_d < D)
-        tl.store(dweights + D, tl.sum(b_da * tl.log(b_mass)))
+        tl.store(dweights + o_d, tl.sum(b_dqu[:, None] * b_q, 0), o_d < D)
+        tl.store(dweights + D, tl.sum(b_da * tl.log(b_z)))
         tl.store(dweights + D + 1, tl.sum(b_da * b_clamped))
         tl.store(dweights + D + 2, tl.sum(b_da))
 
@@ -69,7 +69,7 @@ def _launch_merge(inputs: list[Tensor], out: Tensor, gradients: list[Any], const
         )  # fmt: skip
 
 
-@opaque("out")
+@torch_operator(mutates=("out",))
 def _mixer_merge(inputs: list[Tensor], out: Tensor, constants: list[float], first: int) -> None:
     _launch_merge(inputs, out, [None] * 7, constants, first)
 
@@ -94,12 +94,12 @@ class _Merge(torch.autograd.Function):
 
 
 def launch_merge(
-    q: Tensor, exact: Tensor, total: Tensor, mass: Tensor, lse: Tensor, gate: Tensor,
+    q: Tensor, exact: Tensor, numerator: Tensor, z: Tensor, lse: Tensor, gate: Tensor,
     c: Tensor, u: Tensor, positions: Tensor, spec: Spec,
 ) -> Tensor:  # fmt: skip
-    """See `Merge.forward`; c is [Hq, 3] and u is [Hq, D]."""
+    """`Merge.forward` in Triton; c is [Hq, 3] and u is [Hq, D]."""
     constants = [spec.gate_gain, spec.mass_floor, spec.lse_limit]
     result: Tensor = apply(
-        _Merge, constants, spec.sinks + spec.window, q, exact, total, mass, lse, gate, c, u, positions
+        _Merge, constants, spec.sinks + spec.window, q, exact, numerator, z, lse, gate, c, u, positions
     )
     return result

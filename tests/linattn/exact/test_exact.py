@@ -41,7 +41,7 @@ def check(lengths, heads, group, size, dtype, backend, *, softcap=None, reach=No
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_matches_the_definition(dtype, backend):
+def test_matches_the_reference(dtype, backend):
     check([65, 0, 1, 129], 1, 3, 24, dtype, backend, window=48, sinks=3, hold=13)
 
 
@@ -56,19 +56,46 @@ def test_no_tokens_give_no_output():
     assert (o.shape, lse.shape) == (x.shape, (1, 0, 2))
 
 
+@pytest.mark.parametrize(
+    ("message", "wrong"),
+    [
+        ("priority must have shape", {"priority": torch.zeros(1, 2, 6)}),
+        ("priority must have shape", {"priority": torch.zeros(1, 6, 1)}),
+        ("priority must be a tensor", {"priority": None}),
+        ("q must have shape", {"q": torch.zeros(6, 4, 8)}),
+        ("not a multiple", {"q": torch.zeros(1, 6, 1, 8)}),
+        ("v must have k's shape", {"v": torch.zeros(1, 6, 2, 4)}),
+        ("v has dtype", {"v": torch.zeros(1, 6, 2, 8).half()}),
+        ("window must be", {"window": 0}),
+        ("sinks must be", {"sinks": -1}),
+        ("hold must be", {"hold": 1.5}),
+        ("reach must be", {"reach": 0}),
+        ("scale must be", {"scale": -1.0}),
+        ("softcap must be", {"softcap": torch.nan}),
+        ("cu_seqlens must run from 0 to 6", {"cu_seqlens": torch.tensor([0, 5])}),
+        ("backend must be", {"backend": "cuda"}),
+    ],
+)
+def test_a_wrong_argument_is_named(message, wrong):
+    q, k = torch.zeros(1, 6, 4, 8), torch.zeros(1, 6, 2, 8)
+    arguments = {"q": q, "k": k, "v": k, "priority": k[..., 0], "window": 2, "sinks": 1, "hold": 1}
+    with pytest.raises((ValueError, TypeError), match=message):
+        exact_attention(**arguments | wrong)
+
+
 @pytest.mark.parametrize("reach", [None, 100])
 def test_far_keys_that_fill_whole_tiles(reach):
     check([160, 16], 1, 1, 8, torch.float32, "triton", window=16, sinks=2, hold=70, reach=reach)
 
 
 @pytest.mark.parametrize("starts", [None, (9, 0, 3, 22)])
-def test_legs_of_the_scan_hold_what_one_walk_holds(monkeypatch, starts):
-    monkeypatch.setattr("linconvert.linattn.exact.kernels.select.LEG", 3)
+def test_segments_of_the_scan_hold_what_one_scan_holds(monkeypatch, starts):
+    monkeypatch.setattr("linconvert.linattn.exact.kernels.select.SEGMENT", 3)
     offsets, starts = (x and torch.tensor(x, device=DEVICE) for x in ((0, 41, 41, 53, 76), starts))
-    layout = BlockTables.of(Batch(offsets, 76, 41, starts), window=4, sinks=1, hold=6)
+    tables = BlockTables.of(Batch(offsets, 76, 41, starts), window=4, sinks=1, hold=6)
     torch.manual_seed(0)
-    priority = torch.randn(layout.remembered + 76, 1, device=DEVICE)
-    actual, expected = (choose_held(priority, layout, triton)[: layout.block_offsets[-1]] for triton in (True, False))
+    priority = torch.randn(tables.cached_rows + 76, 1, device=DEVICE)
+    actual, expected = (choose_held(priority, tables, triton)[: tables.block_offsets[-1]] for triton in (True, False))
     assert torch.equal(actual.sort().values, expected.sort().values)
 
 
@@ -94,7 +121,7 @@ def test_any_shape(lengths, group, shape, reach):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("heads", "group", "size"), [(3, 3, 64), (8, 4, 128), (2, 1, 80), (1, 2, 256)])
-def test_every_launch_configuration_on_the_card(heads, group, size, dtype):
+def test_every_launch_configuration_on_the_gpu(heads, group, size, dtype):
     softcap = 50.0 if size == 256 else None
     check([1500, 129, 2700], heads, group, size, dtype, "triton", window=128, sinks=4, hold=384, softcap=softcap)
 

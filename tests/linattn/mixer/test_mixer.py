@@ -6,7 +6,7 @@ import torch
 from torch.nn.utils import prune
 
 from linconvert.linattn.batch import Batch
-from linconvert.linattn.exact.eager import turns
+from linconvert.linattn.exact.eager import rope_tables
 from linconvert.linattn.memory import Memory, slot_bytes
 from linconvert.linattn.rotary import rotate
 from support.mixers import mixer_definition, random_inputs, random_mixer, small_spec
@@ -190,7 +190,7 @@ def test_one_row_steps_among_other_dtypes(stored, stepped, default):
     dtypes, spec = (torch.float32, torch.bfloat16), small_spec(hold=0, max_distance=24)
     mixer, text = random_mixer(spec, "auto"), random_inputs(spec, 30, 0, torch.bfloat16)
     memory, expected = poisoned_memory(spec, 1, dtypes[stored]), mixer_definition(mixer, *text)
-    turns.cache_clear()
+    rope_tables.cache_clear()
     torch.set_default_dtype(dtypes[default])
     try:
         rows = ([x[t : t + 1].to(dtypes[stepped]) for x in text] for t in range(30))

@@ -10,10 +10,10 @@ from support.mixers import small_spec
 OWN_KERNELS = {
     *(
         "rotate_kernel",
-        "remember_kernel",
-        "leaving_kernel",
+        "write_cache_kernel",
+        "gather_evicted_kernel",
         "sort_ranks_kernel",
-        "walk_held_kernel",
+        "scan_held_kernel",
         "step_attend_kernel",
         "step_slide_kernel",
     ),
