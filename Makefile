@@ -20,11 +20,12 @@ test-newest: $(VENV)/installed
 	$(BIN)/pip install -q --target $(VENV)/newest transformers triton
 	PYTHONPATH=$(abspath $(VENV))/newest $(PYTEST) tests/linattn tests/contracts tests/convert
 
-# mypy needs the checkout under the package's name.
+# mypy and import-linter need the checkout under the package's name.
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p $(VENV)/typed && ln -sfn "$(CURDIR)" $(VENV)/typed/linconvert
+	cd $(VENV)/typed && PYTHONPATH=. ../bin/lint-imports --no-cache --no-logo linconvert/pyproject.toml
 	cd $(VENV)/typed && MYPYPATH="$(CURDIR)/benchmarks" ../bin/mypy --config-file linconvert/pyproject.toml \
 		--explicit-package-bases $(addprefix -m linconvert.,$(basename $(wildcard *.py))) $(addprefix -p linconvert.,$(PACKAGES)) \
 		$(addprefix -m ,$(basename $(notdir $(wildcard benchmarks/*.py))))

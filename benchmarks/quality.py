@@ -29,7 +29,7 @@ from linconvert.convert.folder import teacher_record
 from linconvert.convert.load import find_teacher, load_student, load_teacher, load_tokenizer, read_spec
 from linconvert.convert.recipe import Recipe
 from linconvert.data import Corpus, open_evaluation
-from linconvert.evaluate.metrics import Reading, measure_perplexity, read
+from linconvert.evaluate.metrics import Predictions, measure_perplexity, predict
 from linconvert.evaluate.recall import Probes, make_probes, measure_recall
 from linconvert.evaluate.tasks import Tasks
 from linconvert.evaluate.variants import student_variants, teacher_variants
@@ -71,8 +71,8 @@ class Bench:
         return self.corpus.held_out(self.options.length, self.options.windows)
 
     @cached_property
-    def taught(self) -> Reading:
-        return read(self.teacher, self.windows, self.device)
+    def teacher_predictions(self) -> Predictions:
+        return predict(self.teacher, self.windows, self.device)
 
     @cached_property
     def tasks(self) -> Tasks:
@@ -101,7 +101,7 @@ class Bench:
 
     def measure(self, figure: str, model: PreTrainedModel) -> Figures:
         if figure == "perplexity":
-            return measure_perplexity(read(model, self.windows, self.device), self.device, self.taught)
+            return measure_perplexity(predict(model, self.windows, self.device), self.device, self.teacher_predictions)
         if figure == "long":
             return self._long(model)
         if figure == "conversation":
@@ -119,16 +119,18 @@ class Bench:
         if whole.shape[1] < 17 * passage:
             raise ValueError(f"--text has fewer than {17 * passage} tokens")
         recent = torch.cat([whole[:, :opening], whole[:, opening - 3 * passage :]], dim=1)
-        far, near = (measure_perplexity(read(model, ids, self.device, passage), self.device) for ids in (whole, recent))
+        far, near = (
+            measure_perplexity(predict(model, ids, self.device, passage), self.device) for ids in (whole, recent)
+        )
         return {"passages": len(whole), "before": 16 * passage, "far": far["perplexity"], "near": near["perplexity"]}
 
     def perplexities(self, student: PreTrainedModel, spec: Spec) -> Figures:
         """The student's, also with its state off, and that of the plain window of the same bytes."""
-        (teacher, window), (whole, stateless) = teacher_variants(spec, self.dtype), student_variants(spec, self.dtype)
+        (teacher, window), (whole, *ablated) = teacher_variants(spec, self.dtype), student_variants(spec, self.dtype)
         length = self.options.length
         figures: Figures = {"teacher_cache_bytes": teacher.cache_bytes(length)}
         # The whole student comes last, which leaves its state on.
-        for variant, model in ((window, self.windowed), (stateless, student), (whole, student)):
+        for variant, model in ((window, self.windowed), *((variant, student) for variant in (*ablated, whole))):
             variant.prepare(model, length)
             figures[variant.name] = self.measure("perplexity", model) | {"cache_bytes": variant.cache_bytes(length)}
         return figures

@@ -27,7 +27,7 @@ from linconvert.convert.shards import require_weights
 from linconvert.convert.tables import PLOTS, REPORT_NAME, Report, label_of
 from linconvert.data import Corpus, check_sources, open_evaluation
 from linconvert.data.teacher import teacher_writer
-from linconvert.evaluate.metrics import Reading, attention_outputs, error_by_layer, measure_perplexity, read
+from linconvert.evaluate.metrics import Predictions, attention_outputs, error_by_layer, measure_perplexity, predict
 from linconvert.evaluate.recall import Probes, make_probes, measure_recall
 from linconvert.evaluate.recall_facts import KINDS
 from linconvert.evaluate.report import draw_plots
@@ -41,7 +41,9 @@ SHORTEST = 16
 
 
 @dataclass(frozen=True)
-class Effort:
+class Preset:
+    """How much is measured."""
+
     windows: int
     recall_texts: int = 0
     """For each length."""
@@ -49,16 +51,16 @@ class Effort:
     """As multiples of the windows' length."""
 
 
-EFFORTS = {
-    ("gpu", "full"): Effort(48, 220, (0.5, 1, 4)),
-    ("gpu", "quick"): Effort(16),
-    ("cpu", "full"): Effort(4, 11, (0.5, 1)),
-    ("cpu", "quick"): Effort(2),
+PRESETS = {
+    ("gpu", "full"): Preset(48, 220, (0.5, 1, 4)),
+    ("gpu", "quick"): Preset(16),
+    ("cpu", "full"): Preset(4, 11, (0.5, 1)),
+    ("cpu", "quick"): Preset(2),
 }
 
 
 @dataclass(frozen=True)
-class Exam:
+class EvalInputs:
     """What every model is given."""
 
     device: torch.device
@@ -70,10 +72,10 @@ class Exam:
 
 
 @dataclass
-class Answers:
-    """One model's work, on the host."""
+class EvalOutputs:
+    """One model's outputs. They wait in host memory, so that the next model has the device to itself."""
 
-    reading: Reading
+    predictions: Predictions
     attention: Tensor | None
     figures: dict[str, Any] = field(default_factory=dict)
 
@@ -114,16 +116,16 @@ def evaluate(
         if corpus is None:
             write_text = teacher_writer(checkpoint, tokenizer, recipe.seed, device, dtype)
             corpus = open_evaluation(recipe, tokenizer, folder / WORK, write_text, length=length)
-        effort = EFFORTS["gpu" if device.type == "cuda" else "cpu", "quick" if quick else "full"]
-        windows = corpus.held_out(length, effort.windows)
-        lengths = {min(int(share * length), max(spec.context, length)) for share in effort.recall_lengths}
-        probes = _probes(tokenizer, corpus, lengths, effort.recall_texts if texts is None else texts, recipe.seed)
-        exam = Exam(device, tokenizer, windows, probes, benchmarks, by_layer=not quick)
+        preset = PRESETS["gpu" if device.type == "cuda" else "cpu", "quick" if quick else "full"]
+        windows = corpus.held_out(length, preset.windows)
+        lengths = {min(int(multiple * length), max(spec.context, length)) for multiple in preset.recall_lengths}
+        probes = _probes(tokenizer, corpus, lengths, preset.recall_texts if texts is None else texts, recipe.seed)
+        inputs = EvalInputs(device, tokenizer, windows, probes, benchmarks, by_layer=not quick)
 
-        answers = _sit(exam, lambda: load_teacher(checkpoint, device, dtype), teacher_variants(spec, dtype))
+        outputs = _run_variants(inputs, lambda: load_teacher(checkpoint, device, dtype), teacher_variants(spec, dtype))
         students = student_variants(spec, dtype)[: 1 if quick else None]
-        answers |= _sit(exam, lambda: load_student(folder, device, dtype), students)
-        report = _grade(exam, answers, spec, dtype)
+        outputs |= _run_variants(inputs, lambda: load_student(folder, device, dtype), students)
+        report = _score(inputs, outputs, spec, dtype)
         if writable:
             _publish(folder, report)
         else:
@@ -149,42 +151,48 @@ def _probes(
     return {length: probes for length, probes in made.items() if probes is not None}
 
 
-def _sit(exam: Exam, load: Callable[[], PreTrainedModel], variants: list[Variant]) -> dict[str, Answers]:
+def _run_variants(
+    inputs: EvalInputs, load: Callable[[], PreTrainedModel], variants: list[Variant]
+) -> dict[str, EvalOutputs]:
     """Loads one model for all its variants, and leaves the device empty."""
     model = load()
-    answers = {variant.name: _answer(exam, model, variant) for variant in variants}
+    outputs = {variant.name: _run(inputs, model, variant) for variant in variants}
     del model
     # Hooks tie the modules into cycles.
     gc.collect()
-    if exam.device.type == "cuda":
+    if inputs.device.type == "cuda":
         torch.cuda.empty_cache()
-    return answers
+    return outputs
 
 
-def _answer(exam: Exam, model: PreTrainedModel, variant: Variant) -> Answers:
-    count, length = exam.windows.shape
+def _run(inputs: EvalInputs, model: PreTrainedModel, variant: Variant) -> EvalOutputs:
+    count, length = inputs.windows.shape
     say(f"Evaluating the {label_of(variant.name)} on {count} x {length:,} tokens")
     variant.prepare(model, length)
-    attention = attention_outputs(model, exam.windows[0], exam.device) if exam.by_layer else None
-    answers = Answers(read(model, exam.windows, exam.device), attention, {"cache_bytes": variant.cache_bytes(length)})
-    if exam.tasks is not None and variant.name in ("teacher", "student"):
-        answers.figures["tasks"] = exam.tasks.run(model, exam.tokenizer, exam.device)
-    for tokens, probes in exam.probes.items():
+    attention = attention_outputs(model, inputs.windows[0], inputs.device) if inputs.by_layer else None
+    outputs = EvalOutputs(
+        predict(model, inputs.windows, inputs.device), attention, {"cache_bytes": variant.cache_bytes(length)}
+    )
+    if inputs.tasks is not None and variant.name in ("teacher", "student"):
+        outputs.figures["tasks"] = inputs.tasks.run(model, inputs.tokenizer, inputs.device)
+    for tokens, probes in inputs.probes.items():
         say(f"  recall in {len(probes.ids)} texts of {tokens:,} tokens")
         variant.prepare(model, tokens)
-        recall = measure_recall(model, probes, exam.device) | {"cache_bytes": variant.cache_bytes(tokens)}
-        answers.figures.setdefault("recall", {})[str(tokens)] = recall
-    return answers
+        recall = measure_recall(model, probes, inputs.device) | {"cache_bytes": variant.cache_bytes(tokens)}
+        outputs.figures.setdefault("recall", {})[str(tokens)] = recall
+    return outputs
 
 
-def _grade(exam: Exam, answers: dict[str, Answers], spec: Spec, dtype: torch.dtype) -> Report:
-    count, length = exam.windows.shape
+def _score(inputs: EvalInputs, outputs: dict[str, EvalOutputs], spec: Spec, dtype: torch.dtype) -> Report:
+    count, length = inputs.windows.shape
     report: Report = {"format": FORMAT, "windows": count, "length": length, "dtype": str(dtype).removeprefix("torch.")}
-    if exam.probes:
+    if inputs.probes:
         report["untrained_kinds"] = [name for name, kind in KINDS.items() if not kind.trained]
-    teacher = answers["teacher"]
-    for name, own in answers.items():
-        report[name] = measure_perplexity(own.reading, exam.device, None if own is teacher else teacher.reading)
+    teacher = outputs["teacher"]
+    for name, own in outputs.items():
+        report[name] = measure_perplexity(
+            own.predictions, inputs.device, None if own is teacher else teacher.predictions
+        )
         if not math.isfinite(report[name]["perplexity"]):
             raise UserError(f"The {label_of(name)} has no finite perplexity in {report['dtype']}. Try --dtype float32.")
         report[name] |= own.figures

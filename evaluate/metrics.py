@@ -1,9 +1,4 @@
-"""What a model makes of some texts, kept on the host so that the model can leave the device before it is scored.
-
-Perplexity, and KL divergence from the teacher, over windows of text.
-
-Where a model departs from its teacher: the error of each layer's attention output.
-"""
+"""Perplexity, KL divergence from the teacher, and the error of each layer's attention output."""
 
 import math
 from collections.abc import Iterator
@@ -28,7 +23,9 @@ def _elements(device: torch.device) -> int:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Predictions:
+    """A model's final hidden states, in host memory. Logits are made from them a chunk at a time."""
+
     hidden: Tensor
     """[texts, positions, hidden], after the final norm."""
     targets: Tensor
@@ -63,49 +60,53 @@ def _final_hidden(model: PreTrainedModel, ids: Tensor, last: int) -> Tensor:
     return hidden[:, -last - 1 : -1].to("cpu", copy=True)
 
 
-def read(model: PreTrainedModel, ids: Tensor, device: torch.device, last: int | None = None) -> Reading:
+def predict(model: PreTrainedModel, ids: Tensor, device: torch.device, last: int | None = None) -> Predictions:
     """The predictions of all of `ids` [texts, length] but the first token, or only those of the `last` tokens."""
     last = last or ids.shape[1] - 1
-    rows = max(1, _elements(device) // (ids.shape[1] * model.config.hidden_size))
+    batch_size = max(1, _elements(device) // (ids.shape[1] * model.config.hidden_size))
     hidden: list[Tensor] = []
     done = 0
     while done < len(ids):
-        batch = ids[done : done + rows].to(device)
+        batch = ids[done : done + batch_size].to(device)
         try:
             hidden.append(_final_hidden(model, batch, last))
         except torch.OutOfMemoryError:
             if len(batch) == 1:
                 raise
-            rows = len(batch) // 2
+            batch_size = len(batch) // 2
         else:
             done += len(batch)
-    return Reading(torch.cat(hidden), ids[:, -last:], _head(model), model.config)
+    return Predictions(torch.cat(hidden), ids[:, -last:], _head(model), model.config)
 
 
 POSITION_BINS = 16
 
 
-def token_scores(reading: Reading, device: torch.device, teacher: Reading | None = None) -> tuple[Tensor, Tensor]:
+def token_scores(
+    predictions: Predictions, device: torch.device, teacher: Predictions | None = None
+) -> tuple[Tensor, Tensor]:
     """Each prediction's loss and its KL(teacher || model), in nats: both [texts, positions]."""
-    targets = reading.targets.flatten().to(device)
+    targets = predictions.targets.flatten().to(device)
     losses, divergences = torch.zeros(2, len(targets), device=device)
-    taught = teacher.logits(device) if teacher is not None else None
-    for chunk, logits in reading.logits(device):
+    teacher_logits = teacher.logits(device) if teacher is not None else None
+    for chunk, logits in predictions.logits(device):
         ours = logits.log_softmax(-1)
         losses[chunk] = -ours.gather(-1, targets[chunk, None])[:, 0]
-        if taught is not None:
-            theirs = next(taught)[1].log_softmax(-1)
+        if teacher_logits is not None:
+            theirs = next(teacher_logits)[1].log_softmax(-1)
             divergences[chunk] = (theirs.exp() * (theirs - ours)).sum(-1)
-    return losses.view_as(reading.targets).cpu(), divergences.view_as(reading.targets).cpu()
+    return losses.view_as(predictions.targets).cpu(), divergences.view_as(predictions.targets).cpu()
 
 
 def _perplexity(losses: Tensor) -> float:
     return float(losses.double().mean().exp())
 
 
-def measure_perplexity(reading: Reading, device: torch.device, teacher: Reading | None = None) -> dict[str, Any]:
+def measure_perplexity(
+    predictions: Predictions, device: torch.device, teacher: Predictions | None = None
+) -> dict[str, Any]:
     """Perplexity in all and by position (keyed by each bin's last), and the mean KL: 0 without a teacher."""
-    losses, divergences = token_scores(reading, device, teacher)
+    losses, divergences = token_scores(predictions, device, teacher)
     positions = losses.shape[1]
     width = math.ceil(positions / POSITION_BINS)
     return {
@@ -128,17 +129,17 @@ def attention_outputs(model: PreTrainedModel, ids: Tensor, device: torch.device)
     """[layers, positions, hidden] on the host, for the end of one text [length]."""
     positions = min(POSITIONS, len(ids) // 2)
     attentions = attention_modules(model)
-    # A student reads a long text in pieces.
-    pieces: list[list[Tensor]] = [[] for _ in attentions]
+    # A student prefills a long text in chunks.
+    chunks: list[list[Tensor]] = [[] for _ in attentions]
 
     def record(into: list[Tensor], module: nn.Module, inputs: object, outputs: tuple[Tensor, ...]) -> None:
         into.append(outputs[0][0, -positions:].to("cpu", copy=True))
 
     with ExitStack() as hooks:
-        for attention, into in zip(attentions, pieces, strict=True):
+        for attention, into in zip(attentions, chunks, strict=True):
             hooks.enter_context(attention.register_forward_hook(partial(record, into)))
         model.base_model(input_ids=ids[None].to(device), use_cache=False)
-    return torch.stack([torch.cat(layer)[-positions:] for layer in pieces])
+    return torch.stack([torch.cat(layer)[-positions:] for layer in chunks])
 
 
 def error_by_layer(outputs: Tensor, teacher: Tensor) -> list[float]:

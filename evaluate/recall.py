@@ -1,4 +1,4 @@
-"""Recall: a fact is stated somewhere in natural text, and asked for at its end."""
+"""Recall (needle in a haystack): a fact is stated somewhere in natural text, and asked for at its end."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,11 +12,11 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from linconvert.data.corpus import Corpus
-from linconvert.evaluate.metrics import read
+from linconvert.evaluate.metrics import predict
 from linconvert.evaluate.recall_facts import KINDS, Fact
 
 DEPTHS = (0.05, 0.25, 0.45, 0.65, 0.85)
-"""The share of the text that comes before the fact."""
+"""The fraction of the text that comes before the fact."""
 SENTENCE_SEARCH = 32
 """How many tokens a fact may move back to stand at the end of a sentence."""
 
@@ -54,7 +54,7 @@ def _sentence_ends(tokenizer: PreTrainedTokenizerBase, tokens: Tensor) -> Tensor
     return ends
 
 
-def _plant(filler: Tensor, statement: Tensor, depth: float, sentence_ends: Tensor) -> Tensor:
+def _insert_needle(filler: Tensor, statement: Tensor, depth: float, sentence_ends: Tensor) -> Tensor:
     cut = int(depth * len(filler))
     first = max(0, cut - SENTENCE_SEARCH)
     if len(ends := torch.isin(filler[first:cut], sentence_ends).nonzero()):
@@ -65,7 +65,7 @@ def _plant(filler: Tensor, statement: Tensor, depth: float, sentence_ends: Tenso
 def make_probes(
     tokenizer: PreTrainedTokenizerBase, corpus: Corpus, length: int, texts_per_kind: int, seed: int = 0
 ) -> Probes | None:
-    """Plants facts of every kind in slices of the held-out text. None if `length` has no room for one."""
+    """Inserts facts of every kind into slices of the held-out text. None if `length` has no room for one."""
     random = Random(f"recall {seed} {length}")
     text = torch.tensor(corpus.evaluation, dtype=torch.long)
     # After an end token, a model may rightly ignore all that came before.
@@ -74,7 +74,7 @@ def make_probes(
     start = torch.tensor(corpus.opening, dtype=torch.long)
     kinds = tuple(kind for kind in KINDS for _ in range(texts_per_kind))
     depths = tuple(DEPTHS[i % len(DEPTHS)] for i in range(len(kinds)))
-    rows, answer_lengths = [], []
+    texts, answer_lengths = [], []
     for kind, depth in zip(kinds, depths, strict=True):
         fact = KINDS[kind].draw(random)
         statement = torch.tensor(_encode(tokenizer, f"\n\n{fact.statement}\n\n"))
@@ -82,17 +82,17 @@ def make_probes(
         if (room := length - len(start) - len(statement) - len(ending)) < 0:
             return None
         filler = text[(random.randrange(len(text)) + torch.arange(room)) % len(text)]
-        rows.append(torch.cat([start, _plant(filler, statement, depth, sentence_ends), torch.tensor(ending)]))
+        texts.append(torch.cat([start, _insert_needle(filler, statement, depth, sentence_ends), torch.tensor(ending)]))
         answer_lengths.append(answer_length)
-    return Probes(torch.stack(rows), torch.tensor(answer_lengths), kinds, depths)
+    return Probes(torch.stack(texts), torch.tensor(answer_lengths), kinds, depths)
 
 
 def recalled(model: PreTrainedModel, probes: Probes, device: torch.device) -> list[bool]:
     """Whether greedy decoding gives each answer: it does if every token of it is the likeliest after the true ones."""
     span = int(probes.answer_lengths.max())
-    reading = read(model, probes.ids, device, last=span)
+    predictions = predict(model, probes.ids, device, last=span)
     in_answer = torch.arange(span, 0, -1) <= probes.answer_lengths[:, None]
-    wrong = reading.likeliest(device) != reading.targets
+    wrong = predictions.likeliest(device) != predictions.targets
     return list((~(wrong & in_answer).any(dim=1)).tolist())
 
 
@@ -104,7 +104,7 @@ def _means(labels: Iterable[object], hits: Sequence[bool]) -> dict[str, float]:
 
 
 def measure_recall(model: PreTrainedModel, probes: Probes, device: torch.device) -> dict[str, Any]:
-    """The share of exact answers: in all, by kind of fact and by depth."""
+    """The fraction of exact answers: in all, by kind of fact and by depth."""
     hits = recalled(model, probes, device)
     return {
         "texts": len(hits),

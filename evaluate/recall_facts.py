@@ -31,7 +31,7 @@ class FactKind:
     wordings: tuple[tuple[str, str], ...]
     """Pairs of a question and the words that come before the value, in the statement and in the reply."""
     trained: bool = True
-    """Whether training plants facts of this kind, in other words and with other values."""
+    """Whether training has needles of this kind, in other words and with other values."""
 
     def draw(self, random: Random) -> Fact:
         owner, value = random.choice(OWNERS), self.value(random)

@@ -1,7 +1,4 @@
-"""Prints an evaluation report.
-
-The plots of an evaluation report.
-"""
+"""Prints an evaluation report, and draws its plots."""
 
 from io import BytesIO
 

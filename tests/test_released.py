@@ -1,27 +1,44 @@
-"""What earlier versions wrote must go on working. tests/fixtures/make.py made these files."""
+"""What released versions wrote, and programs written against them, go on working. See tests/fixtures/make.py."""
 
+import importlib
+import inspect
+import json
+import subprocess
+import sys
 import tarfile
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from typer.main import get_command
 
+from linconvert.cli import app
 from linconvert.convert.load import load_student
 from linconvert.convert.provenance import saved_recipe
+from linconvert.convert.recipe import read_recipe
+from linconvert.convert.swap import swap
 from linconvert.distill import resume
+from linconvert.distill.bench import bench
+from linconvert.distill.evaluate import evaluate
 from linconvert.distill.run import distill
 from linconvert.distill.stages import end_to_end
 from support.numerics import assert_close
-from support.runs import exported
+from support.released import flags_of, json_keys, parameters_of
+from support.runs import distance, exported
+
+KINDS = ["gated", "loglinear"]
 
 
-@pytest.fixture(params=["format-1"], autouse=True)
-def unpacked(request, tmp_path, monkeypatch):
+@pytest.fixture(params=["format-1-whole"], autouse=True)
+def released(request, tmp_path, monkeypatch):
+    """Unpacks a release's files into the current folder. Returns its names, flags and JSON keys."""
     with tarfile.open(Path(__file__).parent / f"fixtures/{request.param}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
+    return json.loads(Path("interface.json").read_text())
 
 
 def logits_of(folder):
@@ -29,15 +46,38 @@ def logits_of(folder):
     return model(load_file("expected.safetensors")["ids"]).logits[0, ::10, :64]
 
 
-@pytest.mark.parametrize("kind", ["gated", "loglinear"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_an_old_export_gives_the_logits_that_it_gave(kind):
     assert_close("logits", logits_of(kind), load_file("expected.safetensors")[kind], 1e-4)
 
 
-def largest_move(folder, before):
-    """In steps at the peak rate, which is about the most that Adam moves a weight."""
-    after = {name.removeprefix("base_model.model."): tensor for name, tensor in exported(folder).items()}
-    return max((after[name] - tensor).abs().max() for name, tensor in before.items()) / max(end_to_end.RATES)
+SIDE_BY_SIDE = """
+import sys
+sys.modules.update(linconvert=None)
+import torch, transformers
+from safetensors.torch import load_file
+ids, models, logits = load_file("expected.safetensors")["ids"], {}, []
+for folder in sys.argv[1:]:
+    models[folder] = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    for name, model in models.items():
+        prompt = model(ids[:, :290])
+        step = model(ids[:, 290:291], past_key_values=prompt[1])
+        logits.append((name, torch.cat([prompt.logits, step.logits], 1)[0, ::10, :64].detach()))
+torch.save(logits, "logits.pt")
+"""
+
+
+def test_old_exports_run_their_own_code_beside_a_new_one(monkeypatch):
+    """One is loaded before the new export and one after, since the last to load registers the attention function."""
+    assert len(list(Path("gated").glob("*.py"))) == 69
+    swap(replace(read_recipe(Path("gated/recipe.yaml")), model="teacher"), Path("new"))
+    monkeypatch.setenv("HF_MODULES_CACHE", "modules")
+    subprocess.run([sys.executable, "-c", SIDE_BY_SIDE, "gated", "new", "loglinear"], check=True)
+    expected = load_file("expected.safetensors") | {"new": logits_of("new")}
+    results = torch.load("logits.pt")
+    assert len(results) == 6
+    for name, logits in results:
+        assert_close(name, logits, expected[name], 1e-4)
 
 
 def test_an_old_export_can_be_distilled_further():
@@ -45,13 +85,49 @@ def test_an_old_export_can_be_distilled_further():
     before = {name: tensor.clone() for name, tensor in exported(folder).items() if ".mixer." in name}
     recipe = replace(saved_recipe(folder), data=("text.jsonl",), tokens=128, layerwise_share=0, device="cpu")
     distill(folder, recipe, "teacher", report=False)
-    assert largest_move(folder, before) == pytest.approx(1, rel=0.01)
+    after = exported(folder)
+    # Adam's first step moves a weight by its rate.
+    largest_move = max((after[name] - tensor).abs().max() for name, tensor in before.items())
+    assert largest_move == pytest.approx(max(end_to_end.RATES), rel=0.01)
+    assert len(list(folder.glob("*.py"))) == 4
 
 
-def test_an_old_unfinished_run_resumes_where_it_stopped(capsys):
-    folder = Path("unfinished")
-    before = {name: tensor.clone() for name, tensor in resume.read_tensors(folder, "weights").items()}
+def test_an_old_unfinished_run_ends_where_its_own_version_took_it(released, capsys):
+    folder, expected = Path("unfinished"), load_file("resumed.safetensors")
+    start = {name: tensor.clone() for name, tensor in resume.read_tensors(folder, "weights").items()}
     distill(folder, saved_recipe(folder), report=False)
     assert "Resuming the end to end stage after step 2" in capsys.readouterr().err
     assert resume.read_position(folder) is None
-    assert 0.5 < largest_move(folder, before) < 2
+    ended = {name.removeprefix("base_model.model."): tensor for name, tensor in exported(folder).items()}
+    assert distance({name: ended[name] for name in expected}, expected, start) < 1e-3
+    lines = (folder / ".linconvert/metrics.jsonl").read_text().splitlines()
+    assert set(released["keys"]["metrics"]) <= json_keys([json.loads(line) for line in lines])
+
+
+def test_reports_keep_their_keys(released):
+    recipe = replace(saved_recipe(Path("gated")), data=("text.jsonl",), device="cpu")
+    evaluate(Path("gated"), recipe, teacher="teacher", length=256)
+    assert set(released["keys"]["evaluation"]) <= json_keys(json.loads(Path("gated/evaluation.json").read_text()))
+    bench("gated", (32,), "cpu", out=Path("bench"))
+    assert set(released["keys"]["bench"]) <= json_keys(json.loads(Path("bench/bench.json").read_text()))
+
+
+def test_commands_keep_their_flags(released):
+    commands = get_command(app).commands
+    for command, flags in released["flags"].items():
+        assert set(flags) <= set(flags_of(commands[command])), command
+
+
+def test_released_calls_still_fit(released):
+    """Old parameters keep their names, places and defaults, and new ones have defaults."""
+    for path, old in released["names"].items():
+        module, name = path.split(":")
+        found = attrgetter(name)(importlib.import_module(module))
+        if old is None:
+            continue
+        new = parameters_of(found)
+        positional = [[p[0] for p in parameters if p[1].startswith("POSITIONAL")] for parameters in (old, new)]
+        assert positional[1][: len(positional[0])] == positional[0], path
+        assert {p[0] for p in old if p[1] == "KEYWORD_ONLY"} <= set(inspect.signature(found).parameters), path
+        required = [{p[0] for p in parameters if not (p[2] or p[1].startswith("VAR"))} for parameters in (old, new)]
+        assert required[1] <= required[0], path

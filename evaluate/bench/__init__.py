@@ -19,8 +19,7 @@ from linconvert.common.files import write_json
 from linconvert.common.terminal import say, warn
 from linconvert.convert.families import family_of, make_spec
 from linconvert.convert.load import read_spec, teacher_config
-from linconvert.evaluate.bench import models as bench_models
-from linconvert.evaluate.bench import timing as bench_timing
+from linconvert.evaluate.bench import models, timing
 from linconvert.evaluate.bench.report import Results, plot, print_results
 from linconvert.linattn.mixer.softmax import grown
 from linconvert.linattn.modeling.cache import cache_bytes, teacher_cache_bytes
@@ -30,7 +29,7 @@ __all__ = ["bench", "parse_lengths", "print_results"]
 
 FORMAT = 1
 KINDS = ("gated", "loglinear")
-CARD_LENGTHS = (1024, 2048, 8192, 32768, 131072)
+GPU_LENGTHS = (1024, 2048, 8192, 32768, 131072)
 CPU_LENGTHS = (512, 2048, 8192)
 BATCH_LENGTH = 32768
 """The largest batch is timed at the longest length up to this."""
@@ -65,7 +64,7 @@ def bench(
     place = pick_device(device)
     precision = pick_dtype(dtype, place)
     name, config, specs = _subjects(model)
-    lengths = tuple(sorted(lengths or (CARD_LENGTHS if place.type == "cuda" else CPU_LENGTHS)))
+    lengths = tuple(sorted(lengths or (GPU_LENGTHS if place.type == "cuda" else CPU_LENGTHS)))
     lengths = _within_positions(lengths, config)
     out = out or Path(f"{name}-bench")
     try:
@@ -83,9 +82,9 @@ def bench(
         "measurements": [],
     }
     with torch.no_grad(), torch.cuda.device(place) if place.type == "cuda" else nullcontext():
-        teacher = bench_models.random_teacher(config, place, precision)
+        teacher = models.random_teacher(config, place, precision)
         subjects = [_Subject("teacher", teacher, specs[0])]
-        subjects += [_Subject(spec.kind, bench_models.student_of(teacher, spec), spec) for spec in specs]
+        subjects += [_Subject(spec.kind, models.student_of(teacher, spec), spec) for spec in specs]
         for measurement in _measure(subjects, lengths, compile):
             results["measurements"].append(measurement)
             write_json(out / "bench.json", results)
@@ -125,7 +124,7 @@ class _Subject:
         return (teacher_cache_bytes if self.is_teacher else cache_bytes)(self.spec, length, self.model.dtype)
 
     def largest_batch(self, length: int) -> int:
-        """The rows whose caches and logits fit in nine tenths of the free memory."""
+        """The number of sequences whose caches and logits fit in nine tenths of the free memory."""
         room = length if self.is_teacher else grown(length)
         row = self.cache_bytes(room) + 8 * self.model.config.vocab_size
         return max(1, int(0.9 * free_memory(self.model.device)) // row)
@@ -133,26 +132,24 @@ class _Subject:
     def prefill(self, length: int) -> dict[str, Any]:
         spec, sample = self.spec, min(length, 8192)
         shapes = ((1, heads, sample, spec.head_size) for heads in (spec.query_heads, spec.kv_heads))
-        with (
-            bench_timing.fastest_attention(next(shapes), next(shapes), self.model) if self.is_teacher else nullcontext()
-        ):
-            return bench_timing.prefill(self.model, length) | {"cache_bytes": self.cache_bytes(length)}
+        with timing.fastest_attention(next(shapes), next(shapes), self.model) if self.is_teacher else nullcontext():
+            return timing.prefill(self.model, length) | {"cache_bytes": self.cache_bytes(length)}
 
     def decode(self, length: int, largest: bool, compiled: bool) -> dict[str, Any]:
         spec, rows = self.spec, self.largest_batch(length) if largest else 1
         with ExitStack() as stack:
             if self.is_teacher:
                 shapes = [(rows, spec.kv_heads, tokens, spec.head_size) for tokens in (spec.group, length)]
-                stack.enter_context(bench_timing.fastest_attention(shapes[0], shapes[1], self.model))
-                stack.enter_context(bench_models.decoding_unmasked(self.model))
-            make_cache = bench_models.teacher_cache if self.is_teacher else bench_models.student_cache
+                stack.enter_context(timing.fastest_attention(shapes[0], shapes[1], self.model))
+                stack.enter_context(models.decoding_unmasked(self.model))
+            make_cache = models.teacher_cache if self.is_teacher else models.student_cache
             cache = make_cache(self.model, spec, rows, length)
             if compiled:
-                stack.enter_context(bench_models.compiled_blocks(self.model))
-            return bench_timing.decode(self.model, cache, rows, length) | {"rows": rows}
+                stack.enter_context(models.compiled_blocks(self.model))
+            return timing.decode(self.model, cache, rows, length) | {"rows": rows}
 
     def generate(self, length: int) -> dict[str, Any]:
-        return bench_timing.generate(self.model, length)
+        return timing.generate(self.model, length)
 
 
 def _measure(subjects: list[_Subject], lengths: tuple[int, ...], compile: bool) -> Iterator[dict[str, Any]]:
@@ -165,7 +162,7 @@ def _measure(subjects: list[_Subject], lengths: tuple[int, ...], compile: bool) 
         for subject in subjects:
             yield from _attempt(subject, "prefill", length, partial(subject.prefill, length))
     for subject in subjects:
-        short = max(1, min(lengths[0], subject.spec.context - bench_timing.GENERATED))
+        short = max(1, min(lengths[0], subject.spec.context - timing.GENERATED))
         yield from _attempt(subject, "generate", short, partial(subject.generate, short))
     for measure, length, largest in decodings:
         for subject in subjects:

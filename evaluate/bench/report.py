@@ -13,7 +13,7 @@ Results = dict[str, Any]
 # A label, the measurement that it comes from, and the figure that it shows.
 _SECTIONS = [
     ("prefill, tokens/s", "prefill", "tokens_per_second"),
-    ("decoding one row, tokens/s", "decode", "tokens_per_second"),
+    ("decoding one sequence, tokens/s", "decode", "tokens_per_second"),
     ("decoding the largest batch, tokens/s", "batch", "tokens_per_second"),
     ("plain generate(), tokens/s", "generate", "tokens_per_second"),
     ("prefill's peak memory", "prefill", "peak_bytes"),
@@ -38,7 +38,7 @@ def _cell(measurement: dict[str, Any] | None, teacher: dict[str, Any] | None, fi
     if measurement is None:
         return "-"
     value, is_size = measurement[figure], figure.endswith("bytes")
-    notes = [f"{measurement['rows']:,} rows"] if measurement["measure"] == "batch" else []
+    notes = [f"{measurement['rows']:,} sequences"] if measurement["measure"] == "batch" else []
     if measurement["compiled"]:
         notes.append("compiled")
     if teacher is not None and teacher is not measurement:

@@ -34,7 +34,7 @@ def seconds(call: Callable[[], object], device: torch.device) -> float:
 
 
 def best_seconds(call: Callable[[], object], device: torch.device) -> float:
-    """The best of several runs. On a card there are at least two, since the first may compile kernels."""
+    """The best of several runs. On a GPU there are at least two, since the first may compile kernels."""
     times = [seconds(call, device)]
     if device.type != "cpu" or times[0] < _SLOW_CPU_SECONDS:
         while len(times) < 2 or (sum(times[1:]) < _ENOUGH_SECONDS and len(times) < 10):
@@ -85,7 +85,7 @@ def _peak_memory(device: torch.device) -> Iterator[dict[str, int]]:
 
 
 def decode(model: Any, cache: Cache, rows: int, length: int) -> dict[str, Any]:
-    """Greedy steps from `cache`, on a card from a CUDA graph."""
+    """Greedy steps from `cache`, on a GPU from a CUDA graph."""
     device, is_student = model.device, hasattr(model.config, "linconvert")
     step: Any = model
     if device.type == "cuda" and not is_student:
@@ -107,7 +107,7 @@ def decode(model: Any, cache: Cache, rows: int, length: int) -> dict[str, Any]:
 
 
 def generate(model: Any, length: int) -> dict[str, Any]:
-    """Decoding one row through `generate` as it comes, Python included."""
+    """Decoding one sequence through `generate` as it comes, Python included."""
     times: list[float] = []
 
     def clock(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,7 @@
-"""The mixer: what replaces softmax over the whole past in one attention layer."""
+"""The hybrid mixer of --to gated and --to loglinear: sparse softmax, plus a linear-attention state.
+
+Sinks follow StreamingLLM, the feature maps Hedgehog, and the pairing of a window with a state LoLCATs.
+"""
 
 import torch
 from torch import Tensor
@@ -19,7 +22,7 @@ from linconvert.linattn.exact.types import Attended, BlockTables, Evicted, Token
 from linconvert.linattn.memory import CacheLayout, Memory
 from linconvert.linattn.mixer.base import SequenceMixer, register_mixer
 from linconvert.linattn.mixer.modules import Gates, GateValues, Merge, RetentionScore
-from linconvert.linattn.mixer.state import StatePart
+from linconvert.linattn.mixer.state import LinearBranch
 from linconvert.linattn.rotary import rotate
 from linconvert.linattn.spec import Spec
 
@@ -39,10 +42,11 @@ class Mixer(SequenceMixer):
         super().__init__(spec, layer)
         self.settings = spec.layers[layer]
         self.use_state = True
-        heads, reach = len(spec.mixed_heads(layer)), self.settings.reach
-        least_decay = spec.reach_decay / max(reach - spec.window, 1) if reach else 0.0
-        self.gates = Gates(spec, heads, least_decay)
-        self.state = StatePart(spec, heads, least_decay)
+        heads, sliding_window = len(spec.mixed_heads(layer)), self.settings.reach
+        # Where the teacher slides, the state must have forgotten a token by the time that the teacher would.
+        min_decay = spec.reach_decay / max(sliding_window - spec.window, 1) if sliding_window else 0.0
+        self.gates = Gates(spec, heads, min_decay)
+        self.state = LinearBranch(spec, heads, min_decay)
         if spec.window:
             self.merge = Merge(spec, heads)
         if spec.hold:
@@ -51,7 +55,7 @@ class Mixer(SequenceMixer):
 
     @torch.no_grad()
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
-        """The untrained mixer: its held tokens extend the window, and its state has a small share."""
+        """The untrained mixer: its held tokens extend the window, and its state has little weight."""
         if self.gates.weight.is_meta:
             return
         for tensor in self.parameters():
@@ -81,7 +85,7 @@ class Mixer(SequenceMixer):
         With `memory`, sequences continue from their slots, which are updated in place.
         """
         if batch.starts is not None and memory is None:
-            raise ValueError("a batch with starts needs the memory that it continues from")
+            raise ValueError("a batch with starts needs the cache that it continues from")
         if not batch.tokens:
             return v.new_empty(q.shape)
         batch = batch.to(q.device)
@@ -93,13 +97,13 @@ class Mixer(SequenceMixer):
         gates = self.gates(x, positions, self.backend)
         token_gates, exact = gates.token, None
         if self.spec.window:
-            priority = self._priority(x, positions, gates)
+            priority = self._retention_scores(x, positions, gates)
             tokens = Tokens(k, v, gates.token, priority, positions[:, None].expand_as(priority))
-            exact, (k, v, token_gates) = self._exact(q, tokens, batch, memory)
+            exact, (k, v, token_gates) = self._sparse_softmax(q, tokens, batch, memory)
         if not self.use_state:
             return exact[0] if exact else torch.zeros_like(q)
         operands = self.state.operands(q, k, v, token_gates, gates.levels, self.backend)
-        return self._combine(q, exact, self.state.scan(operands, batch, memory, self.backend), gates, positions)
+        return self._merge_branches(q, exact, self.state.scan(operands, batch, memory, self.backend), gates, positions)
 
     def step(
         self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, memory: Memory, slots: Tensor, positions: Tensor
@@ -113,23 +117,25 @@ class Mixer(SequenceMixer):
             gates = self.gates(x, positions, self.backend)
             token_gates, exact = gates.token, None
             if self.spec.window:
-                tokens = Tokens(k, v, token_gates, self._priority(x, positions, gates), positions)
+                tokens = Tokens(k, v, token_gates, self._retention_scores(x, positions, gates), positions)
                 exact, evicted = exact_step(q, tokens, memory, slots, self.spec, self.settings, self.backend)
                 k, v, token_gates = evicted
             if not self.use_state:
                 return exact[0] if exact else torch.zeros_like(q)
             operands = self.state.operands(q, k, v, token_gates, gates.levels, self.backend)
-            recalled = self.state.step(operands, memory, slots, positions, self.backend)
-            return self._combine(q, exact, recalled, gates, positions)
+            linear = self.state.step(operands, memory, slots, positions, self.backend)
+            return self._merge_branches(q, exact, linear, gates, positions)
 
-    def _priority(self, x: Tensor, positions: Tensor, gates: GateValues) -> Tensor:
+    def _retention_scores(self, x: Tensor, positions: Tensor, gates: GateValues) -> Tensor:
         with torch.no_grad():
             return (
                 self.priority(x, positions, self.backend) if self.spec.hold else torch.zeros_like(gates.token[..., 0])
             )
 
-    def _exact(self, q: Tensor, tokens: Tokens, batch: Batch, memory: Memory | None) -> tuple[Attended, Evicted]:
-        """The exact part's output and log-sum-exp, and the key, value and gates that leave the window at each token."""
+    def _sparse_softmax(
+        self, q: Tensor, tokens: Tokens, batch: Batch, memory: Memory | None
+    ) -> tuple[Attended, Evicted]:
+        """The branch's output and log-sum-exp, and the key, value and gates that each token evicts from the window."""
         spec, layer = self.spec, self.settings
         rotation, triton = spec.rotations[layer.rotation], use_triton(self.backend, q.device, q.dtype)
         layout = BlockTables.of(batch, spec.window, spec.sinks, spec.hold)
@@ -149,16 +155,16 @@ class Mixer(SequenceMixer):
         q = rotate(q, batch.positions, rotation, self.backend)
         return attend(q, k, v, view, layer.scale, layer.softcap, triton), gather_evicted(tokens, layout, triton)
 
-    def _combine(
+    def _merge_branches(
         self,
         q: Tensor,
         exact: tuple[Tensor, Tensor] | None,
-        recalled: tuple[Tensor, Tensor],
+        linear: tuple[Tensor, Tensor],
         gates: GateValues,
         positions: Tensor,
     ) -> Tensor:
-        total, mass = recalled
+        numerator, normalizer = linear
         if exact is None:
-            return (total / (mass + self.spec.mass_floor).unsqueeze(-1)).to(q.dtype)
-        merged: Tensor = self.merge(q, exact[0], total, mass, exact[1], gates.merge, positions, self.backend)
+            return (numerator / (normalizer + self.spec.mass_floor).unsqueeze(-1)).to(q.dtype)
+        merged: Tensor = self.merge(q, exact[0], numerator, normalizer, exact[1], gates.merge, positions, self.backend)
         return merged

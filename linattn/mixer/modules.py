@@ -1,10 +1,8 @@
-"""The mixer's learned functions of queries and keys.
+"""The mixer's learned parts: feature maps, gates, the retention score, and the merge of its two branches.
 
 Its modules hold bare parameters, not `nn.Linear`, so that quantisers and LoRA's "all-linear" leave them alone. A
 parameter that belongs to heads has the KV head as its first dimension. Each is read only in its own module's
 `forward`, around which offloading brings it to the device.
-
-What a mixer reads from the layer's input: each token's gates and its priority.
 """
 
 from typing import NamedTuple
@@ -27,43 +25,45 @@ def parameter(*shape: int) -> nn.Parameter:
 
 
 class Features(nn.Module):
-    """strength * [softmax(xA + b), softmax(-xA - b)], with A and b for each head."""
+    """Hedgehog's feature map for each head, times the input gate: beta * [softmax(xA + b), softmax(-xA - b)]."""
 
     def __init__(self, spec: Spec, heads: int, group: int) -> None:
         super().__init__()
         self.weight = parameter(heads, group, spec.head_size, spec.feature_size // 2)
         self.bias = parameter(heads, group, 1, spec.feature_size // 2)
 
-    def forward(self, x: Tensor, strength: Tensor | None, backend: str) -> Tensor:
-        """[T, heads * group, features] from x [T, heads * group, head size] and strength [T, heads * group]."""
+    def forward(self, x: Tensor, beta: Tensor | None, backend: str) -> Tensor:
+        """[T, heads * group, features] from x [T, heads * group, head size] and beta [T, heads * group]."""
         weight, bias = self.weight.flatten(0, 1), self.bias.flatten(0, 1)
         if use_triton(backend, x.device, x.dtype):
-            return launch_features(x, weight, bias, strength)
+            return launch_features(x, weight, bias, beta)
         z = torch.baddbmm(bias.to(x.dtype), x.transpose(0, 1), weight.to(x.dtype)).transpose(0, 1)
         both = torch.stack([z, -z], 2).softmax(-1).flatten(2)
-        return both if strength is None else both * strength.unsqueeze(-1).to(x.dtype)
+        return both if beta is None else both * beta.unsqueeze(-1).to(x.dtype)
 
 
 class KeyDecay(nn.Module):
     """Each feature's multiple of a token's log decay: a function of the key, so that the cache need not hold it."""
 
-    def __init__(self, spec: Spec, heads: int, least_decay: float) -> None:
+    def __init__(self, spec: Spec, heads: int, min_decay: float) -> None:
         super().__init__()
-        self.gain, self.limit, self.least_decay = spec.gate_gain, spec.level_limit, least_decay
+        self.gain, self.limit, self.min_decay = spec.gate_gain, spec.level_limit, min_decay
         self.weight = parameter(heads, spec.head_size, spec.feature_size)
         self.bias = parameter(heads, spec.feature_size)
 
     def forward(self, keys: Tensor, g: Tensor) -> Tensor:
         """[T, H, features] from keys [T, H, D] and g [T, H]."""
         own = self.bias + self.gain * wide(torch.einsum("thd,hdf->thf", keys, self.weight.to(keys.dtype)))
-        return (g.unsqueeze(-1) * own.clamp(-self.limit, self.limit).exp()).clamp_max(-self.least_decay)
+        return (g.unsqueeze(-1) * own.clamp(-self.limit, self.limit).exp()).clamp_max(-self.min_decay)
 
 
 class Merge(nn.Module):
-    """exact + sigmoid(a) * (total / mass - exact), or just exact while the state is empty.
+    """exact + sigmoid(a) * (numerator / normalizer - exact), or just exact while the state is empty.
 
-    a = c0 log(mass) + c1 lse + c2 + gate + gain u.q. Some heads have queries and scores in the hundreds, where one step
-    of training would saturate the sigmoid, so q is shrunk to a root mean square of 1 and lse is clamped.
+    `exact` is the output of the sparse softmax branch, and `lse` its log-sum-exp.
+
+    a = c0 log(normalizer) + c1 lse + c2 + gate + gain u.q. Some heads have queries and scores in the hundreds, where
+    one step of training would saturate the sigmoid, so q is shrunk to a root mean square of 1 and lse is clamped.
     """
 
     START = (0.3, 0.0, -3.0)
@@ -78,27 +78,29 @@ class Merge(nn.Module):
         self,
         q: Tensor,
         exact: Tensor,
-        total: Tensor,
-        mass: Tensor,
+        numerator: Tensor,
+        normalizer: Tensor,
         lse: Tensor,
         gate: Tensor,
         positions: Tensor,
         backend: str,
     ) -> Tensor:
-        """q, exact and total are [T, Hq, D]; mass, lse and gate are [T, Hq]; positions is [T]."""
+        """q, exact and numerator are [T, Hq, D]; normalizer, lse and gate are [T, Hq]; positions is [T]."""
         spec, c, u = self.spec, self.coefficients.flatten(0, 1), self.query_weight.flatten(0, 1)
         if use_triton(backend, q.device, q.dtype):
-            return launch_merge(q, exact, total, mass, lse, gate, c, u, positions, spec)
-        (c0, c1, c2), mass, asking = c.to(mass.dtype).unbind(-1), mass + spec.mass_floor, wide(q)
-        asked = (asking * u).sum(-1) * (asking * asking).mean(-1).clamp_min(1).rsqrt()
-        a = (gate + c2).addcmul(c0, mass.log()).addcmul(c1, lse.clamp(-spec.lse_limit, spec.lse_limit))
-        share = a.add(asked, alpha=spec.gate_gain).sigmoid() * (positions >= spec.sinks + spec.window).unsqueeze(1)
-        return torch.lerp(wide(exact), total / mass.unsqueeze(-1), share.unsqueeze(-1)).to(q.dtype)
+            return launch_merge(q, exact, numerator, normalizer, lse, gate, c, u, positions, spec)
+        (c0, c1, c2), normalizer, query = c.to(normalizer.dtype).unbind(-1), normalizer + spec.mass_floor, wide(q)
+        query_term = (query * u).sum(-1) * (query * query).mean(-1).clamp_min(1).rsqrt()
+        a = (gate + c2).addcmul(c0, normalizer.log()).addcmul(c1, lse.clamp(-spec.lse_limit, spec.lse_limit))
+        mixing_weight = a.add(query_term, alpha=spec.gate_gain).sigmoid() * (
+            positions >= spec.sinks + spec.window
+        ).unsqueeze(1)
+        return torch.lerp(wide(exact), numerator / normalizer.unsqueeze(-1), mixing_weight.unsqueeze(-1)).to(q.dtype)
 
 
 class GateValues(NamedTuple):
     token: Tensor
-    """[T, H, 2]: the log decay and write strength with which the token will enter the state."""
+    """[T, H, 2]: the log decay and input gate with which the token will enter the state."""
     merge: Tensor
     """[T, Hq]: the query's term in the merge's logit."""
     levels: Tensor
@@ -106,16 +108,16 @@ class GateValues(NamedTuple):
 
 
 def _fused(x: Tensor, backend: str) -> bool:
-    """These kernels have no backward pass: their tensors are small, and only inference is short of launches."""
+    """The fused gate kernels have no backward pass: only inference is bound by the overhead of their launches."""
     return not torch.is_grad_enabled() and use_triton(backend, x.device, x.dtype)
 
 
 class Gates(nn.Module):
-    """From e = gain * W x + b. Per KV head: decay and write strength, then each query head's merge and levels."""
+    """From e = gain * W x + b. Per KV head: decay and input gate, then each query head's merge and levels."""
 
-    def __init__(self, spec: Spec, heads: int, least_decay: float) -> None:
+    def __init__(self, spec: Spec, heads: int, min_decay: float) -> None:
         super().__init__()
-        self.spec, self.least_decay = spec, least_decay
+        self.spec, self.min_decay = spec, min_decay
         self.levels = spec.levels if spec.kind == "loglinear" else 0
         self.weight = parameter(heads, 2 + spec.group * (1 + self.levels), spec.hidden_size)
         self.bias = parameter(heads, 2 + spec.group * (1 + self.levels))
@@ -124,15 +126,15 @@ class Gates(nn.Module):
         """From x [T, hidden] and positions [T]."""
         spec = self.spec
         if _fused(x, backend):
-            return GateValues(*launch_gates(x, self.weight, self.bias, positions, spec, self.levels, self.least_decay))
+            return GateValues(*launch_gates(x, self.weight, self.bias, positions, spec, self.levels, self.min_decay))
         e = wide(linear(x, self.weight.flatten(0, 1).to(x.dtype))).view(len(x), *self.bias.shape)
         e = torch.add(self.bias, e, alpha=spec.gate_gain)
-        decay, strength, query = e.split([1, 1, e.shape[-1] - 2], -1)
+        decay, beta, query = e.split([1, 1, e.shape[-1] - 2], -1)
         if spec.decay == "constant":
             decay = self.bias[:, :1].to(e.dtype).expand_as(decay)
         rate = torch.zeros_like(decay) if spec.decay == "none" else softplus(decay - spec.decay_offset)
-        strength = (spec.strength_limit * torch.tanh(strength / spec.strength_limit)).exp()
-        token = torch.cat([-self.least_decay - rate, strength * (positions >= spec.sinks).view(-1, 1, 1)], -1)
+        beta = (spec.strength_limit * torch.tanh(beta / spec.strength_limit)).exp()
+        token = torch.cat([-self.min_decay - rate, beta * (positions >= spec.sinks).view(-1, 1, 1)], -1)
         query = query.reshape(len(x), -1, 1 + self.levels)
         scales = query[..., 1:]
         return GateValues(

@@ -1,4 +1,4 @@
-"""The state part: gated or log-linear attention over the tokens that have left the window."""
+"""The mixer's linear branch: gated or log-linear attention over the tokens that have left the window."""
 
 from typing import NamedTuple
 
@@ -24,15 +24,15 @@ class StateOperands(NamedTuple):
     level_scales: Tensor | None
 
 
-class StatePart(nn.Module):
-    def __init__(self, spec: Spec, heads: int, least_decay: float) -> None:
+class LinearBranch(nn.Module):
+    def __init__(self, spec: Spec, heads: int, min_decay: float) -> None:
         super().__init__()
         self.spec = spec
-        self.decays = spec.decay != "none" or least_decay > 0 or spec.kind == "loglinear"
+        self.decays = spec.decay != "none" or min_decay > 0 or spec.kind == "loglinear"
         self.query_features = Features(spec, heads, spec.group)
         self.key_features = Features(spec, heads, 1)
         if spec.decay == "key":
-            self.key_decay = KeyDecay(spec, heads, least_decay)
+            self.key_decay = KeyDecay(spec, heads, min_decay)
 
     def operands(
         self, q: Tensor, k: Tensor, v: Tensor, gates: Tensor, level_scales: Tensor, backend: str
@@ -40,8 +40,8 @@ class StatePart(nn.Module):
         """From each query q [T, Hq, D] before RoPE and the key, value and gates that enter the state with it."""
         if q.dtype == torch.float16:  # The unnormalised sums would overflow.
             q, k, v = q.float(), k.float(), v.float()
-        g, strength = gates.unbind(-1)
-        features = self.query_features(q, None, backend), self.key_features(k, strength, backend)
+        g, beta = gates.unbind(-1)
+        features = self.query_features(q, None, backend), self.key_features(k, beta, backend)
         if self.spec.decay == "key":
             return StateOperands(*features, v, None, self.key_decay(k, g), None)
         return StateOperands(
@@ -49,31 +49,33 @@ class StatePart(nn.Module):
         )
 
     def scan(self, operands: StateOperands, batch: Batch, memory: Memory | None, backend: str) -> tuple[Tensor, Tensor]:
-        """The unnormalised output [T, Hq, D] and the mass [T, Hq]. Continues from `memory`, and updates it."""
-        rows, cu_seqlens = (batch.sequences, None) if batch.is_dense else (1, batch.cu_seqlens)
-        q, k, v = (x.unflatten(0, (rows, -1)) for x in (operands.q, operands.k, operands.v))
-        g, gk, scales = (None if x is None else x.unflatten(0, (rows, -1)) for x in operands[3:])
-        state = state_mass = None
+        """The unnormalised output [T, Hq, D] and its normalizer [T, Hq]. Continues from `memory`, and updates it."""
+        batch_size, cu_seqlens = (batch.sequences, None) if batch.is_dense else (1, batch.cu_seqlens)
+        q, k, v = (x.unflatten(0, (batch_size, -1)) for x in (operands.q, operands.k, operands.v))
+        g, gk, scales = (None if x is None else x.unflatten(0, (batch_size, -1)) for x in operands[3:])
+        state = normalizer_state = None
         if memory is not None and batch.starts is not None:
-            state, state_mass = (_unless_fresh(x[batch.places], batch.before) for x in (memory.state, memory.mass))
+            state, normalizer_state = (
+                _unless_fresh(x[batch.places], batch.before) for x in (memory.state, memory.mass)
+            )
 
-        keep = memory is not None
+        has_cache = memory is not None
         if scales is None or g is None:
-            o, mass, state, state_mass = gated_attention_with_mass(
-                q, k, v, g, gk=gk, scale=1.0, initial_state=state, initial_mass=state_mass,
-                output_final_state=keep, cu_seqlens=cu_seqlens, backend=backend,
+            o, normalizer, state, normalizer_state = gated_attention_with_mass(
+                q, k, v, g, gk=gk, scale=1.0, initial_state=state, initial_mass=normalizer_state,
+                output_final_state=has_cache, cu_seqlens=cu_seqlens, backend=backend,
             )  # fmt: skip
         else:
-            initial = None if state is None else LogLinearState(state, batch.before, state_mass)
-            o, mass, final = loglinear_attention_with_mass(
+            initial = None if state is None else LogLinearState(state, batch.before, normalizer_state)
+            o, normalizer, final = loglinear_attention_with_mass(
                 q, k, v, g, scales, block=self.spec.block, initial_state=initial,
-                output_final_state=keep, cu_seqlens=cu_seqlens, backend=backend,
+                output_final_state=has_cache, cu_seqlens=cu_seqlens, backend=backend,
             )  # fmt: skip
-            state, state_mass = (None, None) if final is None else (final.levels, final.mass)
-        if memory is not None and state is not None and state_mass is not None:
+            state, normalizer_state = (None, None) if final is None else (final.levels, final.mass)
+        if memory is not None and state is not None and normalizer_state is not None:
             memory.state.index_copy_(0, batch.places, state.detach().to(memory.state.dtype))
-            memory.mass.index_copy_(0, batch.places, state_mass.detach().to(memory.mass.dtype))
-        return o.flatten(0, 1), mass.flatten(0, 1)
+            memory.mass.index_copy_(0, batch.places, normalizer_state.detach().to(memory.mass.dtype))
+        return o.flatten(0, 1), normalizer.flatten(0, 1)
 
     def step(
         self, operands: StateOperands, memory: Memory, slots: Tensor, positions: Tensor, backend: str
@@ -81,18 +83,19 @@ class StatePart(nn.Module):
         """`scan` for one token of each slot."""
         q, k, v, g, gk, scales = operands
         if scales is None or g is None:
-            o, mass = gated_step(
+            o, normalizer = gated_step(
                 q, k, v, g, memory.state, gk=gk, scale=1.0,
                 slots=slots, positions=positions, mass=memory.mass, backend=backend,
             )  # fmt: skip
         else:
-            o, mass = loglinear_step(
+            o, normalizer = loglinear_step(
                 q, k, v, g, scales, memory.state, block=self.spec.block,
                 slots=slots, positions=positions, mass=memory.mass, backend=backend,
             )  # fmt: skip
-        assert mass is not None
-        return o, mass
+        assert normalizer is not None
+        return o, normalizer
 
 
 def _unless_fresh(stored: Tensor, lengths: Tensor) -> Tensor:
+    """Zeroes the states of sequences that start here, whose slots may hold anything."""
     return stored.masked_fill_((lengths == 0).view(-1, *[1] * (stored.dim() - 1)), 0)

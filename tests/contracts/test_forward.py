@@ -6,23 +6,27 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from linconvert.convert.families import finish_logits, student_family
 from linconvert.linattn.modeling.attention import attention_modules
+from linconvert.methods import get_method
 from support import bundled
-from support.students import CASES, assert_same, cache_of, make_student, padded, random_ids, save_student
+from support.students import CASES, TOY_VARIANTS, assert_same, cache_of, make_student, padded, random_ids, save_student
 from support.tiny import SHAPE, make_teacher
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.parametrize(("family", "variant"), CASES)]
 
-EXACT = SHAPE["sinks"] + SHAPE["window"]
-
 
 def test_equals_the_teacher_until_a_token_leaves_the_window(family, variant):
     ids = random_ids(2, 60)
-    student, teacher = make_student(family, variant)(ids).logits, make_teacher(family)(ids).logits
-    assert_same(student[:, :EXACT], teacher[:, :EXACT])
-    assert (student - teacher)[:, EXACT:].abs().max() > 1e-2
+    model = make_student(family, variant)
+    student, teacher, spec = model(ids).logits, make_teacher(family)(ids).logits, model.base_model.hooks.spec
+    exact = get_method(spec.kind).exact_length(spec)
+    assert exact == (0 if variant in TOY_VARIANTS else SHAPE["sinks"] + SHAPE["window"])
+    assert_same(student[:, :exact], teacher[:, :exact])
+    assert (student - teacher)[:, exact:].abs().max() > 1e-2
 
 
 def test_teacher_mode_is_the_teacher_at_any_length(family, variant):
+    if variant == "toy-attention":
+        pytest.skip("this student does not have its teacher's projections")
     student, ids = make_student(family, variant), random_ids(2, 60)
     for attention in attention_modules(student):
         attention.controller.mode = "teacher"

@@ -13,7 +13,13 @@ from linconvert.linattn.mixer.hybrid import Mixer
 from linconvert.linattn.rotary import rotate
 from linconvert.methods.hybrid import retention as priority
 from linconvert.methods.hybrid.kernels import pool_triton
-from linconvert.methods.hybrid.retention import Queries, priority_loss, priority_target, sample_queries, with_questions
+from linconvert.methods.hybrid.retention import (
+    Queries,
+    retention_loss,
+    retention_target,
+    sample_queries,
+    with_questions,
+)
 from support.compiling import compile_for
 from support.numerics import DEVICE, DTYPES, TOLERANCE, assert_close
 from support.tiny import SHAPE, teacher_config
@@ -53,7 +59,7 @@ def test_priority_loss_is_a_cross_entropy_over_the_teachers_far_attention(monkey
 
     everyone = t[first:].expand(2, -1), weights[:, first:], torch.ones(2, length - first)
     queries, (x, q, k, v) = Queries(*(y.to(DEVICE) for y in everyone)), (y.to(DEVICE) for y in (x, q, k, v))
-    loss = priority_loss(mixer.to(DEVICE), x, queries, priority_target(q, k, queries, spec, 0, backend, v))
+    loss = retention_loss(mixer.to(DEVICE), x, queries, retention_target(q, k, queries, spec, 0, backend, v))
     assert_close("loss", loss, expected, 1e-5)
     for gradient, wanted in zip(torch.autograd.grad(loss.sum(), learned), expected_gradients, strict=True):
         assert_close("gradient", gradient, wanted, 1e-4)
@@ -112,8 +118,8 @@ def test_the_priority_kernels_in_bf16_at_real_sizes(size):
     q, k, v = (torch.randn(2, 2000, heads, size, device=DEVICE).bfloat16() for heads in (6, 2, 2))
     queries = sample_queries(torch.ones(2000), 132, np.random.default_rng(0))
     queries = Queries(*(field.repeat(2, 1).to(DEVICE) for field in queries))
-    actual = priority_target(q, k, queries, spec, 0, "triton", v)
-    expected = priority_target(q.float(), k.float(), queries, spec, 0, "torch", v.float())
+    actual = retention_target(q, k, queries, spec, 0, "triton", v)
+    expected = retention_target(q.float(), k.float(), queries, spec, 0, "torch", v.float())
     assert_close("received", actual.received, expected.received, 1e-3)
     assert_close("given", actual.given, expected.given, 2e-2)
 

@@ -14,7 +14,7 @@ from linconvert.convert.recipe import Recipe
 from linconvert.convert.swap import swap
 from linconvert.convert.tables import LABELS, PLOTS, REPORT_NAME
 from linconvert.evaluate import evaluate
-from linconvert.evaluate.metrics import measure_perplexity, read
+from linconvert.evaluate.metrics import measure_perplexity, predict
 from linconvert.evaluate.report import print_report
 from linconvert.evaluate.variants import make_window, window_tokens
 from linconvert.linattn.modeling.cache import cache_bytes, teacher_cache_bytes
@@ -48,7 +48,7 @@ def test_perplexity_and_kl_are_those_of_the_models_own_logits(family, config):
             m(ids.to(device)).logits[:, :-1].log_softmax(-1).flatten(0, 1).cpu() for m in (teacher, student)
         )
 
-    figures = measure_perplexity(read(student, ids, device), device, read(teacher, ids, device))
+    figures = measure_perplexity(predict(student, ids, device), device, predict(teacher, ids, device))
     assert figures["perplexity"] == pytest.approx(cross_entropy(ours, ids[:, 1:].flatten()).exp().item(), rel=1e-4)
     assert figures["kl"] == pytest.approx(kl_div(ours, theirs, reduction="batchmean", log_target=True).item(), rel=1e-3)
     first = cross_entropy(ours.unflatten(0, (3, 39))[:, :3].flatten(0, 1), ids[:, 1:4].flatten())
@@ -68,7 +68,7 @@ def test_the_plain_window_is_the_teacher_behind_a_mask(offloaded):
 
     make_window(teacher, spec, 30)
     make_window(teacher, spec, 21)
-    logits = torch.cat([chunk for _, chunk in read(teacher, ids, device).logits(device)])
+    logits = torch.cat([chunk for _, chunk in predict(teacher, ids, device).logits(device)])
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
 
 
@@ -83,14 +83,14 @@ def test_the_window_is_the_longest_that_the_students_bytes_buy(family, kept):
 
 def test_a_batch_that_does_not_fit_is_halved():
     teacher, ids = make_teacher("llama").to(device), random_ids(7, 20)
-    expected = read(teacher, ids, device).hidden
+    expected = predict(teacher, ids, device).hidden
 
     def fill_up(module, args):
         if len(args[0]) > 2:
             raise torch.OutOfMemoryError
 
     teacher.get_input_embeddings().register_forward_pre_hook(fill_up)
-    torch.testing.assert_close(read(teacher, ids, device).hidden, expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(predict(teacher, ids, device).hidden, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_full_report_reaches_the_terminal_and_the_card(conversion, capsys):

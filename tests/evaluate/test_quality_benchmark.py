@@ -6,10 +6,12 @@ from pathlib import Path
 from random import Random
 
 import pytest
+import torch
+from transformers import GenerationConfig
 
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.swap import swap
-from support.tiny import SHAPE, save_teacher
+from support.tiny import SHAPE, make_tokenizer, save_teacher
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "quality.py"
 
@@ -26,6 +28,30 @@ def test_a_reply_must_give_the_code_and_no_longer_number(monkeypatch):
     assert [gives(reply, "a1@b.example") for reply in ("It is a1@b.example.", "a1@b-example")] == [True, False]
 
 
+class Parrot:
+    """Answers by repeating the first `span` tokens of each prompt, and then stops."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, tokenizer, span):
+        self.span, self.generation_config = span, GenerationConfig(eos_token_id=tokenizer.eos_token_id)
+
+    def generate(self, ids, attention_mask, pad_token_id, **_):
+        heard = [row[mask.bool()][: self.span].tolist() for row, mask in zip(ids, attention_mask, strict=True)]
+        replies = [reply + [pad_token_id] * (self.span + 1 - len(reply)) for reply in heard]
+        return torch.cat([ids, torch.tensor(replies)], 1)
+
+
+@pytest.mark.parametrize(("span", "score"), [(250, 1), (20, 0)])
+def test_a_conversation_scores_only_if_the_reply_has_the_fact(span, score, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    measure, tokenizer = import_module("quality_conversation").measure_conversations, make_tokenizer()
+    turns = [{"role": "user", "content": "Go on."}, {"role": "assistant", "content": "There is no more to say."}]
+    write_rows(tmp_path / "chat.jsonl", [{"messages": turns}])
+    figures = measure(Parrot(tokenizer, span), tokenizer, tmp_path / "chat.jsonl", 4, 400)
+    assert (figures["answered"], figures["answered_others"], figures["stopped"]) == (score, score, 1)
+
+
 @pytest.mark.slow
 def test_every_figure_is_measured_and_the_teachers_only_once(tmp_path):
     pytest.importorskip("lm_eval")
@@ -35,7 +61,10 @@ def test_every_figure_is_measured_and_the_teachers_only_once(tmp_path):
     turns = [[{"role": "user", "content": text[:30]}, {"role": "assistant", "content": text[30:60]}] for text in texts]
     write_rows(tmp_path / "chat.jsonl", [{"messages": messages} for messages in turns])
     write_rows(tmp_path / "last.jsonl", [{"context": text[:20] + "a", "continuation": "b"} for text in texts])
-    write_rows(tmp_path / "pick.jsonl", [{"query": text[:20], "choices": ["a", "bcd"], "gold": 0} for text in texts])
+    # Any random model finds one token likelier than twelve, so it gets three of four right.
+    choices = ["a", "bcdefbcdefbc"]
+    picks = [{"query": text[:20], "choices": choices, "gold": int(i % 4 == 3)} for i, text in enumerate(texts)]
+    write_rows(tmp_path / "pick.jsonl", picks)
     teacher = str(save_teacher("llama", tmp_path / "teacher"))
     swap(Recipe(teacher, **SHAPE), tmp_path / "small")
     swap(Recipe(teacher, to="loglinear", window=32, hold=0), tmp_path / "large")
@@ -52,5 +81,6 @@ def test_every_figure_is_measured_and_the_teachers_only_once(tmp_path):
     assert "| conversations answered, others: student / teacher | 0.00 / 0.00 |" in run.stdout
     small, large = json.loads((tmp_path / "quality.json").read_text())["students"].values()
     assert small["perplexity"]["student"]["kl"] > large["perplexity"]["student"]["kl"] > 0
+    assert [small["tasks"][model]["local_pick"]["acc"] for model in ("student", "teacher")] == [0.75, 0.75]
     assert small["far-recall"]["student"]["length"] == 1024 and small["long"]["student"]["before"] == 4096
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -8,8 +8,9 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from linconvert.convert.bundle import KERNELS, MODEL, TORCH
+from linconvert.convert.bundle import KERNELS, MODEL, RUNTIME, TORCH, bundle
 from linconvert.convert.stub import MODULE, class_names, teacher_type, write_remote_code
+from support import toy
 
 PACKAGE = "exported_code"
 
@@ -24,11 +25,13 @@ def _package():
 
 
 def student_class(config):
-    """The class that an export of `config` defines. All families share one copy of the bundle."""
+    """The class that an export of `config` defines. All families share one bundle, which has the toy mixers too."""
     stub = _package() / f"{config.model_type}.py"
     if not stub.exists():
         write_remote_code(_package(), config)
         (_package() / f"{MODULE}.py").rename(stub)
+        for name, source in bundle([f"{RUNTIME}.modeling", toy.MODULE]).items():
+            (_package() / f"{name}.py").write_text(source)
         importlib.invalidate_caches()
     return getattr(importlib.import_module(f"{PACKAGE}.{stub.stem}"), class_names(teacher_type(config.model_type))[1])
 

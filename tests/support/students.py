@@ -7,6 +7,7 @@ import torch
 
 from linconvert.convert.families import make_spec
 from linconvert.convert.stub import student_config, write_remote_code
+from support import toy
 from support.bundled import student_class
 from support.tiny import FAMILIES, SHAPE, VOCABULARY, make_teacher, make_tokenizer
 
@@ -20,13 +21,18 @@ CASES = [
     for i, family in enumerate(FAMILIES)
     for j, variant in enumerate(VARIANTS)
 ]
+# The toy mixers run in one family.
+TOY_VARIANTS = {"toy-kept": ("toy", True), "toy-attention": ("toy-attention", False)}
+CASES += [pytest.param("llama", variant) for variant in TOY_VARIANTS]
+VARIANTS |= TOY_VARIANTS
 
 
 def make_student(family="llama", variant="gated", *, teacher=None, seed=0, **fields):
     """A student with random mixers: the state matters, and priorities are too far apart for rounding to reorder."""
     teacher = teacher or make_teacher(family)
     kind, keeps = VARIANTS[variant]
-    spec = make_spec(teacher.config, kind, **SHAPE | {"block": 8, "levels": 4} | fields)
+    shape = {} if kind in toy.KINDS else SHAPE | {"block": 8, "levels": 4}
+    spec = make_spec(teacher.config, kind, **shape | fields)
     if keeps:
         last = len(spec.layers) - 1
         kept = {i: layer.kept or ((i + 1) % spec.kv_heads,) for i, layer in enumerate(spec.layers)}
