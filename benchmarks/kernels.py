@@ -5,7 +5,7 @@
 The phases, all of them by default:
     warm    compiles everything, the peers' autotuning candidates included, on all cores
     first   times our first call, forward and backward, with an empty compile cache
-    time    checks results against float64, then measures time and peak memory; needs an idle card
+    time    checks results against float64, then measures time and peak memory; needs an idle GPU
     report  writes kernels.md, kernels.json and kernels.png
 
 Each implementation has its own process, and records go to DIR/kernels.jsonl as they come, so a failure loses nothing
@@ -45,9 +45,9 @@ Work = dict[Implementation, list[Shape]]
 @contextmanager
 def _recorded(out: Path, phase: str, implementation: Implementation, shape: Shape) -> Iterator[dict[str, Any]]:
     """Appends a record with what the block puts in it, or with the error that ended the block."""
-    card = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
+    gpu = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
     record = {"phase": phase, **vars(implementation), "shape": shape}
-    record["machine"] = f"{card}, torch {torch.__version__}, Triton {triton.__version__}, bfloat16"
+    record["machine"] = f"{gpu}, torch {torch.__version__}, Triton {triton.__version__}, bfloat16"
     start = time.monotonic()
     try:
         yield record
@@ -100,7 +100,7 @@ def _compile_without_running(work: Work, seconds: float) -> None:
 def warm(work: Work, seconds: float) -> None:
     processes, recorded = [], {}
     for implementation, shapes in work.items():
-        # The exact part indexes with what its kernels return, and flex_attention is compiled by torch: both must run.
+        # exact_attention indexes with what its kernels return, and torch compiles flex_attention: both must run.
         if implementation.name == "flex_attention":
             processes += [_start(_call_once, implementation, shapes[i::5]) for i in range(min(5, len(shapes)))]
         elif implementation.operation == "exact":
@@ -147,7 +147,7 @@ def _figures(case: Case, bandwidth: float) -> dict[str, Any]:
 
 
 def _measure(out: Path, implementation: Implementation, shapes: list[Shape], ready: Any, turn: Any) -> None:
-    """Imports, and lets torch compile, alongside the other processes. Then waits for its turn on the card."""
+    """Imports, and lets torch compile, alongside the other processes. Then waits for its turn on the GPU."""
     if implementation.name == "flex_attention":
         _call_once(implementation, shapes)
     else:
@@ -169,7 +169,7 @@ def _measure(out: Path, implementation: Implementation, shapes: list[Shape], rea
     os._exit(0)
 
 
-def _await_idle_card(processes: list[BaseProcess], readies: list[Any], deadline: float) -> None:
+def _await_idle_gpu(processes: list[BaseProcess], readies: list[Any], deadline: float) -> None:
     for process, ready in zip(processes, readies, strict=True):
         while process.is_alive() and not ready.wait(0.1) and time.monotonic() < deadline:
             pass
@@ -180,7 +180,7 @@ def measure(work: Work, out: Path, seconds: float) -> bool:
     deadline, passed = time.monotonic() + seconds, True
     readies, turns = ([multiprocessing.get_context("spawn").Event() for _ in work] for _ in range(2))
     processes = [_start(_measure, out, *job, *own) for job, *own in zip(work.items(), readies, turns, strict=True)]
-    _await_idle_card(processes, readies, deadline - seconds / 2)
+    _await_idle_gpu(processes, readies, deadline - seconds / 2)
     for implementation, turn, process in zip(work, turns, processes, strict=True):
         start = time.monotonic()
         turn.set()
@@ -206,18 +206,18 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--kind", action="append", choices=("main", "mixer", "scaling"), help="of shape")
     parser.add_argument("--ours", action="store_true", help="leave the peers out")
     parser.add_argument("--seconds", type=float, default=1800, help="the most that one phase may take")
-    parser.add_argument("--tiny", action="store_true", help="small shapes, which also run without a card")
+    parser.add_argument("--tiny", action="store_true", help="small shapes, which also run without a GPU")
     arguments = parser.parse_args()
     if unknown := set(arguments.phases) - set(PHASES):
         parser.error(f"no phase {min(unknown)!r}: choose from {', '.join(PHASES)}")
     if DEVICE != "cuda" and not arguments.tiny and arguments.phases != ["report"]:
-        parser.error("needs a CUDA card, or --tiny")
+        parser.error("needs a CUDA GPU, or --tiny")
     return arguments
 
 
 def main() -> int:
     arguments = _arguments()
-    # A ranking made while other processes share the card must not be kept.
+    # A ranking made while other processes share the GPU must not be kept.
     os.environ |= {"FLA_CACHE_RESULTS": "0", "TRITON_CACHE_AUTOTUNING": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     shapes = TINY if arguments.tiny else MAIN + MIXER + SCALING
     shapes = [shape for shape in shapes if shape.kind in (arguments.kind or [shape.kind])]

@@ -24,7 +24,7 @@ CHECKED_TOKENS = 1024
 
 class Shape(NamedTuple):
     kind: str
-    """"main", "scaling", or "mixer", which has the mass on and the mixer's block and levels."""
+    """"main", "scaling", or "mixer", which has the normalizer on and the mixer's block and levels."""
     batch: int
     length: int
     query_heads: int
@@ -89,7 +89,7 @@ def _softmax(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> lis
 
 
 def _sees(row: object, head: object, t: Tensor, s: Tensor) -> Tensor:
-    """As many keys as the exact part has: the sinks, and a window that the held tokens extend."""
+    """As many keys as the sparse softmax branch has: the sinks, and a window that the held tokens extend."""
     return (s <= t) & ((t - s < Spec.window + Spec.hold) | (s < Spec.sinks))
 
 
@@ -136,7 +136,7 @@ class Implementation:
     name: str
 
     def takes(self, shape: Shape) -> bool:
-        """fla has neither the mass nor more query heads than key heads, and only ours is scaled up."""
+        """fla has neither the normalizer nor more query heads than key heads, and only ours is scaled up."""
         return self.name == OURS or shape.kind == "main" or (shape.kind == "mixer" and self.name not in _FLA)
 
     def function(self, shape: Shape) -> Function:
@@ -147,7 +147,7 @@ class Implementation:
         return _flex(shape) if self.name == "flex_attention" else _softmax
 
     def reference(self, shape: Shape) -> Function:
-        """The same function for float64 inputs. The tests hold our torch paths to the definitions."""
+        """The same function for float64 inputs. The tests hold our torch paths to the references."""
         if self.name == "flex_attention":
             return _windowed_softmax
         return _softmax if self.operation == "softmax" else _ours(self.operation, shape, "torch")

@@ -73,7 +73,7 @@ def quick_tuning() -> Iterator[None]:
 
 
 def _mocked(value: Any) -> Any:
-    """`value` without its tensors, which would stay on the card."""
+    """`value` without its tensors, which would stay on the GPU."""
     if isinstance(value, tuple):
         return getattr(type(value), "_make", tuple)(map(_mocked, value))
     return MockTensor(value.dtype) if isinstance(value, torch.Tensor) else value
@@ -107,7 +107,7 @@ def recording() -> Iterator[None]:
 
 
 class _AbsentDriver:
-    """Answers for the card in a forked process, which cannot use CUDA."""
+    """Answers for the GPU in a forked process, which cannot use CUDA."""
 
     def __init__(self, target: object) -> None:
         self.get_current_target = lambda: target

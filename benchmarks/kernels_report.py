@@ -13,7 +13,7 @@ from linconvert.evaluate.report import panels
 
 Record = dict[str, Any]
 
-TITLES = {"loglinear": "log-linear", "scalar": "scalar decay", "key": "per-key decay", "exact": "exact part"}
+TITLES = {"loglinear": "log-linear", "scalar": "scalar decay", "key": "per-key decay", "exact": "sparse softmax branch"}
 PASSES = ("forward_ms", "both_ms")
 
 

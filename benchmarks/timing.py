@@ -1,4 +1,4 @@
-"""Time and memory on the card. Without one, the host's clock stands in, so that a benchmark's logic can be tested."""
+"""Time and memory on the GPU. Without one, the host's clock stands in, so that a benchmark's logic can be tested."""
 
 import itertools
 import statistics
@@ -11,7 +11,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def times_ms(call: Callable[[], object], count: int) -> list[float]:
-    """The times of `count` calls in a row. The host runs ahead, so its time shows only where it holds the card up."""
+    """The times of `count` calls in a row. The host runs ahead, so its time shows only where it holds the GPU up."""
     if DEVICE == "cpu":
         clock = [time.perf_counter()]
         for _ in range(count):
@@ -34,7 +34,7 @@ def median_ms(call: Callable[[], object], budget_ms: float = 80) -> float:
 
 
 def peak_bytes(call: Callable[[], object]) -> int | None:
-    """The most that `call` allocates on the card at once, results included."""
+    """The most that `call` allocates on the GPU at once, results included."""
     if DEVICE == "cpu":
         return None
     torch.cuda.reset_peak_memory_stats()

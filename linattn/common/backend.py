@@ -1,7 +1,4 @@
-"""Chooses between the Triton kernels and the torch path, and registers launchers as torch operators.
-
-What the rules for tile sizes know about the card.
-"""
+"""Chooses between Triton and torch, registers launchers as torch operators, and describes the GPU."""
 
 import functools
 import os
@@ -31,6 +28,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Backend = Literal["auto", "triton", "torch"]
 
+MAX_HEAD_SIZE = 256
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 # Operators are global to the process, and each export brings its own copy of this module.
@@ -90,6 +88,16 @@ def opaque(*mutates: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
     return decorate
 
 
+def with_absent(tensors: Sequence[Tensor], present: Sequence[bool]) -> list[Any]:
+    """Puts back the Nones that an operator cannot return: the next of `tensors` for each true entry of `present`."""
+    remaining = iter(tensors)
+    return [next(remaining) if there else None for there in present]
+
+
+def contiguous(tensors: Sequence[Tensor | None]) -> list[Any]:
+    return [None if x is None else x.contiguous() for x in tensors]
+
+
 class _NoBackward:
     def save_for_backward(self, *_: object) -> None:
         pass
@@ -100,11 +108,16 @@ class _NoBackward:
 
 def apply(function: Any, *arguments: Any) -> Any:
     """`function.apply` for an autograd function. Without gradients it skips the bookkeeping, which costs a launch."""
-    return function.apply(*arguments) if torch.is_grad_enabled() else function.forward(_NoBackward(), *arguments)
+    if not torch.is_grad_enabled():
+        return function.forward(_NoBackward(), *arguments)
+    if torch.compiler.is_compiling():
+        # torch.compile refuses an autograd function that gets one tensor twice, as with q = k.
+        return function.apply(*(x.view_as(x) if isinstance(x, Tensor) else x for x in arguments))
+    return function.apply(*arguments)
 
 
 def _probe(device: torch.device) -> bool:
-    # Before sm80 there is no bf16, and Triton does not use the matrix units.
+    # Before sm80 there is no bf16, and Triton does not use the tensor cores.
     if not HAS_TRITON or torch.cuda.get_device_capability(device) < (8, 0):
         return False
     try:
@@ -139,8 +152,16 @@ def use_triton(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
     return backend == "triton"
 
 
+def use_triton_for_heads(backend: str, q: Tensor, v: Tensor) -> bool:
+    """`use_triton` for kernels that hold a whole head in one tile, which limits its size."""
+    size = max(q.shape[-1], v.shape[-1])
+    if backend == "triton" and size > MAX_HEAD_SIZE:
+        raise ValueError(f'backend="triton" takes q, k and v with head sizes up to {MAX_HEAD_SIZE}, not {size}')
+    return use_triton(backend, q.device, q.dtype) and size <= MAX_HEAD_SIZE
+
+
 def on_device(x: torch.Tensor) -> AbstractContextManager[Any]:
-    """Makes x's card the current one, which is where Triton launches."""
+    """Makes x's GPU the current one, which is where Triton launches."""
     return torch.cuda.device(x.device) if x.is_cuda and x.get_device() != torch.cuda.current_device() else nullcontext()
 
 
@@ -155,21 +176,24 @@ def dot_precision() -> str:
 
 
 class Gpu(NamedTuple):
+    """What the choice of tile sizes depends on."""
+
     processors: int
+    """Streaming multiprocessors."""
     shared_memory: int
     """The most bytes that one program may use."""
     capability: int
 
 
-# Under the interpreter there is no card, and the rules act as they would on an H100.
+# Under the interpreter there is no GPU, and tile sizes are chosen as for an H100.
 assumed_gpu = Gpu(132, 227 * 1024, 90)
 
 
 @functools.cache
 def _cuda_gpu(index: int) -> Gpu:
-    card = torch.cuda.get_device_properties(index)
-    shared_memory = getattr(card, "shared_memory_per_block_optin", card.shared_memory_per_block)
-    return Gpu(card.multi_processor_count, shared_memory, card.major * 10 + card.minor)
+    gpu = torch.cuda.get_device_properties(index)
+    shared_memory = getattr(gpu, "shared_memory_per_block_optin", gpu.shared_memory_per_block)
+    return Gpu(gpu.multi_processor_count, shared_memory, gpu.major * 10 + gpu.minor)
 
 
 def gpu_of(x: torch.Tensor) -> Gpu:

@@ -1,4 +1,4 @@
-"""What both operations ask of their arguments, and how their heads are grouped."""
+"""Argument checks and head grouping, shared by the operations."""
 
 from typing import NamedTuple
 
@@ -54,6 +54,7 @@ def follow_autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def state_dtype(q: Tensor) -> torch.dtype:
+    """States are float32, or float64 beside float64 inputs."""
     return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
@@ -129,7 +130,27 @@ def count_sequences(cu_seqlens: Tensor | None, q: Tensor) -> int:
     return cu_seqlens.shape[0] - 1
 
 
-def _check_place(name: str, x: object, q: Tensor) -> None:
+def require_tensors(**arguments: object) -> None:
+    for name, x in arguments.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+
+
+def resolve_scale(scale: float | None, q: Tensor) -> float:
+    """`scale` as a number. None means K ** -0.5."""
+    if isinstance(scale, Tensor):
+        raise TypeError("scale must be a number, not a tensor: to learn a scale, multiply q by it")
+    return float(q.shape[-1] ** -0.5 if scale is None else scale)
+
+
+def check_slots_contiguous(**states: Tensor | None) -> None:
+    """A state [slots, ...] that is updated in place is contiguous within a slot. Slots may lie any distance apart."""
+    for name, x in states.items():
+        if x is not None and not x.is_contiguous() and not x[:1].is_contiguous():
+            raise ValueError(f"{name} must be contiguous within each slot, but its strides are {x.stride()}")
+
+
+def _check_place(name: str, x: Tensor, q: Tensor) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
     if x.device != q.device:

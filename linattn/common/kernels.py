@@ -56,21 +56,21 @@ def kernel(*varying: str) -> Callable[[Callable[..., Any]], Kernel]:
 
 
 @device_function
-def locate(cu_seqlens: tl.tensor, piece: tl.tensor, sequences: tl.tensor, length: tl.tensor, span: tl.tensor) -> Any:
-    """A piece's sequence, and its index within that sequence (see ops_chunks). `cu_seqlens` may be None."""
+def locate(cu_seqlens: tl.tensor, segment: tl.tensor, sequences: tl.tensor, length: tl.tensor, span: tl.tensor) -> Any:
+    """A segment's sequence, and its index within that sequence (see common/chunks.py). `cu_seqlens` may be None."""
     if cu_seqlens is None:
-        pieces = tl.maximum(tl.cdiv(length, span), 1)
-        sequence = piece // pieces
-        index = piece % pieces
+        segments = tl.maximum(tl.cdiv(length, span), 1)
+        sequence = segment // segments
+        index = segment % segments
     else:
-        sequence = piece * 0
+        sequence = segment * 0
         beyond = sequence + sequences
         while beyond - sequence > 1:
             middle = (sequence + beyond) // 2
-            reached = tl.load(cu_seqlens + middle) // span + middle <= piece
+            reached = tl.load(cu_seqlens + middle) // span + middle <= segment
             sequence = tl.where(reached, middle, sequence)
             beyond = tl.where(reached, beyond, middle)
-        index = piece - first_piece(cu_seqlens, sequence, length, span)
+        index = segment - first_segment(cu_seqlens, sequence, length, span)
     return sequence, tl.maximum(index, 0).to(tl.int32)
 
 
@@ -88,14 +88,14 @@ def bounds(cu_seqlens: tl.tensor, sequence: tl.tensor, length: tl.tensor) -> Any
 
 
 @device_function
-def first_piece(cu_seqlens: tl.tensor, sequence: tl.tensor, length: tl.tensor, span: tl.tensor) -> tl.tensor:
-    """The number of a sequence's first piece (int64)."""
+def first_segment(cu_seqlens: tl.tensor, sequence: tl.tensor, length: tl.tensor, span: tl.tensor) -> tl.tensor:
+    """The number of a sequence's first segment (int64)."""
     if cu_seqlens is None:
-        piece = sequence.to(tl.int64) * tl.maximum(tl.cdiv(length, span), 1)
+        segment = sequence.to(tl.int64) * tl.maximum(tl.cdiv(length, span), 1)
     else:
         start, _ = bounds(cu_seqlens, sequence, length)
-        piece = start // span + sequence
-    return piece
+        segment = start // span + sequence
+    return segment
 
 
 @device_function

@@ -1,6 +1,6 @@
 """Gated attention in plain torch, a chunk at a time: linear in time and memory, and differentiated by autograd.
 
-Inside this file tensors are [rows, chunks, H, group, chunk, dim]. Only queries have a group larger than 1, and a
+Inside this file tensors are [B, chunks, H, group, chunk, dim]. Only queries have a group larger than 1, and a
 scalar decay has dim 1. Every exponent is a sum of log decays and never a difference, so none can overflow or cancel.
 """
 
@@ -15,7 +15,8 @@ from linconvert.linattn.gated.types import Inputs, Outputs
 GATED_CHUNK = 64
 
 
-def gated_torch(x: Inputs, cu_seqlens: Tensor | None, scale: float, with_mass: bool, with_state: bool) -> Outputs:
+def gated_torch(x: Inputs, cu_seqlens: Tensor | None, scale: float, with_z: bool, with_state: bool) -> Outputs:
+    """`gated_attention` on checked inputs. The normalizer is one more column of the state, whose v is 1."""
     heads, dtype, value_size = x.heads, state_dtype(x.q), x.v.shape[-1]
     sequences = x.q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     chunks = Chunks(x.q.shape[1], GATED_CHUNK, cu_seqlens)
@@ -26,9 +27,9 @@ def gated_torch(x: Inputs, cu_seqlens: Tensor | None, scale: float, with_mass: b
 
     shape = (sequences, heads.state, x.q.shape[-1], value_size)
     v, state = x.v, x.q.new_zeros(shape, dtype=dtype) if x.state is None else x.state.to(dtype)
-    if with_mass:
+    if with_z:
         v = pad(v, (0, 1), value=1.0)
-        state = pad(state, (0, 1)) if x.mass is None else torch.cat([state, x.mass[..., None].to(dtype)], -1)
+        state = pad(state, (0, 1)) if x.z is None else torch.cat([state, x.z[..., None].to(dtype)], -1)
     a = cut(x.key_decay(dtype))
     b = None if x.gv is None else cut(x.gv)
 
@@ -39,21 +40,21 @@ def gated_torch(x: Inputs, cu_seqlens: Tensor | None, scale: float, with_mass: b
         o = o * scale
     return Outputs(
         o[..., :value_size].to(x.q.dtype).contiguous(),
-        o[..., -1].contiguous() if with_mass else None,
+        o[..., -1].contiguous() if with_z else None,
         state[..., :value_size].contiguous() if with_state else None,
-        state[..., -1].contiguous() if with_state and with_mass else None,
+        state[..., -1].contiguous() if with_state and with_z else None,
     )
 
 
 def _gated_chunks(
     q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor | None, initial: Tensor, first: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    written = (_fade_to_end(k, a).mT @ _fade_to_end(v, b)).squeeze(3)
-    kept = a.sum(-2).mT if b is None else a.sum(-2).mT + b.sum(-2)
-    entering, final = _scan_states(written, kept.exp(), initial, first)
-    recalled = _fade_from_start(_product(_fade_from_start(q, a), entering.unsqueeze(3)), b)
-    within = _within_scalar(q, k, v, a) if b is None and a.shape[-1] == 1 else _within_vector(q, k, v, a, b)
-    return recalled + within, final
+    written = (_decay_to_end(k, a).mT @ _decay_to_end(v, b)).squeeze(3)
+    decay = a.sum(-2).mT if b is None else a.sum(-2).mT + b.sum(-2)
+    entering, final = _scan_states(written, decay.exp(), initial, first)
+    inter = _decay_from_start(_product(_decay_from_start(q, a), entering.unsqueeze(3)), b)
+    intra = _intra_scalar_decay(q, k, v, a) if b is None and a.shape[-1] == 1 else _intra_channel_decay(q, k, v, a, b)
+    return inter + intra, final
 
 
 def _product(grouped: Tensor, shared: Tensor) -> Tensor:
@@ -62,43 +63,45 @@ def _product(grouped: Tensor, shared: Tensor) -> Tensor:
     return product
 
 
-def _fade_from_start(x: Tensor, decay: Tensor | None) -> Tensor:
+def _decay_from_start(x: Tensor, decay: Tensor | None) -> Tensor:
     return x if decay is None else x * decay.cumsum(-2).exp()
 
 
-def _fade_to_end(x: Tensor, decay: Tensor | None) -> Tensor:
+def _decay_to_end(x: Tensor, decay: Tensor | None) -> Tensor:
     return x if decay is None else x * pad(decay[..., 1:, :], (0, 0, 0, 1)).flip(-2).cumsum(-2).flip(-2).exp()
 
 
-def _scan_states(written: Tensor, kept: Tensor, initial: Tensor, first: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The state that enters each chunk [rows, chunks, H, K, V], and each sequence's last [N, H, K, V]."""
-    steps = zip(written.unbind(1), kept.unbind(1), strict=True)
+def _scan_states(written: Tensor, decay: Tensor, initial: Tensor, first: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The state that enters each chunk [B, chunks, H, K, V], and each sequence's last [N, H, K, V]."""
+    steps = zip(written.unbind(1), decay.unbind(1), strict=True)
     entering = []
     if first is None:
         state = initial
-        for own, keep in steps:
+        for own, factor in steps:
             entering.append(state)
-            state = torch.addcmul(own, state, keep)
+            state = torch.addcmul(own, state, factor)
         return torch.stack(entering, 1), state
 
     chunk = torch.arange(written.shape[1], device=first.device)
-    owner = torch.searchsorted(first, chunk, right=True) - 1
-    state, leaving = initial[:1], []
-    for (own, keep), opens, fresh in zip(steps, first[owner] == chunk, initial.index_select(0, owner), strict=True):
+    sequence = torch.searchsorted(first, chunk, right=True) - 1
+    state, finals = initial[:1], []
+    for (own, factor), opens, fresh in zip(
+        steps, first[sequence] == chunk, initial.index_select(0, sequence), strict=True
+    ):
         # Not a product with 0, which would carry a NaN into the next sequence.
         entering.append(torch.where(opens, fresh, state))
-        state = torch.addcmul(own, entering[-1], keep)
-        leaving.append(state)
-    return torch.stack(entering, 1), torch.cat(leaving).index_select(0, first[1:] - 1)
+        state = torch.addcmul(own, entering[-1], factor)
+        finals.append(state)
+    return torch.stack(entering, 1), torch.cat(finals).index_select(0, first[1:] - 1)
 
 
-def _within_scalar(q: Tensor, k: Tensor, v: Tensor, a: Tensor) -> Tensor:
+def _intra_scalar_decay(q: Tensor, k: Tensor, v: Tensor, a: Tensor) -> Tensor:
     """What each query reads from its own chunk."""
     between = a.expand(*a.shape[:-1], GATED_CHUNK).tril(-1).cumsum(-2)
     return _product(_product(q, k.mT) * between.exp().tril(), v)
 
 
-def _within_vector(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor | None) -> Tensor:
+def _intra_channel_decay(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor | None) -> Tensor:
     """The same for decays per channel: in blocks of 2, 4, 8... tokens, the later half reads the earlier half.
 
     Between the halves lies a point that every such pair passes, so their decay is a product of two factors.
@@ -107,8 +110,8 @@ def _within_vector(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor | None)
     for level in range(GATED_CHUNK.bit_length() - 1):
         (_, q_late), (k_early, _), (v_early, _), (a_early, a_late) = (_halves(x, level) for x in (q, k, v, a))
         b_early, b_late = (None, None) if b is None else _halves(b, level)
-        scores = _fade_from_start(q_late, a_late) @ _fade_to_end(k_early, a_early).mT
-        late = _fade_from_start(scores @ _fade_to_end(v_early, b_early), b_late)
+        scores = _decay_from_start(q_late, a_late) @ _decay_to_end(k_early, a_early).mT
+        late = _decay_from_start(scores @ _decay_to_end(v_early, b_early), b_late)
         o = o + pad(late, (0, 0, 1 << level, 0)).flatten(-3, -2)
     return o
 
@@ -119,28 +122,28 @@ def _halves(x: Tensor, level: int) -> tuple[Tensor, ...]:
 
 
 def gated_step_torch(
-    x: Inputs, o: Tensor, mass: Tensor | None, slots: Tensor, positions: Tensor | None, scale: float
+    x: Inputs, o: Tensor, denom: Tensor | None, slots: Tensor, positions: Tensor | None, scale: float
 ) -> None:
-    """Updates views of the states, so that none is copied: all rows at once if their slots lie side by side."""
-    places = slots.tolist()
-    fresh = [False] * len(places) if positions is None else [position == 0 for position in positions.tolist()]
-    if len(set(fresh)) == 1 and places[0] >= 0 and places == list(range(places[0], places[0] + len(places))):
-        _advance_slots(x, o, mass, places[0], fresh[0], scale)
+    """Updates views of the states, so that none is copied: all sequences at once if their slots lie side by side."""
+    indices = slots.tolist()
+    fresh = [False] * len(indices) if positions is None else [position == 0 for position in positions.tolist()]
+    if len(set(fresh)) == 1 and indices[0] >= 0 and indices == list(range(indices[0], indices[0] + len(indices))):
+        _advance_slots(x, o, denom, indices[0], fresh[0], scale)
         return
-    for row, slot in enumerate(places):
+    for row, slot in enumerate(indices):
         one = slice(row, row + 1)
         if slot >= 0:
             g, gk, gv = (None if decay is None else decay[one] for decay in (x.g, x.gk, x.gv))
-            alone = Inputs(x.q[one], x.k[one], x.v[one], g, gk, gv, x.g_gamma, x.state, x.mass)
-            _advance_slots(alone, o[one], None if mass is None else mass[one], slot, fresh[row], scale)
+            alone = Inputs(x.q[one], x.k[one], x.v[one], g, gk, gv, x.g_gamma, x.state, x.z)
+            _advance_slots(alone, o[one], None if denom is None else denom[one], slot, fresh[row], scale)
         else:
             o[row] = 0
-            if mass is not None:
-                mass[row] = 0
+            if denom is not None:
+                denom[row] = 0
 
 
-def _advance_slots(x: Inputs, o: Tensor, mass: Tensor | None, first: int, fresh: bool, scale: float) -> None:
-    """Steps the slots from `first` on. For one row, the time goes into the number of torch calls."""
+def _advance_slots(x: Inputs, o: Tensor, denom: Tensor | None, first: int, fresh: bool, scale: float) -> None:
+    """Steps the slots from `first` on. For one sequence, the time goes into the number of torch calls."""
     assert x.state is not None
     (rows, out_heads, _), (slots, heads, key_size, _), dtype = o.shape, x.state.shape, x.state.dtype
     q = repeat_heads(x.q, out_heads).to(dtype).reshape(rows * heads, -1, key_size)
@@ -149,13 +152,13 @@ def _advance_slots(x: Inputs, o: Tensor, mass: Tensor | None, first: int, fresh:
     a = x.key_decay(dtype).exp().unsqueeze(-1)
     whole = first == 0 and rows == slots
     state = x.state if whole else x.state.narrow(0, first, rows)
-    kept = a if x.gv is None else a * x.gv.to(dtype).exp().unsqueeze(-2)
-    (state.zero_() if fresh else state.mul_(kept)).addcmul_(k, v)
+    decay = a if x.gv is None else a * x.gv.to(dtype).exp().unsqueeze(-2)
+    (state.zero_() if fresh else state.mul_(decay)).addcmul_(k, v)
     _multiply_into(o, q, state)
-    if mass is not None and x.mass is not None:
-        state = (x.mass if whole else x.mass.narrow(0, first, rows)).unsqueeze(-1)
+    if denom is not None and x.z is not None:
+        state = (x.z if whole else x.z.narrow(0, first, rows)).unsqueeze(-1)
         (state.zero_() if fresh else state.mul_(a)).add_(k)
-        _multiply_into(mass, q, state)
+        _multiply_into(denom, q, state)
 
 
 def _multiply_into(out: Tensor, q: Tensor, state: Tensor) -> None:

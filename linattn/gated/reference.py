@@ -21,7 +21,7 @@ def gated_reference(
     initial_state: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The output and the final state of `gated_attention`. The mass is this with v = 1."""
+    """The output and the final state of `gated_attention`. With v = 1 they are the denominator and z."""
     heads, (batch, length, _, key_size) = Heads.of(q, k, v), q.shape
     q = repeat_heads(q.double(), heads.out).flatten(0, 1) * (key_size**-0.5 if scale is None else scale)
     k, v = (repeat_heads(x.double(), heads.state).flatten(0, 1) for x in (k, v))

@@ -9,7 +9,7 @@ from linconvert.linattn.common.checks import Heads, check_tensor
 
 
 class Inputs(NamedTuple):
-    """Everything that takes a gradient. `state` [N, H, K, V] and `mass` [N, H, K] are the initial ones."""
+    """Everything that takes a gradient. `state` [N, H, K, V] and the normalizer `z` [N, H, K] are initial values."""
 
     q: Tensor
     k: Tensor
@@ -19,7 +19,7 @@ class Inputs(NamedTuple):
     gv: Tensor | None
     g_gamma: Tensor | None
     state: Tensor | None
-    mass: Tensor | None
+    z: Tensor | None
 
     @property
     def heads(self) -> Heads:
@@ -42,10 +42,12 @@ class Inputs(NamedTuple):
 
 
 class Outputs(NamedTuple):
+    """`denom` [B, T, Hout] is q . z, the output for v = 1. `state` and `z` are final values."""
+
     o: Tensor
-    mass: Tensor | None
+    denom: Tensor | None
     state: Tensor | None
-    mass_state: Tensor | None
+    z: Tensor | None
 
 
 SCHEDULES = ("auto", "fused", "split", "parallel")

@@ -1,26 +1,27 @@
-"""Log-linear attention: the public calls, their argument checks, and the choice of path."""
-
-from contextlib import nullcontext
+"""Log-Linear Attention: public calls, checks and the choice of backend."""
 
 import torch
 from torch import Tensor
 
-from linconvert.linattn.common.backend import HAS_TRITON, opaque, use_triton
+from linconvert.linattn.common.backend import HAS_TRITON, MAX_HEAD_SIZE, torch_operator, use_triton, without_autocast
 from linconvert.linattn.common.checks import (
     check_indices,
     check_qkv,
+    check_slots_contiguous,
     check_state,
     check_tensor,
     count_sequences,
     follow_autocast,
+    require_tensors,
+    resolve_scale,
     state_dtype,
 )
-from linconvert.linattn.loglinear.eager import TORCH_SUMS, loglinear_step_torch
+from linconvert.linattn.loglinear.eager import TORCH_OPS, loglinear_step_torch
 from linconvert.linattn.loglinear.types import Continuation, LogLinearState, Sequences
 
 if HAS_TRITON:
     from linconvert.linattn.loglinear.kernels.decode import loglinear_step_triton
-    from linconvert.linattn.loglinear.kernels.launch import TRITON_SUMS, infer
+    from linconvert.linattn.loglinear.kernels.launch import TRITON_OPS, loglinear_inference
 
 __all__ = ["LogLinearState", "loglinear_attention", "loglinear_attention_with_mass", "loglinear_step"]
 
@@ -46,7 +47,7 @@ def loglinear_attention(
 
     Args:
         q, k, v: [B, T, Hq, K], [B, T, Hk, K] and [B, T, Hv, V].
-        g: [B, T, H], log decays, at most 0.
+        g: [B, T, H], log decays, at max_count 0.
         level_scales: [B, T, max(Hq, H), L].
         scale: None means K ** -0.5.
         block: how many consecutive tokens share level 0.
@@ -77,15 +78,16 @@ def loglinear_attention_with_mass(
     cu_seqlens: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor, LogLinearState | None]:
-    """`loglinear_attention`, and the same sum with v replaced by 1.
+    """`loglinear_attention` with its normalizer ("mass"): the same sum with v replaced by 1.
 
-    Returns o, the mass [B, T, Hout] in float32, and the final state. Both states include the mass's.
+    Returns o, which is not divided, the denominator [B, T, Hout] in float32, and the final state. Both the initial and
+    the final state hold the normalizer, in `mass`.
     """
-    o, mass, state = _run_loglinear(
+    o, denom, state = _run_loglinear(
         q, k, v, g, level_scales, scale, block, initial_state, output_final_state, cu_seqlens, backend, True
     )
-    assert mass is not None
-    return o, mass, state
+    assert denom is not None
+    return o, denom, state
 
 
 def loglinear_step(
@@ -103,21 +105,24 @@ def loglinear_step(
     block: int = 1,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor | None]:
-    """One token of `loglinear_attention` for each of N rows, without gradients. Tensors are [N, heads, dim].
+    """Decodes one token of `loglinear_attention` for each of N sequences, without gradients.
 
-    Row n, whose token stands at `positions[n]`, updates `state[slots[n]]` [H, L, K, V] and `mass[slots[n]]` [H, L, K]
-    in place; no two rows share a slot. A row with a negative slot touches nothing and gives 0. At position 0 the slot's
-    content is ignored. Returns o [N, Hout, V] and, with `mass`, the mass [N, Hout] in float32.
+    Tensors are [N, heads, dim]. Sequence n, whose token stands at `positions[n]`, updates `state[slots[n]]`
+    [H, L, K, V] and the normalizer `mass[slots[n]]` [H, L, K] in place; no two share a slot. One with a negative slot
+    touches nothing and gives 0. At position 0 the slot's content is ignored.
+
+    Returns:
+        o [N, Hout, V] and, with `mass`, the denominator [N, Hout] in float32.
     """
     q, k, v, scale = _checked_loglinear(q, k, v, g, level_scales, scale, block, ("rows",))
-    _require(state=state, slots=slots, positions=positions)
+    require_tensors(state=state, slots=slots, positions=positions)
     shape = (*state.shape[:1], g.shape[-1], level_scales.shape[-1], q.shape[-1], v.shape[-1])
     check_state("state", state, shape, "slots, heads, levels, K, V", q)
     check_state("mass", mass, shape[:-1], "slots, heads, levels, K", q)
     check_indices("slots", slots, q.shape[0], q)
     check_indices("positions", positions, q.shape[0], q)
-    # The kernel holds all of K at once, which beyond 256 not every card has room for.
-    triton = use_triton(backend, q.device, q.dtype) and (backend == "triton" or q.shape[-1] <= 256)
+    # The kernel holds all of K at once, which beyond this size not every GPU has room for.
+    triton = use_triton(backend, q.device, q.dtype) and (backend == "triton" or q.shape[-1] <= MAX_HEAD_SIZE)
     with torch.no_grad():
         return _decode_loglinear(q, k, v, g, level_scales, state, mass, slots, positions, scale, block, triton)
 
@@ -134,29 +139,29 @@ def _run_loglinear(
     with_state: bool,
     cu_seqlens: Tensor | None,
     backend: str,
-    with_mass: bool,
+    with_z: bool,
 ) -> tuple[Tensor, Tensor | None, LogLinearState | None]:
     q, k, v, scale = _checked_loglinear(q, k, v, g, scales, scale, block, ("batch", "time"))
     (rows, length), levels, number = q.shape[:2], scales.shape[-1], count_sequences(cu_seqlens, q)
     if state is not None:
-        state = _checked_state(state, (number, g.shape[-1], levels, q.shape[-1], v.shape[-1]), q, with_mass)
+        state = _checked_state(state, (number, g.shape[-1], levels, q.shape[-1], v.shape[-1]), q, with_z)
     if number == 0:
-        return _empty_batch(q, k, v, g, scales, with_mass, with_state)
+        return _empty_batch(q, k, v, g, scales, with_z, with_state)
     sequences = Sequences(number, rows * length, cu_seqlens, None if state is None else state.position)
     # Without a token there is nothing to launch.
-    sums = TRITON_SUMS if use_triton(backend, q.device, q.dtype) and rows * length > 0 else TORCH_SUMS
+    ops = TRITON_OPS if use_triton(backend, q.device, q.dtype) and rows * length > 0 else TORCH_OPS
 
-    if sums is TRITON_SUMS and (state is not None or with_state) and not _traced(q, k, v, g, scales, state=state):
-        return infer(q, k, v, g, scales, sequences, scale, block, with_mass, state, with_state)
-    o, mass = sums.attend(q, k, v, g, scales, sequences, scale, block, with_mass)
+    if ops is TRITON_OPS and (state is not None or with_state) and not _traced(q, k, v, g, scales, state=state):
+        return loglinear_inference(q, k, v, g, scales, sequences, scale, block, with_z, state, with_state)
+    o, denom = ops.attend(q, k, v, g, scales, sequences, scale, block, with_z)
     if state is None and not with_state:
-        return o, mass, None
-    continuation = Continuation(sums, g.flatten(0, 1).to(state_dtype(q)), sequences, state, block, levels)
+        return o, denom, None
+    continuation = Continuation(ops, g.flatten(0, 1).to(state_dtype(q)), sequences, state, block, levels)
     if state is not None:
-        recalled = continuation.recalled(q.flatten(0, 1), scales.flatten(0, 1), scale)
-        o = (o + recalled[0].view(o.shape)).to(o.dtype)
-        mass = None if mass is None else mass + recalled[1].view(mass.shape)
-    return o, mass, continuation.final_state(k.flatten(0, 1), v.flatten(0, 1), with_mass) if with_state else None
+        read = continuation.read(q.flatten(0, 1), scales.flatten(0, 1), scale)
+        o = (o + read[0].view(o.shape)).to(o.dtype)
+        denom = None if denom is None else denom + read[1].view(denom.shape)
+    return o, denom, continuation.final_state(k.flatten(0, 1), v.flatten(0, 1), with_z) if with_state else None
 
 
 def _traced(*inputs: Tensor, state: LogLinearState | None) -> bool:
@@ -167,20 +172,14 @@ def _traced(*inputs: Tensor, state: LogLinearState | None) -> bool:
 
 
 def _empty_batch(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, with_mass: bool, with_state: bool
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, with_z: bool, with_state: bool
 ) -> tuple[Tensor, Tensor | None, LogLinearState | None]:
     # Tied to the inputs, so that a backward pass finds them.
     zero = q.sum() + k.sum() + v.sum() + g.sum() + scales.sum()
     o = zero.to(q.dtype).expand(*scales.shape[:3], v.shape[3])
     levels = zero.to(state_dtype(q)).expand(0, g.shape[2], scales.shape[3], q.shape[3], v.shape[3])
-    state = LogLinearState(levels, q.new_empty(0, dtype=torch.int64), levels[..., 0] if with_mass else None)
-    return o, o[..., 0].to(levels.dtype) if with_mass else None, state if with_state else None
-
-
-def _require(**tensors: object) -> None:
-    for name, x in tensors.items():
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+    state = LogLinearState(levels, q.new_empty(0, dtype=torch.int64), levels[..., 0] if with_z else None)
+    return o, o[..., 0].to(levels.dtype) if with_z else None, state if with_state else None
 
 
 def _checked_loglinear(
@@ -194,7 +193,7 @@ def _checked_loglinear(
     leading: tuple[str, ...],
 ) -> tuple[Tensor, Tensor, Tensor, float]:
     """q, k and v in autocast's dtype, and the scale as a number."""
-    _require(q=q, k=k, v=v, g=g, level_scales=scales)
+    require_tensors(q=q, k=k, v=v, g=g, level_scales=scales)
     q, k, v = follow_autocast(q, k, v)
     heads, size, names = check_qkv(q, k, v, leading), q.shape[:-2], ", ".join(leading)
     check_tensor("g", g, (*size, heads.state), f"{names}, max(k heads, v heads)", q)
@@ -202,48 +201,43 @@ def _checked_loglinear(
     check_tensor("level_scales", scales, (*size, heads.out, levels), f"{names}, output heads, levels", q)
     if not isinstance(block, int) or not 1 <= block <= 1 << 24:
         raise ValueError(f"block must be an integer from 1 to {1 << 24}, not {block!r}")
-    if isinstance(scale, Tensor):
-        raise TypeError("scale must be a number, not a tensor: to learn a scale, multiply q by it")
-    return q, k, v, float(q.shape[-1] ** -0.5 if scale is None else scale)
+    return q, k, v, resolve_scale(scale, q)
 
 
-def _checked_state(state: LogLinearState, shape: tuple[int, ...], q: Tensor, with_mass: bool) -> LogLinearState:
-    """The state with int64 positions, and with a mass only if it is wanted."""
+def _checked_state(state: LogLinearState, shape: tuple[int, ...], q: Tensor, with_z: bool) -> LogLinearState:
+    """The state with int64 positions, and with its normalizer only if it is wanted."""
     # Not isinstance: each export has its own copy of the class.
     if not all(hasattr(state, field) for field in ("levels", "position", "mass")):
         raise TypeError(f"initial_state must be a LogLinearState, not {type(state).__name__}")
-    _require(**{"initial_state.levels": state.levels, "initial_state.position": state.position})
+    require_tensors(**{"initial_state.levels": state.levels, "initial_state.position": state.position})
     check_state("initial_state.levels", state.levels, shape, "sequences, heads, levels, K, V", q)
     check_state("initial_state.mass", state.mass, shape[:-1], "sequences, heads, levels, K", q)
     check_indices("initial_state.position", state.position, shape[0], q)
-    if with_mass and state.mass is None:
+    if with_z and state.mass is None:
         raise ValueError("initial_state has no mass: take it from loglinear_attention_with_mass")
     if q.is_cpu and not torch.compiler.is_compiling() and bool((state.position < 0).any()):
         raise ValueError("initial_state.position must not be negative")
-    return LogLinearState(state.levels, state.position.long().contiguous(), state.mass if with_mass else None)
+    return LogLinearState(state.levels, state.position.long().contiguous(), state.mass if with_z else None)
 
 
 def _decode_loglinear(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, state: Tensor, mass_state: Tensor | None,
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, state: Tensor, z: Tensor | None,
     slots: Tensor, positions: Tensor, scale: float, block: int, triton: bool,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     o = v.new_empty(*scales.shape[:2], v.shape[-1])
-    mass = None if mass_state is None else state.new_empty(o.shape[:2])
-    _loglinear_step(q, k, v, g, scales, state, mass_state, o, mass, slots, positions, scale, block, triton)
-    return o, mass
+    denom = None if z is None else state.new_empty(o.shape[:2])
+    _loglinear_step(q, k, v, g, scales, state, z, o, denom, slots, positions, scale, block, triton)
+    return o, denom
 
 
-@opaque("state", "mass_state", "o", "mass")
+@torch_operator(mutates=("state", "z", "o", "denom"))
 def _loglinear_step(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, state: Tensor, mass_state: Tensor | None,
-    o: Tensor, mass: Tensor | None, slots: Tensor, positions: Tensor, scale: float, block: int, triton: bool,
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, state: Tensor, z: Tensor | None,
+    o: Tensor, denom: Tensor | None, slots: Tensor, positions: Tensor, scale: float, block: int, triton: bool,
 ) -> None:  # fmt: skip
-    for name, states in (("state", state), ("mass", mass_state)):
-        if states is not None and not states.is_contiguous() and not states[:1].is_contiguous():
-            raise ValueError(f"{name} must be contiguous within each slot, but its strides are {states.stride()}")
+    check_slots_contiguous(state=state, mass=z)
     if triton:
-        loglinear_step_triton(q, k, v, g, scales, state, mass_state, o, mass, slots, positions, scale, block)
+        loglinear_step_triton(q, k, v, g, scales, state, z, o, denom, slots, positions, scale, block)
     else:
-        device = q.device.type
-        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
-            loglinear_step_torch(q, k, v, g, scales, state, mass_state, o, mass, slots, positions, scale, block)
+        with without_autocast(q):
+            loglinear_step_torch(q, k, v, g, scales, state, z, o, denom, slots, positions, scale, block)

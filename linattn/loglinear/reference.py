@@ -22,7 +22,7 @@ def _decays(g: Tensor) -> Tensor:
 def loglinear_reference(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, level_scales: Tensor, *, scale: float = 1.0, block: int = 1
 ) -> Tensor:
-    """The output [B, T, Hout, V] of whole sequences. With ones for `v`, it is the mass."""
+    """The output [B, T, Hout, V] of whole sequences. With ones for `v`, it is the denominator."""
     heads, levels = level_scales.shape[2:]
     q, k, v, g = (_repeated(x, heads) for x in (q, k, v, g))
     t = torch.arange(q.shape[1], device=q.device)

@@ -1,9 +1,7 @@
-"""Where log-linear attention's tokens stand: in which sequence, at which level, in which chunk.
+"""The types of log-linear attention: sequences, chunks, levels, and the state that carries a sequence across calls.
 
-Log-linear attention's state: how new tokens read it, and what it becomes after them.
-
-Everything follows from one fact. For positions s <= p <= t, level(t, s) = max(level(t, p), level(p, s)): the matrix
-that the last token p saw at level l is seen by a later token t at level max(l, level(t, p)).
+The state rests on one fact. For positions s <= p <= t, level(t, s) = max(level(t, p), level(p, s)): the matrix that
+the last token p saw at level l is seen by a later token t at level max(l, level(t, p)).
 """
 
 from collections.abc import Callable
@@ -45,7 +43,7 @@ class Sequences(NamedTuple):
 
 
 class Chunking(NamedTuple):
-    """Cuts positions into chunks of at most `size` tokens, so that any two chunks meet at a single level.
+    """Cuts positions into chunks of at max_count `size` tokens, so that any two chunks meet at a single level.
 
     Every `span` positions make `2**halvings` chunks. A small block is doubled until it fills a chunk, and a large one
     is halved until it fits. Chunks i and j then meet at level `bit_length(i xor j) + shift`, or 0 if that is negative.
@@ -72,7 +70,7 @@ class Chunking(NamedTuple):
         """The first position of `chunk`."""
         return -(-chunk * self.span // (1 << self.halvings))
 
-    def most(self, number: int, length: int, packed: bool, continued: bool, group: int = 1) -> int:
+    def max_count(self, number: int, length: int, packed: bool, continued: bool, group: int = 1) -> int:
         """An upper bound on the chunks, or aligned groups of chunks, that `number` sequences touch.
 
         `length` is that of each sequence, or of all together if they are packed.
@@ -95,7 +93,7 @@ def level_between(t: Tensor, s: Tensor, block: int, levels: int) -> Tensor:
 
 @dataclass(frozen=True)
 class LogLinearState:
-    """What N sequences remember. Its size does not depend on their lengths.
+    """The recurrent state of N sequences. Its size does not depend on their lengths.
 
     Matrix l sums `outer(k, v)`, decayed, over the tokens that the last token saw at level l. A level that holds no
     token at `position` is zero. At position 0 the content is ignored.
@@ -106,21 +104,21 @@ class LogLinearState:
     position: Tensor
     """[N], int64: how many tokens each sequence has seen."""
     mass: Tensor | None = None
-    """[N, H, L, K], float32: the same sums with v replaced by 1."""
+    """[N, H, L, K], float32: the normalizer z, which is the same sums with v replaced by 1."""
 
 
-class Sums(NamedTuple):
-    """A backend's sums over packed tokens, as `loglinear_torch` defines them."""
+class LogLinearOps(NamedTuple):
+    """A backend's four differentiable operations on packed tokens, as eager.py defines them."""
 
     attend: Callable[
         [Tensor, Tensor, Tensor, Tensor, Tensor, Sequences, float, int, bool], tuple[Tensor, Tensor | None]
     ]
-    running_sum: Callable[[Tensor, Sequences, bool], Tensor]
+    cumsum: Callable[[Tensor, Sequences, bool], Tensor]
     read: Callable[[Tensor, Tensor, Tensor, Sequences], Tensor]
     write: Callable[[Tensor, Tensor, Tensor, Sequences], Tensor]
 
 
-def _raised(matrices: Tensor, floor: Tensor) -> Tensor:
+def _merged_up_to(matrices: Tensor, floor: Tensor) -> Tensor:
     """`matrices` [N, H, L, K, V] with the levels below `floor` [N] added to that level."""
     level, floor = torch.arange(matrices.shape[2], device=floor.device).view(-1, 1, 1), floor.view(-1, 1, 1, 1, 1)
     merged = torch.where(level <= floor, matrices, 0).sum(2, keepdim=True)
@@ -128,12 +126,12 @@ def _raised(matrices: Tensor, floor: Tensor) -> Tensor:
 
 
 class Continuation:
-    """Packed tokens that follow an optional state. The mass is carried as one more matrix, whose V is 1."""
+    """Packed tokens that follow an optional state. The normalizer is carried as one more matrix, whose V is 1."""
 
     def __init__(
-        self, sums: Sums, g: Tensor, sequences: Sequences, state: LogLinearState | None, block: int, levels: int
+        self, ops: LogLinearOps, g: Tensor, sequences: Sequences, state: LogLinearState | None, block: int, levels: int
     ) -> None:
-        self.sums, self.g, self.sequences, self.block, self.levels = sums, g, sequences, block, levels
+        self.ops, self.g, self.sequences, self.block, self.levels = ops, g, sequences, block, levels
         self.bounds = sequences.bounds(g.device)
         self.sequence, self.position = sequences.locate(self.bounds)
         self.level = torch.arange(levels, device=g.device)
@@ -143,28 +141,30 @@ class Continuation:
             parts = [state.levels] if state.mass is None else [state.levels, state.mass.unsqueeze(-1)]
             self.matrices = [torch.where(live, part.to(g.dtype), 0) for part in parts]
             self.previous = (state.position - 1).clamp(min=0)
-            self.kept = sums.running_sum(g, sequences, False).exp()
+            self.decay = ops.cumsum(g, sequences, False).exp()
 
-    def recalled(self, q: Tensor, scales: Tensor, scale: float) -> list[Tensor]:
-        """What the state adds to the output [T, Hout, V], and to the mass [T, Hout, 1] if it has one."""
+    def read(self, q: Tensor, scales: Tensor, scale: float) -> list[Tensor]:
+        """What the state adds to the output [T, Hout, V], and to the denominator [T, Hout, 1] if it has one."""
         floor = level_between(self.position, self.previous[self.sequence], self.block, self.levels)
         # Gathering the floor once for each level below it would make the gradient depend on the order of atomic adds.
         floor = floor.view(-1, 1, 1)
         weights = torch.where(self.level > floor, scales, scales.gather(-1, floor.expand(-1, scales.shape[1], 1)))
-        weights = (weights.unflatten(1, (self.g.shape[1], -1)) * (self.kept * scale)[..., None, None]).flatten(1, 2)
-        return [self.sums.read(q, matrices, weights, self.sequences) for matrices in self.matrices]
+        weights = (weights.unflatten(1, (self.g.shape[1], -1)) * (self.decay * scale)[..., None, None]).flatten(1, 2)
+        return [self.ops.read(q, matrices, weights, self.sequences) for matrices in self.matrices]
 
-    def final_state(self, k: Tensor, v: Tensor, mass: bool) -> LogLinearState:
+    def final_state(self, k: Tensor, v: Tensor, with_z: bool) -> LogLinearState:
         lengths = self.bounds.diff()
         seen = lengths if self.sequences.starts is None else self.sequences.starts + lengths
         last = (seen - 1).clamp(min=0)
         level = level_between(last[self.sequence], self.position, self.block, self.levels)
-        decay = self.sums.running_sum(self.g, self.sequences, True).exp()
-        weights = decay.unsqueeze(-1) * (level.view(-1, 1, 1) == self.level)
-        values = [v, v.new_ones(len(v), 1, 1)] if mass else [v]
-        parts = [self.sums.write(k, value, weights, self.sequences) for value in values]
+        to_end = self.ops.cumsum(self.g, self.sequences, True).exp()
+        weights = to_end.unsqueeze(-1) * (level.view(-1, 1, 1) == self.level)
+        values = [v, v.new_ones(len(v), 1, 1)] if with_z else [v]
+        parts = [self.ops.write(k, value, weights, self.sequences) for value in values]
         if self.matrices:
             floor = level_between(last, self.previous, self.block, self.levels)
-            kept = pad(self.kept, (0, 0, 1, 0), value=1)[self.bounds[1:] * (lengths > 0)][..., None, None, None]
-            parts = [new.addcmul(kept, _raised(old, floor)) for new, old in zip(parts, self.matrices, strict=True)]
-        return LogLinearState(parts[0], seen, parts[1].squeeze(-1) if mass else None)
+            decay = pad(self.decay, (0, 0, 1, 0), value=1)[self.bounds[1:] * (lengths > 0)][..., None, None, None]
+            parts = [
+                new.addcmul(decay, _merged_up_to(old, floor)) for new, old in zip(parts, self.matrices, strict=True)
+            ]
+        return LogLinearState(parts[0], seen, parts[1].squeeze(-1) if with_z else None)

@@ -36,7 +36,7 @@ def test_the_block_mask_is_the_one_that_torch_would_make(cases):
 def test_ratios_are_geometric_means_over_each_shapes_fastest_peer(cases, tmp_path):
     def record(name, shape, forward, both, peak):
         times = {"forward_ms": forward, "both_ms": both, "floor_forward_ms": 0.5, "floor_both_ms": 1}
-        about = {"phase": "time", "operation": "scalar", "name": name, "shape": shape, "machine": "a card"}
+        about = {"phase": "time", "operation": "scalar", "name": name, "shape": shape, "machine": "a GPU"}
         return json.dumps(about | times | {"peak_bytes": peak, "error": 0}) + "\n"
 
     a, b = cases.MAIN[:2]

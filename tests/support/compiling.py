@@ -1,4 +1,4 @@
-"""Compiles kernels for a card that is not there.
+"""Compiles kernels for a GPU that is not there.
 
 `compile_for(90, function)` calls `function` in a fresh process, without the interpreter. It calls the operations
 as a user would, on CPU tensors with backend="triton". Every launch is compiled and none is run, so results are garbage.
@@ -36,7 +36,7 @@ class Compiled:
 def _unset_reads(sass):
     """Instructions that read a uniform register which nothing before them has written.
 
-    The ptxas of Triton 3.6 emits such code for some wgmma operands that are 16 columns wide. On the card it gives
+    The ptxas of Triton 3.6 emits such code for some wgmma operands that are 16 columns wide. On the GPU it gives
     wrong results or an illegal memory access.
     """
     written, found = set(), []
@@ -102,18 +102,18 @@ def compiling(capability):
             seen.add(kernel.hash)
             kernels.append(_describe(kernel, capability, perf_counter() - start))
 
-    card = backend.Gpu(PROCESSORS[capability], SHARED_MEMORY[capability], capability)
+    gpu = backend.Gpu(PROCESSORS[capability], SHARED_MEMORY[capability], capability)
     with (
         patch.object(triton.runtime.driver, "_active", _Driver(capability)),
         patch.object(triton.JITFunction, "run", compile_only),
         patch.object(backend, "INTERPRETED", True),
-        patch.object(backend, "assumed_gpu", card),
+        patch.object(backend, "assumed_gpu", gpu),
     ):
         yield kernels
 
 
 def compile_for(capabilities, function, *arguments):
-    """The kernels that `function(*arguments)` launches on each card, checked to fit its shared memory.
+    """The kernels that `function(*arguments)` launches on each GPU, checked to fit its shared memory.
 
     `function` stands at the top level of its file, and `arguments` can be written as JSON.
     """

@@ -1,4 +1,4 @@
-"""Random inputs for gated attention, and the comparison of a call with its definition."""
+"""Random inputs for gated attention, and the comparison of a call with its reference."""
 
 import torch
 from torch.nn.functional import logsigmoid
@@ -54,12 +54,12 @@ def draw(
 
 
 def attend(**arguments):
-    """(o, state), or (o, mass, state, mass state) if the arguments name an initial mass."""
+    """(o, state), or (o, mass, state, mass state) if the arguments name an initial normalizer."""
     function = gated_attention_with_mass if "initial_mass" in arguments else gated_attention
     return function(**arguments, output_final_state=True)
 
 
-def define(**arguments):
+def by_reference(**arguments):
     if "initial_mass" not in arguments:
         return gated_reference(**arguments)
     mass = arguments.pop("initial_mass")
@@ -69,7 +69,7 @@ def define(**arguments):
 
 
 def in_float64(**arguments):
-    """The torch path in float64: for lengths at which the definition's loop is too slow."""
+    """The torch path in float64: for lengths at which the reference's loop is too slow."""
     return attend(**arguments, backend="torch")
 
 
@@ -91,7 +91,7 @@ def results(function, x, dtype=None, outputs=None, **options):
     return found | {f"d {name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
 
 
-def check(x, *, reference=define, outputs=None, scale=None, **options):
+def check(x, *, reference=by_reference, outputs=None, scale=None, **options):
     """Every output and gradient is within its dtype's tolerance of the reference."""
     actual = results(attend, x, outputs=outputs, scale=scale, **options)
     expected = results(reference, x, torch.float64, outputs, scale=scale)

@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter quicker on kernels that are built from many device functions, and more like a card."""
+"""Makes Triton's interpreter quicker on kernels that are built from many device functions, and more like a GPU."""
 
 
 def patch_once_per_launch():

@@ -1,4 +1,4 @@
-"""Random inputs for log-linear attention, and one check that holds a path to the float64 definition."""
+"""Random inputs for log-linear attention, and one check that holds a path to the float64 reference."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -53,7 +53,7 @@ def with_gradients(results, leaves):
 
 
 def _state_of(case, sequences):
-    """By the definition, with a last column for the mass."""
+    """By the reference, with a last column for the normalizer."""
     options = {"levels": case.levels, "block": case.block}
     return torch.cat([loglinear_state_reference(k, _with_ones(v), g, **options) for _, k, v, g, _ in sequences])
 
@@ -111,7 +111,7 @@ def actual(case, inputs, backend, prepare=lambda x: x):
 
 
 def check(case, backend, inputs=None, prepare=lambda x: x):
-    """Outputs, final states and all gradients match the definition. The initial state passes its own on."""
+    """Outputs, final states and all gradients match the reference. The initial state passes its own on."""
     inputs = inputs or case.inputs(1, sum(case.lengths) + sum(case.before or ()))
     narrow = [x.detach().requires_grad_() for x in inputs]
     wide = [x.detach().double().requires_grad_() for x in inputs]

@@ -1,4 +1,4 @@
-"""Comparing a result with its float64 definition."""
+"""Comparing a result with its float64 reference."""
 
 import torch
 

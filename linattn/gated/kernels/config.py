@@ -12,11 +12,12 @@ from linconvert.linattn.common.chunks import cdiv
 
 T = TypeVar("T")
 
-# The nats that a channel may lose within a chunk while exp(nats / 2) costs the dtype neither range nor precision.
-_GENTLE = {torch.bfloat16: 100.0, torch.float32: 16.0, torch.float16: 4.0}
+# A per-channel decay is safe to factorise while a chunk's total -g is below this. Then exp(-g / 2) costs the dtype
+# neither range nor precision.
+_FACTOR_LIMITS = {torch.bfloat16: 100.0, torch.float32: 16.0, torch.float16: 4.0}
 
 
-class Problem(NamedTuple):
+class GatedProblem(NamedTuple):
     """What the kernels are compiled for."""
 
     heads: Heads
@@ -27,8 +28,8 @@ class Problem(NamedTuple):
     scalar_decay: bool
     key_decay: bool
     value_decay: bool
-    mass: bool
-    card: Gpu
+    normalizer: bool
+    gpu: Gpu
 
 
 class Tiling(NamedTuple):
@@ -45,24 +46,24 @@ class Tiling(NamedTuple):
 
 # Plans are cached, so comparing by identity is enough, and makes Triton's look-up at each launch quick.
 @dataclass(frozen=True, eq=False)
-class Walk:
-    """The constants of one walk (see gated_walk)."""
+class Scan:
+    """The compile-time constants of one chunk scan (see chunk.py)."""
 
     reverse: bool
     transposed: bool
     sums_only: bool
     """There are no queries: the result is what each split adds to the state."""
-    shares: bool
-    """The walk takes part in a decay's gradient."""
-    apart: bool
-    """The terms of that gradient are never added to larger ones and then subtracted again, as float32 needs."""
-    mass: bool
+    decay_grad: bool
+    """The scan computes terms of a decay's gradient."""
+    split_diagonal: bool
+    """A token's term with itself is kept out of dg's partial sums. It cancels there, but costs float32 its digits."""
+    normalizer: bool
     scalar_decay: bool
     inner_decay: bool
     outer_decay: bool
-    gentle: float
-    exact: bool
-    """The inputs are float32."""
+    factor_limit: float
+    """See `_FACTOR_LIMITS`."""
+    float32: bool
     precision: str
 
     inner: int
@@ -80,67 +81,67 @@ class Walk:
 
     heads: int
     """Heads that get programs of their own."""
-    members: int
+    group: int
     """Heads of keys and values that each program loops over."""
     out_heads: int
     state_heads: int
     query_heads: int
     key_heads: int
     value_heads: int
-    partner_heads: int
+    dg_factor_heads: int
 
 
-def tiling(problem: Problem, job: str) -> Tiling:
-    """Tile sizes for the "forward" or "backward" walks, or for the "sums" of the splits. All have one chunk size."""
+def tiling(problem: GatedProblem, job: str) -> Tiling:
+    """Tile sizes for the "forward" or "backward" scans, or for the "sums" of the splits. All have one chunk size."""
     width = padded(max(problem.key_size, problem.value_size))
     vector = problem.key_decay or problem.value_decay
     if problem.dtype == torch.float32:
         return Tiling(16, 32, 4 if width <= 64 else 8, 1)
     if width > 128:
         return Tiling(32, 32, 8, 1)
-    if vector or problem.card.shared_memory < 160 * 1024:
+    if vector or problem.gpu.shared_memory < 160 * 1024:
         return Tiling(64, 64, 4, 1, prefetch=True)
     return Tiling(64, 64, 4, 3 if width <= 64 and job == "forward" else 2)
 
 
 def assign_roles(q: T, k: T, v: T, do: T, reverse: bool, transposed: bool) -> tuple[T, T, T, T]:
-    """A walk's query, key and value, and the partner that its output is the gradient of (for o: the gradient)."""
-    query, key, value, partner = (do, v, k, q) if transposed else (q, k, v, do)
-    return (key, query, partner, value) if reverse else (query, key, value, partner)
+    """A scan's query, key and value, and the tensor that multiplies its output in dg: q for dq, do for o, and so on."""
+    query, key, value, dg_factor = (do, v, k, q) if transposed else (q, k, v, do)
+    return (key, query, dg_factor, value) if reverse else (query, key, value, dg_factor)
 
 
 @functools.cache
-def plan_walk(problem: Problem, job: str, *, reverse: bool, transposed: bool, shares: bool = False) -> Walk:
+def plan_scan(problem: GatedProblem, job: str, *, reverse: bool, transposed: bool, decay_grad: bool = False) -> Scan:
+    """The constants for `job`: "forward", "backward" or "sums"."""
     chunk, tile, warps, stages, prefetch, registers = tiling(problem, job)
-    heads, exact = problem.heads, problem.dtype == torch.float32
-    inner, outer = (problem.key_size, problem.key_decay), (problem.value_size, problem.value_decay)
-    if transposed:
-        inner, outer = outer, inner
-    # Tensors that a decay per channel fades have a head for each of its heads.
+    heads, float32 = problem.heads, problem.dtype == torch.float32
+    keys, values = (problem.key_size, problem.key_decay), (problem.value_size, problem.value_decay)
+    (inner, inner_decay), (outer, outer_decay) = (values, keys) if transposed else (keys, values)
+    # A per-channel decay is multiplied into copies of its tensors, which therefore have at least its heads.
     q, k = (heads.out, heads.state) if problem.key_decay else (heads.q, heads.k)
     counts = q, k, heads.state if problem.value_decay else heads.v
-    query, key, value, partner = assign_roles(*counts, heads.out, reverse, transposed)
+    query, key, value, dg_factor = assign_roles(*counts, heads.out, reverse, transposed)
     # With Hopper's 64-row products, ptxas miscompiles some narrower operands (see tests/support/compiling.py).
     narrowest = 64 if chunk >= 64 else 16
-    tile = min(tile, padded(max(outer[0], narrowest)))
-    return Walk(
+    tile = min(tile, padded(max(outer, narrowest)))
+    return Scan(
         reverse=reverse,
         transposed=transposed,
         sums_only=job == "sums",
-        shares=shares,
-        apart=shares and exact,
-        mass=problem.mass and (transposed or (job != "backward" and not reverse)),
+        decay_grad=decay_grad,
+        split_diagonal=decay_grad and float32,
+        normalizer=problem.normalizer and (transposed or (job != "backward" and not reverse)),
         scalar_decay=problem.scalar_decay,
-        inner_decay=inner[1],
-        outer_decay=outer[1],
-        gentle=_GENTLE[problem.dtype] / (2 if problem.key_decay and problem.value_decay else 1),
-        exact=exact,
+        inner_decay=inner_decay,
+        outer_decay=outer_decay,
+        factor_limit=_FACTOR_LIMITS[problem.dtype] / (2 if problem.key_decay and problem.value_decay else 1),
+        float32=float32,
         precision=problem.precision,
-        inner=inner[0],
-        outer=outer[0],
-        width=padded(max(inner[0], narrowest)),
+        inner=inner,
+        outer=outer,
+        width=padded(max(inner, narrowest)),
         tile=tile,
-        tiles=cdiv(outer[0], tile),
+        tiles=cdiv(outer, tile),
         chunk=chunk,
         levels=chunk.bit_length() - 1,
         warps=warps,
@@ -148,27 +149,27 @@ def plan_walk(problem: Problem, job: str, *, reverse: bool, transposed: bool, sh
         prefetch=prefetch and not INTERPRETED,
         registers=registers,
         heads=heads.state if reverse or job == "sums" else heads.out,
-        members=heads.group if reverse else 1,
+        group=heads.group if reverse else 1,
         out_heads=heads.out,
         state_heads=heads.state,
         query_heads=query,
         key_heads=key,
         value_heads=value,
-        partner_heads=partner,
+        dg_factor_heads=dg_factor,
     )
 
 
-def split_span(problem: Problem, schedule: str, sequences: int, tokens: int, packed: bool) -> int | None:
+def split_span(problem: GatedProblem, schedule: str, sequences: int, tokens: int, packed: bool) -> int | None:
     """The tokens in a split, a whole number of chunks; None for the fused schedule. `tokens` counts all sequences."""
-    walk = plan_walk(problem, "backward", reverse=True, transposed=False)
-    chunk, per_split = walk.chunk, walk.heads * walk.tiles
+    scan = plan_scan(problem, "backward", reverse=True, transposed=False)
+    chunk, per_split = scan.chunk, scan.heads * scan.tiles
     # Packed sequences can differ widely in length, and the longest decides how long a fused launch takes.
-    enough = problem.card.processors * (8 if packed else 1)
+    enough = problem.gpu.processors * (8 if packed else 1)
     if schedule == "auto" and sequences * per_split >= enough and not (problem.key_decay or problem.value_decay):
         schedule = "fused"
     if schedule == "fused":
         return None
     if schedule == "parallel":
         return chunk
-    span = 1 << (tokens * per_split // (4 * problem.card.processors)).bit_length() >> 1
+    span = 1 << (tokens * per_split // (4 * problem.gpu.processors)).bit_length() >> 1
     return max(span, chunk if schedule == "auto" else 256)

@@ -1,74 +1,85 @@
-"""Allocates and launches the forward and backward passes of gated attention. Tensors are contiguous."""
+"""Launches the forward and backward passes of gated attention, and joins them to autograd and `torch.compile`."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from linconvert.linattn.common.backend import dot_precision, gpu_of, padded
+from linconvert.linattn.common.backend import (
+    apply,
+    contiguous,
+    dot_precision,
+    gpu_of,
+    on_device,
+    padded,
+    torch_operator,
+    with_absent,
+)
 from linconvert.linattn.common.checks import repeat_heads, sum_heads
-from linconvert.linattn.common.chunks import cdiv, count_pieces
-from linconvert.linattn.gated.kernels.channel_decay import fade_kernel
-from linconvert.linattn.gated.kernels.chunk import scan_kernel, walk_kernel
-from linconvert.linattn.gated.kernels.config import Problem, Walk, assign_roles, plan_walk, split_span
+from linconvert.linattn.common.chunks import cdiv, count_segments
+from linconvert.linattn.gated.kernels.channel_decay import apply_decay_kernel
+from linconvert.linattn.gated.kernels.chunk import chunk_scan_kernel, reduce_splits_kernel
+from linconvert.linattn.gated.kernels.config import GatedProblem, Scan, assign_roles, plan_scan, split_span
 from linconvert.linattn.gated.types import Inputs, Outputs
 
 States = tuple[Tensor | None, Tensor | None]
-"""A state and its mass. None stands for zeros."""
+"""A state and its normalizer z. None stands for zeros."""
 
 Roles = tuple[Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any]
 
 
 class Operands(NamedTuple):
-    """The tensors of one walk, by role (see gated_walk)."""
+    """The tensors of one scan, by role (see chunk.py)."""
 
     query: Tensor | None
     key: Tensor
     value: Tensor
-    partner: Tensor | None
+    dg_factor: Tensor | None
     g: Tensor | None
     g_gamma: Tensor | None
     inner_decay: Tensor | None
     outer_decay: Tensor | None
-    """Both hold running sums. With either, the four tensors above are faded and those below are not."""
+    """Both hold cumulative sums. With either, the four tensors above are decayed and those below are not."""
     raw_query: Tensor | None
     raw_key: Tensor | None
     raw_value: Tensor | None
-    raw_partner: Tensor | None
-    mass: Tensor | None = None
-    """Per token: the mass, or in a transposed walk its gradient."""
+    raw_dg_factor: Tensor | None
+    denom: Tensor | None = None
+    """Per token: the denominator, or in a transposed scan its gradient."""
     out: Tensor | None = None
     state_in: Tensor | None = None
-    mass_in: Tensor | None = None
+    z_in: Tensor | None = None
     state_out: Tensor | None = None
-    mass_out: Tensor | None = None
+    z_out: Tensor | None = None
     totals: Tensor | None = None
-    shares: Tensor | None = None
+    dg_partials: Tensor | None = None
     chunk_states: Tensor | None = None
-    chunk_masses: Tensor | None = None
+    chunk_z: Tensor | None = None
     d_decay: Tensor | None = None
 
 
 class Side(NamedTuple):
-    """q and k, or do and v: as the walks multiply them and, if they have a decay per channel, as they came."""
+    """q and k, or do and v: as the scans multiply them and, if they have a decay per channel, as they came."""
 
-    late: Tensor | None
-    early: Tensor
-    running_sums: Tensor | None = None
-    raw_late: Tensor | None = None
-    raw_early: Tensor | None = None
+    reader: Tensor | None
+    writer: Tensor
+    g_cumsum: Tensor | None = None
+    raw_reader: Tensor | None = None
+    raw_writer: Tensor | None = None
 
 
-class Launcher:
-    """One pass's inputs, and how its sequences are split. The backward pass also has `do`, the gradient of o."""
+class GatedLauncher:
+    """One pass's contiguous inputs, and how its sequences are split. The backward pass also has o's gradient `do`."""
 
     def __init__(
         self,
         x: Inputs,
         cu_seqlens: Tensor | None,
         scale: float,
-        with_mass: bool,
+        with_z: bool,
         schedule: str,
         do: Tensor | None = None,
     ) -> None:
@@ -78,34 +89,36 @@ class Launcher:
         self.sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
         precision = dot_precision() if x.q.dtype == torch.float32 else "ieee"
         decays = x.g is not None or x.g_gamma is not None, x.gk is not None, x.gv is not None
-        self.problem = Problem(x.heads, key_size, x.v.shape[-1], x.q.dtype, precision, *decays, with_mass, gpu_of(x.q))
+        self.problem = GatedProblem(
+            x.heads, key_size, x.v.shape[-1], x.q.dtype, precision, *decays, with_z, gpu_of(x.q)
+        )
         span = split_span(self.problem, schedule, self.sequences, batch * self.length, self.packed)
         self.fused, self.span = span is None, span or self.length + 1
-        self.splits = count_pieces(self.sequences, self.length, self.span, self.packed)
+        self.splits = count_segments(self.sequences, self.length, self.span, self.packed)
         self.keys, self.values = self._side_of(x.gk, x.q, x.k), self._side_of(x.gv, do, x.v)
 
     def starts(self) -> States:
         """The states that the splits start from."""
-        walk = plan_walk(self.problem, "sums", reverse=False, transposed=False)
-        return self._scan(walk, (self.x.state, self.x.mass), None)
+        scan = plan_scan(self.problem, "sums", reverse=False, transposed=False)
+        return self._split_states(scan, (self.x.state, self.x.z), None)
 
     def forward(self, starts: States, with_state: bool) -> Outputs:
-        walk = plan_walk(self.problem, "forward", reverse=False, transposed=False)
-        o = self._per_token(walk.heads, walk.outer, self.problem.dtype)
-        mass = o.new_empty(o.shape[:-1], dtype=torch.float32) if walk.mass else None
+        scan = plan_scan(self.problem, "forward", reverse=False, transposed=False)
+        o = self._per_token(scan.heads, scan.outer, self.problem.dtype)
+        denom = o.new_empty(o.shape[:-1], dtype=torch.float32) if scan.normalizer else None
         final = self._new_states(self.sequences) if with_state else (None, None)
-        self._launch((walk, Operands(*self._roles(walk), mass, o, *starts, *final)))
-        return Outputs(o, mass, *final)
+        self._launch((scan, Operands(*self._roles(scan), denom, o, *starts, *final)))
+        return Outputs(o, denom, *final)
 
-    def backward(self, starts: States, d: Outputs, needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    def backward(self, starts: States, d: Outputs, needs: Sequence[bool]) -> tuple[Any, ...]:
         """The gradients of `Inputs`, from those of `Outputs`. `needs` says which decays want one."""
         x, heads = self.x, self.problem.heads
         needs_g, needs_gk, needs_gv, needs_gamma = needs[3:7]
-        sums = plan_walk(self.problem, "sums", reverse=True, transposed=True)
-        d_initial = (None, None) if x.state is None and x.mass is None else self._new_states(self.sequences)
-        ends = self._scan(sums, d[2:], d.mass)
-        dq, dk = self._walk_pair(True, needs_g or needs_gk or needs_gamma, d, starts, ends, d_initial)
-        again, dv = self._walk_pair(False, needs_gv, d, (starts[0], None), (ends[0], None), (None, None))
+        sums = plan_scan(self.problem, "sums", reverse=True, transposed=True)
+        d_initial = (None, None) if x.state is None and x.z is None else self._new_states(self.sequences)
+        ends = self._split_states(sums, d[2:], d.denom)
+        dq, dk = self._scan_pair(True, needs_g or needs_gk or needs_gamma, d, starts, ends, d_initial)
+        again, dv = self._scan_pair(False, needs_gv, d, (starts[0], None), (ends[0], None), (None, None))
         self._launch(dq, again if needs_gv else None)
         self._launch(dk, dv)
 
@@ -123,84 +136,170 @@ class Launcher:
             p_v.d_decay,
             dg.sum((0, 1)) if dg is not None and needs_gamma else None,
             None if x.state is None else d_initial[0],
-            None if x.mass is None else d_initial[1],
+            None if x.z is None else d_initial[1],
         )
 
-    def _walk_pair(
-        self, keys: bool, shares: bool, d: Outputs, starts: States, ends: States, d_initial: States
-    ) -> tuple[tuple[Walk, Operands], tuple[Walk, Operands]]:
-        """The forward and reverse walks for dq and dk, or for o and dv. With `shares` they make a decay's gradient."""
+    def _scan_pair(
+        self, keys: bool, decay_grad: bool, d: Outputs, starts: States, ends: States, d_initial: States
+    ) -> tuple[tuple[Scan, Operands], tuple[Scan, Operands]]:
+        """The forward and reverse scans for dq and dk, or for o and dv. With `decay_grad`, dg too."""
         x, dtype = self.x, self.problem.dtype
-        forward = plan_walk(self.problem, "backward", reverse=False, transposed=keys, shares=shares)
-        reverse = plan_walk(self.problem, "backward", reverse=True, transposed=keys, shares=shares)
+        forward = plan_scan(self.problem, "backward", reverse=False, transposed=keys, decay_grad=decay_grad)
+        reverse = plan_scan(self.problem, "backward", reverse=True, transposed=keys, decay_grad=decay_grad)
         between: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None)
         d_decay = None
-        if shares:
+        if decay_grad:
             columns = forward.outer if forward.outer_decay else forward.tiles
-            chunks = count_pieces(self.sequences, self.length, forward.chunk, self.packed)
+            chunks = count_segments(self.sequences, self.length, forward.chunk, self.packed)
             # A state can outgrow float16.
             states = self._new_states(chunks, dtype if dtype == torch.bfloat16 else torch.float32)
             between = self._per_token(forward.heads, columns, torch.float32), states[0], states[1] if keys else None
             decay = (x.g if x.gk is None else x.gk) if keys else x.gv
             summed = keys and (x.g_gamma is not None or (x.g is not None and columns > 1))
             d_decay = self._per_token(reverse.heads, columns, torch.float32 if summed or decay is None else decay.dtype)
-        mass = d.mass if keys else None
+        denom = d.denom if keys else None
         dq = self._per_token(forward.heads, forward.outer, dtype) if keys else None
         out = self._per_token(reverse.heads, reverse.outer, dtype)
-        p_forward = Operands(*self._roles(forward), mass, dq, *starts, None, None, None, *between)
-        p_reverse = Operands(*self._roles(reverse), mass, out, *ends, *d_initial, None, *between, d_decay)
+        p_forward = Operands(*self._roles(forward), denom, dq, *starts, None, None, None, *between)
+        p_reverse = Operands(*self._roles(reverse), denom, out, *ends, *d_initial, None, *between, d_decay)
         return (forward, p_forward), (reverse, p_reverse)
 
-    def _roles(self, walk: Walk) -> Roles:
+    def _roles(self, scan: Scan) -> Roles:
         """The `Operands` that are inputs."""
-        keys, values, reverse, transposed = self.keys, self.values, walk.reverse, walk.transposed
-        query, key, value, partner = assign_roles(keys.late, keys.early, values.early, values.late, reverse, transposed)
+        keys, values, reverse, transposed = self.keys, self.values, scan.reverse, scan.transposed
+        query, key, value, dg_factor = assign_roles(
+            keys.reader, keys.writer, values.writer, values.reader, reverse, transposed
+        )
         inner, outer = (values, keys) if transposed else (keys, values)
-        decays = self.x.g, self.x.g_gamma, inner.running_sums, outer.running_sums
-        if walk.sums_only:
+        decays = self.x.g, self.x.g_gamma, inner.g_cumsum, outer.g_cumsum
+        if scan.sums_only:
             return None, key, value, None, *decays, None, None, None, None
-        raw = assign_roles(keys.raw_late, keys.raw_early, values.raw_early, values.raw_late, reverse, transposed)
-        return query, key, value, partner if walk.shares else None, *decays, *raw
+        raw = assign_roles(keys.raw_reader, keys.raw_writer, values.raw_writer, values.raw_reader, reverse, transposed)
+        return query, key, value, dg_factor if scan.decay_grad else None, *decays, *raw
 
-    def _scan(self, walk: Walk, initial: States, d_mass: Tensor | None) -> States:
-        """The states that the splits start from, in the direction of `walk`."""
+    def _split_states(self, scan: Scan, initial: States, d_denom: Tensor | None) -> States:
+        """The states that the splits start from, in the direction of `scan`."""
         if self.fused:
             return initial
         heads, key_size, value_size = self.problem.heads.state, self.problem.key_size, self.problem.value_size
         sums, starts = self._new_states(self.splits), self._new_states(self.splits)
         totals = self.x.q.new_empty(self.splits, heads, key_size + value_size, dtype=torch.float32)
-        self._launch((walk, Operands(*self._roles(walk), d_mass, None, None, None, *sums, totals)))
+        self._launch((scan, Operands(*self._roles(scan), d_denom, None, None, None, *sums, totals)))
         rows = min(padded(key_size), 1024 // padded(value_size))
-        sizes = heads, key_size, value_size, rows, padded(value_size), walk.reverse
+        sizes = heads, key_size, value_size, rows, padded(value_size), scan.reverse
         grid = (self.sequences * heads * cdiv(key_size, rows),)
-        scan_kernel[grid](*initial, *sums, totals, *starts, self.cu_seqlens, self.length, self.span, *sizes)
+        reduce_splits_kernel[grid](*initial, *sums, totals, *starts, self.cu_seqlens, self.length, self.span, *sizes)
         return starts
 
-    def _launch(self, job: tuple[Walk, Operands], beside: tuple[Walk, Operands] | None = None) -> None:
-        (walk, operands), (other, other_operands) = job, beside or (None, None)
-        grid = (self.splits * walk.heads * (walk.tiles + (other.tiles if other else 0)),)
+    def _launch(self, job: tuple[Scan, Operands], beside: tuple[Scan, Operands] | None = None) -> None:
+        (scan, operands), (other, other_operands) = job, beside or (None, None)
+        grid = (self.splits * scan.heads * (scan.tiles + (other.tiles if other else 0)),)
         sizes = self.cu_seqlens, self.sequences, self.length, self.span
-        options = {"num_warps": walk.warps, "num_stages": walk.stages, "maxnreg": walk.registers}
-        walk_kernel[grid](operands, other_operands, *sizes, self.scale, walk, other, **options)
+        options = {"num_warps": scan.warps, "num_stages": scan.stages, "maxnreg": scan.registers}
+        chunk_scan_kernel[grid](operands, other_operands, *sizes, self.scale, scan, other, **options)
 
-    def _side_of(self, decay: Tensor | None, late: Tensor | None, early: Tensor) -> Side:
+    def _side_of(self, decay: Tensor | None, reader: Tensor | None, writer: Tensor) -> Side:
         if decay is None:
-            return Side(late, early)
-        walk, heads = plan_walk(self.problem, "forward", reverse=False, transposed=False), self.problem.heads
-        raw = None if late is None else repeat_heads(late, heads.out), repeat_heads(early, heads.state)
-        faded = None if raw[0] is None else raw[0].new_empty(raw[0].shape), early.new_empty(decay.shape)
+            return Side(reader, writer)
+        scan, heads = plan_scan(self.problem, "forward", reverse=False, transposed=False), self.problem.heads
+        raw = None if reader is None else repeat_heads(reader, heads.out), repeat_heads(writer, heads.state)
+        decayed = None if raw[0] is None else raw[0].new_empty(raw[0].shape), writer.new_empty(decay.shape)
         # Differences of running sums lose digits that float32 inputs cannot spare.
-        sums = decay.new_empty(decay.shape, dtype=torch.float64 if walk.exact else torch.float32)
+        sums = decay.new_empty(decay.shape, dtype=torch.float64 if scan.float32 else torch.float32)
         size, tile = decay.shape[-1], min(padded(decay.shape[-1]), 64)
-        grid = (count_pieces(self.sequences, self.length, walk.chunk, self.packed) * heads.state * cdiv(size, tile),)
-        sizes = self.sequences, self.length, heads.state, heads.group, size, tile, walk.chunk, walk.gentle
-        fade_kernel[grid](decay, *raw, sums, *faded, self.cu_seqlens, *sizes)
-        return Side(*faded, sums, *raw)
+        grid = (count_segments(self.sequences, self.length, scan.chunk, self.packed) * heads.state * cdiv(size, tile),)
+        sizes = self.sequences, self.length, heads.state, heads.group, size, tile, scan.chunk, scan.factor_limit
+        apply_decay_kernel[grid](decay, *raw, sums, *decayed, self.cu_seqlens, *sizes)
+        return Side(*decayed, sums, *raw)
 
     def _per_token(self, heads: int, size: int, dtype: torch.dtype) -> Tensor:
         return self.x.q.new_empty(self.x.q.shape[0], self.length, heads, size, dtype=dtype)
 
     def _new_states(self, count: int, dtype: torch.dtype = torch.float32) -> States:
         q, shape = self.x.q, (count, self.problem.heads.state, self.problem.key_size)
-        mass = q.new_empty(shape, dtype=torch.float32) if self.problem.mass else None
-        return q.new_empty(*shape, self.problem.value_size, dtype=dtype), mass
+        z = q.new_empty(shape, dtype=torch.float32) if self.problem.normalizer else None
+        return q.new_empty(*shape, self.problem.value_size, dtype=dtype), z
+
+
+def _gated_outputs_present(with_z: bool, with_state: bool) -> list[bool]:
+    return [True, with_z, with_state, with_z and with_state]
+
+
+def _fake_gated_forward(
+    tensors: Sequence[Any], cu_seqlens: Tensor | None, scale: float, with_z: bool, with_state: bool, *_: object
+) -> list[Tensor]:
+    x = Inputs(*tensors)
+    sequences = x.q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    o = x.q.new_empty(*x.q.shape[:2], x.heads.out, x.v.shape[-1])
+    state = o.new_empty(sequences, x.heads.state, x.q.shape[-1], x.v.shape[-1], dtype=torch.float32)
+    outputs = o, state.new_empty(o.shape[:-1]), state, state.new_empty(state.shape[:-1])
+    return list(compress(outputs, _gated_outputs_present(with_z, with_state)))
+
+
+@torch_operator(_fake_gated_forward)
+def _gated_forward(
+    tensors: Sequence[Tensor | None], cu_seqlens: Tensor | None, scale: float, with_z: bool, with_state: bool,
+    schedule: str, keep_starts: bool,
+) -> list[Tensor]:  # fmt: skip
+    """The `Outputs` that are present. With `keep_starts`, they are followed by the splits' initial states, if any."""
+    *inputs, cu_seqlens = contiguous([*tensors, cu_seqlens])
+    x = Inputs(*inputs)
+    with on_device(x.q):
+        launcher = GatedLauncher(x, cu_seqlens, scale, with_z, schedule)
+        starts = launcher.starts()
+        outputs = launcher.forward(starts, with_state)
+    return [y for y in (*outputs, *(starts if keep_starts and not launcher.fused else ())) if y is not None]
+
+
+@torch_operator(lambda tensors, needs, *_: [x.new_empty(x.shape) for x in compress(tensors, needs)])
+def _gated_backward(
+    tensors: Sequence[Tensor | None], needs: Sequence[bool], cu_seqlens: Tensor | None, starts: Sequence[Tensor],
+    d_outputs: Sequence[Tensor | None], scale: float, with_z: bool, schedule: str,
+) -> list[Tensor]:  # fmt: skip
+    """The gradients of those `Inputs` that `needs` marks. Without `starts`, the splits' states are recomputed."""
+    *inputs, cu_seqlens, do, d_denom, d_state, d_z = contiguous([*tensors, cu_seqlens, *d_outputs])
+    x = Inputs(*inputs)
+    if do is None:
+        do = x.q.new_zeros(*x.q.shape[:2], x.heads.out, x.v.shape[-1])
+    if d_denom is None and with_z:
+        d_denom = do.new_zeros(do.shape[:-1], dtype=torch.float32)
+    with on_device(do):
+        launcher = GatedLauncher(x, cu_seqlens, scale, with_z, schedule, do)
+        states = (starts[0], starts[1] if with_z else None) if starts else launcher.starts()
+        gradients = launcher.backward(states, Outputs(do, d_denom, d_state, d_z), needs)
+    return [d if d.dtype == y.dtype else d.to(y.dtype) for d, y in compress(zip(gradients, inputs, strict=True), needs)]
+
+
+class _GatedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, gk: Tensor | None, gv: Tensor | None,
+        g_gamma: Tensor | None, state: Tensor | None, z: Tensor | None, cu_seqlens: Tensor | None, scale: float,
+        with_z: bool, with_state: bool, schedule: str,
+    ) -> tuple[Tensor | None, ...]:  # fmt: skip
+        x, present = [q, k, v, g, gk, gv, g_gamma, state, z], _gated_outputs_present(with_z, with_state)
+        # The number of splits is no simple function of the length, so traced code cannot give their states a shape.
+        eager = not torch.compiler.is_compiling()
+        results = _gated_forward(x, cu_seqlens, scale, with_z, with_state, schedule, eager)
+        ctx.save_for_backward(*x, cu_seqlens, *results[sum(present) :])
+        ctx.options = scale, with_z, schedule
+        if eager:
+            ctx.set_materialize_grads(False)
+        return tuple(with_absent(results, present))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved, count = ctx.saved_tensors, len(Inputs._fields)
+        x, cu_seqlens, starts = list(saved[:count]), saved[count], list(saved[count + 1 :])
+        gradients = _gated_backward(
+            x, list(ctx.needs_input_grad[:count]), cu_seqlens, starts, list(d_outputs), *ctx.options
+        )
+        return tuple(with_absent(gradients, ctx.needs_input_grad))
+
+
+def gated_triton(
+    x: Inputs, cu_seqlens: Tensor | None, scale: float, with_z: bool, with_state: bool, schedule: str
+) -> Outputs:
+    """`gated_attention` on checked inputs."""
+    return Outputs(*apply(_GatedAttention, *contiguous([*x, cu_seqlens]), scale, with_z, with_state, schedule))

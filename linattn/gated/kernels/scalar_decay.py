@@ -1,14 +1,27 @@
-"""The arithmetic of one chunk of gated attention, as device functions. `W` is a `gated_plan.Walk`.
+"""Scalar decays and the causal mask within one chunk, as device functions. `S` is a `Scan` (config.py).
 
-Rows are the tokens that read, and columns the tokens that are read: earlier ones, or in a reverse walk later ones.
-A pair's weight is rounded alike in both directions, so that its terms cancel exactly in the decays' gradient.
+In a [C, C] tile, rows are queries and columns are keys: earlier tokens, or in a reverse scan later ones.
+A pair's weight is rounded alike in both directions, so that its terms cancel exactly in the decay's gradient.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from linconvert.linattn.common.kernels import device_function
+from linconvert.linattn.common.kernels import LOG2E, device_function
+
+
+class ScalarDecay(NamedTuple):
+    """One chunk's scalar decay."""
+
+    read: tl.tensor
+    """[C]: the factor on what each token reads from the state."""
+    write: tl.tensor
+    """[C]: the factor on what each token writes to the state."""
+    g_cumsum: tl.tensor
+    """[C], as a base-2 logarithm."""
+    total: tl.tensor
+    """The whole chunk's decay, as a base-2 logarithm."""
 
 
 @device_function
@@ -18,60 +31,57 @@ def clamp_decay(b_g: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def causal(W: tl.constexpr) -> Any:
+def causal(S: tl.constexpr) -> Any:
     """Masks [C, C] of the tokens that a row reads: with its own, and without."""
-    o_t = tl.arange(0, W.chunk)
-    b_distance = o_t[None, :] - o_t[:, None] if W.reverse else o_t[:, None] - o_t[None, :]
+    o_t = tl.arange(0, S.chunk)
+    b_distance = o_t[None, :] - o_t[:, None] if S.reverse else o_t[:, None] - o_t[None, :]
     return b_distance >= 0, b_distance > 0
 
 
 @device_function
-def scalar_fades(b_g: tl.tensor, W: tl.constexpr) -> Any:
-    """For log decays [C]: the factors [C] on reading the state and on writing to it, the running sum and the total.
-
-    Both sums are powers of two.
-    """
-    # Differences of running sums lose digits that float32 inputs cannot spare.
-    b_g = b_g.to(tl.float64 if W.exact else tl.float32) * 1.4426950408889634
-    b_sum, total = tl.cumsum(b_g, 0), tl.sum(b_g)
-    b_read, b_write = tl.exp2(b_sum.to(tl.float32)), tl.exp2((total - b_sum).to(tl.float32))
-    if W.reverse:
+def scalar_decay_factors(b_g: tl.tensor, S: tl.constexpr) -> Any:
+    """The fields of a `ScalarDecay`, from log decays [C]."""
+    # Differences of cumulative sums lose digits that float32 inputs cannot spare.
+    b_g = b_g.to(tl.float64 if S.float32 else tl.float32) * LOG2E
+    b_cumsum, total = tl.cumsum(b_g, 0), tl.sum(b_g)
+    b_read, b_write = tl.exp2(b_cumsum.to(tl.float32)), tl.exp2((total - b_cumsum).to(tl.float32))
+    if S.reverse:
         b_read, b_write = b_write, b_read
-    return b_read, b_write, b_sum, total.to(tl.float32)
+    return b_read, b_write, b_cumsum, total.to(tl.float32)
 
 
 @device_function
-def fade_between(b_scores: tl.tensor, b_sum: tl.tensor, W: tl.constexpr) -> tl.tensor:
+def apply_pair_decay(b_scores: tl.tensor, b_cumsum: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """The causal part of b_scores [C, C], times the scalar decay between each pair."""
-    m_causal, _ = causal(W)
+    m_causal, _ = causal(S)
     # With a decay per channel, masked entries may have overflowed.
-    if W.inner_decay or not W.scalar_decay:
+    if S.inner_decay or not S.scalar_decay:
         b_scores = tl.where(m_causal, b_scores, 0.0)
-    if W.scalar_decay:
-        b_between = b_sum[None, :] - b_sum[:, None] if W.reverse else b_sum[:, None] - b_sum[None, :]
+    if S.scalar_decay:
+        b_between = b_cumsum[None, :] - b_cumsum[:, None] if S.reverse else b_cumsum[:, None] - b_cumsum[None, :]
         # Mask before exp: masked entries are positive and overflow.
         b_scores *= tl.exp2(tl.where(m_causal, b_between.to(tl.float32), float("-inf")))
     return b_scores
 
 
 @device_function
-def accumulate(b_sum: tl.tensor, b_x: tl.tensor, b_y: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    """b_sum + b_x @ b_y, for a sum that runs over the whole sequence."""
-    if W.exact:
+def accumulate_state(b_state: tl.tensor, b_x: tl.tensor, b_y: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """b_state + b_x @ b_y, for a sum that runs over the whole sequence."""
+    if S.float32:
         # One rounding per chunk. Triton would fold an addition into the product, which rounds once per token.
-        b_sum -= tl.dot(b_x, -b_y, input_precision=W.precision)
+        b_state -= tl.dot(b_x, -b_y, input_precision=S.precision)
     else:
-        b_sum = tl.dot(b_x, b_y, b_sum)
-    return b_sum
+        b_state = tl.dot(b_x, b_y, b_state)
+    return b_state
 
 
 @device_function
-def decay_gradient(b_net: tl.tensor, b_beyond: tl.tensor, b_across: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    """For each token, the sum over the pairs that its decay lies between. Tiles are [C] or [C, D].
+def decay_gradient(b_net: tl.tensor, b_beyond: tl.tensor, b_across: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """dg[r] = sum(net[t], t >= r) + sum(beyond[s], s < r) + across, for tiles [C] or [C, D].
 
-    b_net is what a token reads, less what the chunk reads from it. b_beyond is what later chunks read from it, and
-    b_across what they read from earlier chunks.
+    net is q . dq minus the intra-chunk part of k . dk, beyond is the inter-chunk part of k . dk, and across covers the
+    (key, query) pairs that span the whole chunk.
     """
     # The last token's b_beyond has passed no decay in this chunk, and can dwarf all that it is subtracted from.
-    b_step = b_beyond.to(tl.float64 if W.exact else tl.float32) - b_net
+    b_step = b_beyond.to(tl.float64 if S.float32 else tl.float32) - b_net
     return (tl.cumsum(b_step, 0) - b_step).to(tl.float32) + (tl.sum(b_net, 0) + b_across)

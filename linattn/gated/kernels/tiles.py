@@ -1,89 +1,105 @@
-"""Where a walk finds things in memory. `p` is a `gated_launch.Operands` and `W` a `gated_plan.Walk`.
+"""The loads and stores of the chunk scan. `p` is its `Operands` (launch.py), and `S` its `Scan` (config.py)."""
 
-`at` names a chunk: its first token (int64), an output head, the mask of its real tokens and the last one's row.
-"""
-
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
 from linconvert.linattn.common.kernels import device_function, load_tile, store_tile
 
 
+class ChunkAt(NamedTuple):
+    """One chunk of one head."""
+
+    token: tl.tensor
+    """The first token, counted through the batch (int64)."""
+    head: tl.tensor
+    """An output head. Tensors with fewer heads are indexed by its group."""
+    mask: tl.tensor
+    """[C]: which rows hold tokens."""
+    last: tl.tensor
+    """The last token's row."""
+
+
 @device_function
-def first_row(x: tl.tensor, at: tl.tuple, HEADS: tl.constexpr, SIZE: tl.constexpr, W: tl.constexpr) -> tl.tensor:
-    return x + (at[0] * HEADS + at[1] // (W.out_heads // HEADS)) * SIZE
+def next_head(at: ChunkAt, offset: tl.tensor) -> ChunkAt:
+    return ChunkAt(at.token, at.head + offset, at.mask, at.last)
+
+
+@device_function
+def first_row(x: tl.tensor, at: ChunkAt, HEADS: tl.constexpr, SIZE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    return x + (at.token * HEADS + at.head // (S.out_heads // HEADS)) * SIZE
 
 
 @device_function
 def load_rows(
-    x: tl.tensor, at: tl.tuple, HEADS: tl.constexpr, o_column: tl.tensor, SIZE: tl.constexpr, W: tl.constexpr
+    x: tl.tensor, at: ChunkAt, HEADS: tl.constexpr, o_column: tl.tensor, SIZE: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
     """A chunk of x [tokens, HEADS, SIZE]."""
-    return load_tile(first_row(x, at, HEADS, SIZE, W), tl.arange(0, W.chunk), at[2], HEADS * SIZE, o_column, SIZE)
+    return load_tile(first_row(x, at, HEADS, SIZE, S), tl.arange(0, S.chunk), at.mask, HEADS * SIZE, o_column, SIZE)
 
 
 @device_function
 def store_rows(
     x: tl.tensor,
-    at: tl.tuple,
+    at: ChunkAt,
     HEADS: tl.constexpr,
     o_column: tl.tensor,
     SIZE: tl.constexpr,
     b_x: tl.tensor,
-    W: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    store_tile(first_row(x, at, HEADS, SIZE, W), tl.arange(0, W.chunk), at[2], HEADS * SIZE, o_column, SIZE, b_x)
+    store_tile(first_row(x, at, HEADS, SIZE, S), tl.arange(0, S.chunk), at.mask, HEADS * SIZE, o_column, SIZE, b_x)
 
 
 @device_function
-def column(x: tl.tensor, at: tl.tuple, HEADS: tl.constexpr, SIZE: tl.constexpr, W: tl.constexpr) -> tl.tensor:
+def column_pointers(x: tl.tensor, at: ChunkAt, HEADS: tl.constexpr, SIZE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """Pointers [C] to the first column of a chunk of x [tokens, HEADS, SIZE]."""
-    return first_row(x, at, HEADS, SIZE, W) + tl.arange(0, W.chunk) * (HEADS * SIZE)
+    return first_row(x, at, HEADS, SIZE, S) + tl.arange(0, S.chunk) * (HEADS * SIZE)
 
 
 @device_function
-def load_d_mass(p: tl.tuple, at: tl.tuple, W: tl.constexpr) -> tl.tensor:
-    return tl.load(column(p.mass, at, W.out_heads, 1, W), mask=at[2], other=0.0)
+def load_d_denom(p: tl.tuple, at: ChunkAt, S: tl.constexpr) -> tl.tensor:
+    return tl.load(column_pointers(p.denom, at, S.out_heads, 1, S), mask=at.mask, other=0.0)
 
 
 @device_function
 def load_scalar_decay(
-    p: tl.tuple, start: tl.tensor, tokens: tl.tensor, i_chunk: tl.tensor, i_head: tl.tensor, W: tl.constexpr
+    p: tl.tuple, start: tl.tensor, tokens: tl.tensor, i_chunk: tl.tensor, i_head: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     """g [C] for any chunk, even one outside the split."""
     if p.g is None:
-        b_g = tl.full([W.chunk], 0.0, tl.float32)
+        b_g = tl.full([S.chunk], 0.0, tl.float32)
     else:
-        m_t = (i_chunk >= 0) & (tl.arange(0, W.chunk) < tokens - i_chunk * W.chunk)
-        b_g = tl.load(column(p.g, (start + i_chunk * W.chunk, i_head), W.state_heads, 1, W), mask=m_t, other=0.0)
+        m_t = (i_chunk >= 0) & (tl.arange(0, S.chunk) < tokens - i_chunk * S.chunk)
+        at = ChunkAt(start + i_chunk * S.chunk, i_head, m_t, tokens - 1 - i_chunk * S.chunk)
+        b_g = tl.load(column_pointers(p.g, at, S.state_heads, 1, S), mask=m_t, other=0.0)
     return b_g
 
 
 @device_function
-def _state_pointers(x: tl.tensor, i_state: tl.tensor, o_inner: tl.tensor, o_outer: tl.tensor, W: tl.constexpr) -> Any:
+def _state_pointers(x: tl.tensor, i_state: tl.tensor, o_inner: tl.tensor, o_outer: tl.tensor, S: tl.constexpr) -> Any:
     """Pointers [inner, tile] into states [..., K, V], and their mask."""
-    if W.transposed:
-        o_state = o_inner[:, None] + o_outer[None, :] * W.inner
+    if S.transposed:
+        o_state = o_inner[:, None] + o_outer[None, :] * S.inner
     else:
-        o_state = o_inner[:, None] * W.outer + o_outer[None, :]
-    return x + i_state * (W.inner * W.outer) + o_state, (o_inner < W.inner)[:, None] & (o_outer < W.outer)[None, :]
+        o_state = o_inner[:, None] * S.outer + o_outer[None, :]
+    return x + i_state * (S.inner * S.outer) + o_state, (o_inner < S.inner)[:, None] & (o_outer < S.outer)[None, :]
 
 
 @device_function
-def load_states(p: tl.tuple, i_state: tl.tensor, o_inner: tl.tensor, o_outer: tl.tensor, W: tl.constexpr) -> Any:
-    """The state [inner, tile] and its mass, which lies along the keys: [tile] if transposed, else [inner]."""
-    b_state = tl.full([W.width, W.tile], 0.0, tl.float32)
-    b_mass = tl.full([W.tile] if W.transposed else [W.width], 0.0, tl.float32)
+def load_states(p: tl.tuple, i_state: tl.tensor, o_inner: tl.tensor, o_outer: tl.tensor, S: tl.constexpr) -> Any:
+    """The state [inner, tile] and its normalizer z, which lies along the keys: [tile] if transposed, else [inner]."""
+    b_state = tl.full([S.width, S.tile], 0.0, tl.float32)
+    b_z = tl.full([S.tile] if S.transposed else [S.width], 0.0, tl.float32)
     if p.state_in is not None:
-        pointers, mask = _state_pointers(p.state_in, i_state, o_inner, o_outer, W)
+        pointers, mask = _state_pointers(p.state_in, i_state, o_inner, o_outer, S)
         b_state = tl.load(pointers, mask=mask, other=0.0)
-    if p.mass_in is not None:
-        if W.transposed:
-            b_mass = tl.load(p.mass_in + i_state * W.outer + o_outer, mask=o_outer < W.outer, other=0.0)
+    if p.z_in is not None:
+        if S.transposed:
+            b_z = tl.load(p.z_in + i_state * S.outer + o_outer, mask=o_outer < S.outer, other=0.0)
         else:
-            b_mass = tl.load(p.mass_in + i_state * W.inner + o_inner, mask=o_inner < W.inner, other=0.0)
-    return b_state, b_mass
+            b_z = tl.load(p.z_in + i_state * S.inner + o_inner, mask=o_inner < S.inner, other=0.0)
+    return b_state, b_z
 
 
 @device_function
@@ -92,18 +108,18 @@ def store_states(
     i_state: tl.tensor,
     i_tile: tl.tensor,
     b_state: tl.tensor,
-    b_mass: tl.tensor,
+    b_z: tl.tensor,
     o_inner: tl.tensor,
     o_outer: tl.tensor,
-    W: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    pointers, mask = _state_pointers(p.state_out, i_state, o_inner, o_outer, W)
+    pointers, mask = _state_pointers(p.state_out, i_state, o_inner, o_outer, S)
     tl.store(pointers, b_state, mask=mask)
-    if W.mass and W.transposed:
-        tl.store(p.mass_out + i_state * W.outer + o_outer, b_mass, mask=o_outer < W.outer)
-    elif W.mass:
-        m_inner = (o_inner < W.inner) & (i_tile == 0)
-        tl.store(p.mass_out + i_state * W.inner + o_inner, b_mass, mask=m_inner)
+    if S.normalizer and S.transposed:
+        tl.store(p.z_out + i_state * S.outer + o_outer, b_z, mask=o_outer < S.outer)
+    elif S.normalizer:
+        m_inner = (o_inner < S.inner) & (i_tile == 0)
+        tl.store(p.z_out + i_state * S.inner + o_inner, b_z, mask=m_inner)
 
 
 @device_function
@@ -116,17 +132,17 @@ def store_totals(
     b_outer: tl.tensor,
     o_inner: tl.tensor,
     o_outer: tl.tensor,
-    W: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    """A split's decays as powers of two, into totals [..., K + V]. The scalar decay counts with the keys'."""
-    totals += i_state * (W.inner + W.outer)
-    m_inner, m_outer = (o_inner < W.inner) & (i_tile == 0), o_outer < W.outer
-    if W.transposed:
+    """A split's total decays as base-2 logarithms, into totals [..., K + V]. The scalar decay counts with the keys'."""
+    totals += i_state * (S.inner + S.outer)
+    m_inner, m_outer = (o_inner < S.inner) & (i_tile == 0), o_outer < S.outer
+    if S.transposed:
         tl.store(totals + o_outer, b_outer + scalar, mask=m_outer)
-        tl.store(totals + W.outer + o_inner, b_inner, mask=m_inner)
+        tl.store(totals + S.outer + o_inner, b_inner, mask=m_inner)
     else:
         tl.store(totals + o_inner, b_inner + scalar, mask=m_inner)
-        tl.store(totals + W.inner + o_outer, b_outer, mask=m_outer)
+        tl.store(totals + S.inner + o_outer, b_outer, mask=m_outer)
 
 
 @device_function
@@ -135,61 +151,61 @@ def store_chunk_states(
     i_state: tl.tensor,
     owner: tl.tensor,
     b_state: tl.tensor,
-    b_mass: tl.tensor,
+    b_z: tl.tensor,
     o_inner: tl.tensor,
     o_outer: tl.tensor,
-    W: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    first = p.chunk_states + i_state * (W.inner * W.outer)
-    store_tile(first, o_inner, owner & (o_inner < W.inner), W.outer, o_outer, W.outer, b_state)
-    if W.mass:
-        tl.store(p.chunk_masses + i_state * W.outer + o_outer, b_mass, mask=owner & (o_outer < W.outer))
+    first = p.chunk_states + i_state * (S.inner * S.outer)
+    store_tile(first, o_inner, owner & (o_inner < S.inner), S.outer, o_outer, S.outer, b_state)
+    if S.normalizer:
+        tl.store(p.chunk_z + i_state * S.outer + o_outer, b_z, mask=owner & (o_outer < S.outer))
 
 
 @device_function
-def meet_chunk_states(
+def dot_chunk_states(
     p: tl.tuple,
     i_state: tl.tensor,
     b_state: tl.tensor,
-    b_mass: tl.tensor,
+    b_z: tl.tensor,
     o_inner: tl.tensor,
     o_outer: tl.tensor,
-    W: tl.constexpr,
+    S: tl.constexpr,
 ) -> tl.tensor:
-    """The stored states times these, summed for each decay: the pairs that leap over the whole chunk."""
-    first = p.chunk_states + i_state * (W.inner * W.outer)
-    b_product = b_state * load_tile(first, o_inner, o_inner < W.inner, W.outer, o_outer, W.outer)
-    b_sum = tl.sum(b_product, 0) if W.outer_decay else tl.sum(tl.sum(b_product, 1))
-    if W.mass:
-        b_mass *= tl.load(p.chunk_masses + i_state * W.outer + o_outer, mask=o_outer < W.outer, other=0.0)
-        b_sum += b_mass if W.outer_decay else tl.sum(b_mass)
+    """<S, dS> for each decay, with the forward scan's stored S: the part of dg from pairs that span the chunk."""
+    first = p.chunk_states + i_state * (S.inner * S.outer)
+    b_product = b_state * load_tile(first, o_inner, o_inner < S.inner, S.outer, o_outer, S.outer)
+    b_sum = tl.sum(b_product, 0) if S.outer_decay else tl.sum(tl.sum(b_product, 1))
+    if S.normalizer:
+        b_z *= tl.load(p.chunk_z + i_state * S.outer + o_outer, mask=o_outer < S.outer, other=0.0)
+        b_sum += b_z if S.outer_decay else tl.sum(b_z)
     return b_sum
 
 
 @device_function
-def per_decay(b_x: tl.tensor, W: tl.constexpr) -> tl.tensor:
+def per_decay(b_x: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """[C, tile] as it is where each channel has a decay, and otherwise summed to [C]."""
-    return b_x if W.outer_decay else tl.sum(b_x, 1)
+    return b_x if S.outer_decay else tl.sum(b_x, 1)
 
 
 @device_function
-def load_shares(p: tl.tuple, at: tl.tuple, i_tile: tl.tensor, o_outer: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    if W.outer_decay:
-        b_x = load_rows(p.shares, at, W.out_heads, o_outer, W.outer, W)
+def load_dg_partials(p: tl.tuple, at: ChunkAt, i_tile: tl.tensor, o_outer: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    if S.outer_decay:
+        b_x = load_rows(p.dg_partials, at, S.out_heads, o_outer, S.outer, S)
     else:
-        b_x = tl.load(column(p.shares, at, W.out_heads, W.tiles, W) + i_tile, mask=at[2], other=0.0)
+        b_x = tl.load(column_pointers(p.dg_partials, at, S.out_heads, S.tiles, S) + i_tile, mask=at.mask, other=0.0)
     return b_x
 
 
 @device_function
 def store_per_decay(
-    x: tl.tensor, at: tl.tuple, i_tile: tl.tensor, o_outer: tl.tensor, b_x: tl.tensor, W: tl.constexpr
+    x: tl.tensor, at: ChunkAt, i_tile: tl.tensor, o_outer: tl.tensor, b_x: tl.tensor, S: tl.constexpr
 ) -> None:
     """Stores a result of `per_decay` into x [tokens, heads, outer or tiles]."""
-    if W.outer_decay:
-        store_rows(x, at, W.heads, o_outer, W.outer, b_x, W)
+    if S.outer_decay:
+        store_rows(x, at, S.heads, o_outer, S.outer, b_x, S)
     else:
-        tl.store(column(x, at, W.heads, W.tiles, W) + i_tile, b_x.to(x.dtype.element_ty), mask=at[2])
+        tl.store(column_pointers(x, at, S.heads, S.tiles, S) + i_tile, b_x.to(x.dtype.element_ty), mask=at.mask)
 
 
 @device_function
@@ -200,19 +216,19 @@ def _prefetch(pointers: tl.tensor) -> None:
 @device_function
 def _prefetch_rows(
     x: tl.tensor,
-    at: tl.tuple,
+    at: ChunkAt,
     HEADS: tl.constexpr,
     first: tl.tensor,
     SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
-    W: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
     if x is not None:
         # One address in each half of a row of 64 tokens gives each of 128 threads one.
         PARTS: tl.constexpr = max(2, COLUMNS * x.dtype.element_ty.primitive_bitwidth // 1024)
-        o_part = tl.arange(0, W.chunk * PARTS)
+        o_part = tl.arange(0, S.chunk * PARTS)
         o_column = tl.minimum(first + o_part % PARTS * (COLUMNS // PARTS), SIZE - 1)
-        _prefetch(first_row(x, at, HEADS, SIZE, W) + (tl.minimum(o_part // PARTS, at[3]) * (HEADS * SIZE) + o_column))
+        _prefetch(first_row(x, at, HEADS, SIZE, S) + (tl.minimum(o_part // PARTS, at.last) * (HEADS * SIZE) + o_column))
 
 
 @device_function
@@ -224,22 +240,22 @@ def prefetch_chunk(
     first_chunk: tl.tensor,
     i_head: tl.tensor,
     i_tile: tl.tensor,
-    W: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
     """Asks the L2 cache for what a chunk will load. Unlike a deeper pipeline, this takes no shared memory."""
-    i_chunk = tl.minimum(tl.maximum(i_chunk, 0), (tokens - 1) // W.chunk)
-    i_token, last_row, first = start + i_chunk * W.chunk, tokens - 1 - i_chunk * W.chunk, i_tile * W.tile
-    at = (i_token, i_head, last_row, last_row)
-    _prefetch_rows(p.query, at, W.query_heads, 0, W.inner, W.width, W)
-    _prefetch_rows(p.outer_decay, at, W.state_heads, first, W.outer, W.tile, W)
-    _prefetch_rows(p.partner, at, W.partner_heads, first, W.outer, W.tile, W)
-    for i_member in range(W.members):
-        member = (i_token, i_head + i_member, last_row, last_row)
-        _prefetch_rows(p.key, member, W.key_heads, 0, W.inner, W.width, W)
-        _prefetch_rows(p.value, member, W.value_heads, first, W.outer, W.tile, W)
-        if W.shares and W.reverse and W.outer_decay:
-            _prefetch_rows(p.shares, member, W.out_heads, first, W.outer, W.tile, W)
-    if W.shares and W.reverse:
-        i_state = (first_chunk + i_chunk) * W.state_heads + i_head // W.members
-        o_inner = tl.minimum(tl.arange(0, W.width), W.inner - 1)
-        _prefetch(p.chunk_states + i_state * (W.inner * W.outer) + (o_inner * W.outer + first))
+    i_chunk = tl.minimum(tl.maximum(i_chunk, 0), (tokens - 1) // S.chunk)
+    i_token, last_row, first = start + i_chunk * S.chunk, tokens - 1 - i_chunk * S.chunk, i_tile * S.tile
+    at = ChunkAt(i_token, i_head, tl.arange(0, S.chunk) <= last_row, last_row)
+    _prefetch_rows(p.query, at, S.query_heads, 0, S.inner, S.width, S)
+    _prefetch_rows(p.outer_decay, at, S.state_heads, first, S.outer, S.tile, S)
+    _prefetch_rows(p.dg_factor, at, S.dg_factor_heads, first, S.outer, S.tile, S)
+    for i_member in range(S.group):
+        member = next_head(at, i_member)
+        _prefetch_rows(p.key, member, S.key_heads, 0, S.inner, S.width, S)
+        _prefetch_rows(p.value, member, S.value_heads, first, S.outer, S.tile, S)
+        if S.decay_grad and S.reverse and S.outer_decay:
+            _prefetch_rows(p.dg_partials, member, S.out_heads, first, S.outer, S.tile, S)
+    if S.decay_grad and S.reverse:
+        i_state = (first_chunk + i_chunk) * S.state_heads + i_head // S.group
+        o_inner = tl.minimum(tl.arange(0, S.width), S.inner - 1)
+        _prefetch(p.chunk_states + i_state * (S.inner * S.outer) + (o_inner * S.outer + first))

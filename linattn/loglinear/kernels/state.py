@@ -1,4 +1,4 @@
-"""The kernels that carry a log-linear state into and out of a call. `loglinear_torch` says what each sum is.
+"""The kernels that read an initial state and write a final one when gradients are needed. eager.py defines each.
 
 `read` and `write` are each other's gradients, so the same two kernels serve both directions.
 """
@@ -10,16 +10,16 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from linconvert.linattn.common.backend import apply, on_device, operator
+from linconvert.linattn.common.backend import apply, contiguous, on_device, torch_operator
 from linconvert.linattn.common.checks import sum_heads
-from linconvert.linattn.common.chunks import cdiv, count_pieces
+from linconvert.linattn.common.chunks import cdiv, count_segments
 from linconvert.linattn.common.kernels import bounds, kernel, load_tile, locate, store_tile
-from linconvert.linattn.loglinear.kernels.config import fitted, precision_for
+from linconvert.linattn.loglinear.kernels.config import fit_tiles, precision_for
 from linconvert.linattn.loglinear.types import Sequences
 
 
 @kernel("length")
-def _running_sum_kernel(
+def _cumsum_kernel(
     x: tl.tensor, sums: tl.tensor, cu_seqlens: tl.tensor, length: tl.tensor,
     H: tl.constexpr, REVERSE: tl.constexpr, SKIP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -104,15 +104,22 @@ def _offsets(x: Tensor, cu_seqlens: Tensor | None, number: int) -> tuple[Tensor 
     return (None, x.shape[0] // number) if cu_seqlens is None else (cu_seqlens.contiguous(), x.shape[0])
 
 
-def _loglinear_running_sum(x: Tensor, cu_seqlens: Tensor | None, number: int, reverse: bool, skip: int) -> Tensor:
+@torch_operator(lambda x, *_: x.new_empty(x.shape))
+def _loglinear_cumsum(x: Tensor, cu_seqlens: Tensor | None, number: int, reverse: bool, skip: int) -> Tensor:
     sums = x.new_empty(x.shape)
     with on_device(x):
-        _running_sum_kernel[(number * x.shape[1],)](
+        _cumsum_kernel[(number * x.shape[1],)](
             x.contiguous(), sums, *_offsets(x, cu_seqlens, number), x.shape[1], reverse, skip, num_warps=8
         )
     return sums
 
 
+def _fake_read(x: Tensor, matrices: Tensor, weights: Tensor, probe: Tensor | None, _: object) -> list[Tensor]:
+    y = weights.new_empty(*weights.shape[:2], matrices.shape[4])
+    return [y] if probe is None else [y, weights.new_empty(weights.shape)]
+
+
+@torch_operator(_fake_read)
 def _loglinear_read(
     x: Tensor, matrices: Tensor, weights: Tensor, probe: Tensor | None, cu_seqlens: Tensor | None
 ) -> list[Tensor]:
@@ -120,22 +127,23 @@ def _loglinear_read(
     (number, heads, levels, inner, outer), (tokens, out_heads, _) = matrices.shape, weights.shape
     precision = precision_for(x) if probe is None else precision_for(x, probe)
     tile, (offsets, length) = _tile(precision), _offsets(x, cu_seqlens, number)
-    (bx, _), (by, tiles) = fitted(inner, tile), fitted(outer, tile)
+    (bx, _), (by, tiles) = fit_tiles(inner, tile), fit_tiles(outer, tile)
     y = weights.new_empty(tokens, out_heads, outer)
     probed = None if probe is None else weights.new_empty(tokens, out_heads, tiles, levels)
-    tensors = [None if tensor is None else tensor.contiguous() for tensor in (x, matrices, weights, probe)]
+    tensors = contiguous([x, matrices, weights, probe])
     sizes = x.shape[1], 1 if probe is None else probe.shape[1], heads, out_heads, levels, inner, outer
     with on_device(x):
-        _read_kernel[(count_pieces(number, length, tile, offsets is not None) * out_heads * tiles,)](
+        _read_kernel[(count_segments(number, length, tile, offsets is not None) * out_heads * tiles,)](
             *tensors, y, probed, offsets, number, length, *sizes, tile, bx, by, precision, num_stages=1
         )
     return [y] if probed is None else [y, probed.sum(2)]
 
 
+@torch_operator(lambda x, y, weights, _, number: weights.new_empty(number, *weights.shape[1:], x.shape[2], y.shape[2]))
 def _loglinear_write(x: Tensor, y: Tensor, weights: Tensor, cu_seqlens: Tensor | None, number: int) -> Tensor:
     precision, splits = precision_for(x, y), min(cdiv(x.shape[0], number * 2048), 32)
     tile, shape = _tile(precision), (*weights.shape[1:], x.shape[2], y.shape[2])
-    (bx, x_tiles), (by, y_tiles) = fitted(x.shape[2], tile), fitted(y.shape[2], tile)
+    (bx, x_tiles), (by, y_tiles) = fit_tiles(x.shape[2], tile), fit_tiles(y.shape[2], tile)
     matrices = weights.new_empty(number, splits, *shape)
     with on_device(x):
         _write_kernel[(matrices.shape[:4].numel() * x_tiles * y_tiles,)](
@@ -145,53 +153,31 @@ def _loglinear_write(x: Tensor, y: Tensor, weights: Tensor, cu_seqlens: Tensor |
     return matrices.sum(1)
 
 
-_running_sum_operator = operator()(_loglinear_running_sum)
-_running_sum_operator.register_fake(lambda x, *_: x.new_empty(x.shape))
-_read_operator = operator()(_loglinear_read)
-_read_operator.register_fake(
-    lambda x, matrices, weights, probe, _: [
-        weights.new_empty(*weights.shape[:2], matrices.shape[4]),
-        *([] if probe is None else [weights.new_empty(weights.shape)]),
-    ]
-)
-_write_operator = operator()(_loglinear_write)
-_write_operator.register_fake(
-    lambda x, y, weights, _, number: weights.new_empty(number, *weights.shape[1:], x.shape[2], y.shape[2])
-)
-
-
-class _RunningSum(torch.autograd.Function):
+class _Cumsum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cu_seqlens: Tensor | None, number: int, later: bool) -> Tensor:
         ctx.save_for_backward(cu_seqlens)
         ctx.number, ctx.later = number, later
-        sums: Tensor = _running_sum_operator(x, cu_seqlens, number, later, int(later))
-        return sums
+        return _loglinear_cumsum(x, cu_seqlens, number, later, int(later))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dsums: Tensor) -> tuple[Tensor | None, ...]:
-        return (
-            _running_sum_operator(dsums, *ctx.saved_tensors, ctx.number, not ctx.later, int(ctx.later)),
-            None,
-            None,
-            None,
-        )
+        return _loglinear_cumsum(dsums, *ctx.saved_tensors, ctx.number, not ctx.later, int(ctx.later)), None, None, None
 
 
 class _Read(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrices: Tensor, weights: Tensor, cu_seqlens: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, matrices, weights, cu_seqlens)
-        y: Tensor = _read_operator(x, matrices, weights, None, cu_seqlens)[0]
-        return y
+        return _loglinear_read(x, matrices, weights, None, cu_seqlens)[0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, matrices, weights, cu_seqlens = ctx.saved_tensors
-        dx, dweights = _read_operator(dy, matrices.mT, weights, x, cu_seqlens)
-        dmatrices = _write_operator(x, dy, weights, cu_seqlens, matrices.shape[0])
+        dx, dweights = _loglinear_read(dy, matrices.mT, weights, x, cu_seqlens)
+        dmatrices = _loglinear_write(x, dy, weights, cu_seqlens, matrices.shape[0])
         dmatrices = dmatrices.unflatten(1, (matrices.shape[1], -1)).sum(2)
         return sum_heads(dx, x.shape[1]).to(x.dtype), dmatrices, dweights, None
 
@@ -200,20 +186,19 @@ class _Write(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, y: Tensor, weights: Tensor, cu_seqlens: Tensor | None, number: int) -> Tensor:
         ctx.save_for_backward(x, y, weights, cu_seqlens)
-        matrices: Tensor = _write_operator(x, y, weights, cu_seqlens, number)
-        return matrices
+        return _loglinear_write(x, y, weights, cu_seqlens, number)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dmatrices: Tensor) -> tuple[Tensor | None, ...]:
         x, y, weights, cu_seqlens = ctx.saved_tensors
-        dx, dweights = _read_operator(y, dmatrices.mT, weights, x, cu_seqlens)
-        dy = _read_operator(x, dmatrices, weights, None, cu_seqlens)[0]
+        dx, dweights = _loglinear_read(y, dmatrices.mT, weights, x, cu_seqlens)
+        dy = _loglinear_read(x, dmatrices, weights, None, cu_seqlens)[0]
         return sum_heads(dx, x.shape[1]).to(x.dtype), sum_heads(dy, y.shape[1]).to(y.dtype), dweights, None, None
 
 
-def running_sum_triton(g: Tensor, sequences: Sequences, later: bool) -> Tensor:
-    sums: Tensor = apply(_RunningSum, g, sequences.cu_seqlens, sequences.number, later)
+def cumsum_triton(g: Tensor, sequences: Sequences, later: bool) -> Tensor:
+    sums: Tensor = apply(_Cumsum, g, sequences.cu_seqlens, sequences.number, later)
     return sums
 
 

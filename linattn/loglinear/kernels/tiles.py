@@ -1,18 +1,18 @@
-"""Device functions of log-linear attention's kernels. `S` is a `loglinear_plan.Sizes`.
+"""Device functions of log-linear attention's kernels. `S` is a `Sizes` (config.py).
 
 Chunks are numbered by position, so a continued sequence's first chunk is not chunk 0. Buffers have one row for each
-chunk, numbered through the batch as `Chunking.most` counts them. Node j is kept in the row of chunk j - 1, and exists
-for first < j <= last.
+chunk, numbered through the batch as `Chunking.max_count` counts them. Node j is kept in the row of chunk j - 1, and
+exists for first < j <= last.
 """
 
 from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from linconvert.linattn.common.kernels import bounds, device_function, load_tile
+from linconvert.linattn.common.kernels import LOG2E, bounds, device_function, load_tile, store_tile
 
 
-class Place(NamedTuple):
+class SequenceAt(NamedTuple):
     """The sequence that a program works on."""
 
     sequence: tl.tensor
@@ -29,7 +29,7 @@ class Place(NamedTuple):
 
 
 @device_function
-def _first_piece(
+def _first_segment_of(
     cu_seqlens: tl.tensor,
     sequence: tl.tensor,
     length: tl.tensor,
@@ -38,45 +38,45 @@ def _first_piece(
     S: tl.constexpr,
 ) -> tl.tensor:
     if cu_seqlens is None:
-        piece = sequence * ((((length - 1).to(tl.int64) << S.HALVINGS) // SPAN).to(tl.int32) + SPARE)
+        segment = sequence * ((((length - 1).to(tl.int64) << S.HALVINGS) // SPAN).to(tl.int32) + SPARE)
     else:
         start, _ = bounds(cu_seqlens, sequence, length)
-        piece = ((start << S.HALVINGS) // SPAN).to(tl.int32) + sequence * SPARE
-    return piece
+        segment = ((start << S.HALVINGS) // SPAN).to(tl.int32) + sequence * SPARE
+    return segment
 
 
 @device_function
-def place_of(
+def sequence_at(
     cu_seqlens: tl.tensor, starts: tl.tensor, sequence: tl.tensor, length: tl.tensor, S: tl.constexpr
-) -> Place:
+) -> SequenceAt:
     token, count = bounds(cu_seqlens, sequence, length)
     start = token * 0 if starts is None else tl.maximum(tl.load(starts + sequence), 0)
     first = ((start << S.HALVINGS) // S.SPAN).to(tl.int32)
     last = (((start + count - 1) << S.HALVINGS) // S.SPAN).to(tl.int32)
-    row = _first_piece(cu_seqlens, sequence, length, 1 if starts is None else 2, S.SPAN, S).to(tl.int64) - first
-    return Place(sequence, token - start, start, start + count, first, tl.where(count > 0, last, -1), row)
+    row = _first_segment_of(cu_seqlens, sequence, length, 1 if starts is None else 2, S.SPAN, S).to(tl.int64) - first
+    return SequenceAt(sequence, token - start, start, start + count, first, tl.where(count > 0, last, -1), row)
 
 
 @device_function
 def locate_chunk(
-    cu_seqlens: tl.tensor, starts: tl.tensor, sequences: tl.tensor, length: tl.tensor, piece: tl.tensor,
+    cu_seqlens: tl.tensor, starts: tl.tensor, sequences: tl.tensor, length: tl.tensor, segment: tl.tensor,
     GROUP: tl.constexpr, S: tl.constexpr,
 ) -> Any:  # fmt: skip
-    """The place and the first chunk of a piece of GROUP chunks. A spare piece lies beyond the last chunk."""
+    """The sequence and the first chunk of a segment of GROUP chunks. A spare segment lies beyond the last chunk."""
     SPARE: tl.constexpr = 1 if starts is None else 2
     if cu_seqlens is None:
-        sequence = piece // _first_piece(cu_seqlens, 1, length, SPARE, S.SPAN * GROUP, S)
+        sequence = segment // _first_segment_of(cu_seqlens, 1, length, SPARE, S.SPAN * GROUP, S)
     else:
-        sequence = piece * 0
+        sequence = segment * 0
         beyond = sequence + sequences
         while beyond - sequence > 1:
             middle = (sequence + beyond) // 2
-            reached = _first_piece(cu_seqlens, middle, length, SPARE, S.SPAN * GROUP, S) <= piece
+            reached = _first_segment_of(cu_seqlens, middle, length, SPARE, S.SPAN * GROUP, S) <= segment
             sequence = tl.where(reached, middle, sequence)
             beyond = tl.where(reached, beyond, middle)
-    place = place_of(cu_seqlens, starts, sequence, length, S)
-    rank = tl.maximum(piece - _first_piece(cu_seqlens, sequence, length, SPARE, S.SPAN * GROUP, S), 0)
-    return place, (place.first // GROUP + rank) * GROUP
+    seq = sequence_at(cu_seqlens, starts, sequence, length, S)
+    rank = tl.maximum(segment - _first_segment_of(cu_seqlens, sequence, length, SPARE, S.SPAN * GROUP, S), 0)
+    return seq, (seq.first // GROUP + rank) * GROUP
 
 
 @device_function
@@ -88,16 +88,16 @@ def tile_offsets(program: tl.tensor, BK: tl.constexpr, BV: tl.constexpr, S: tl.c
 
 
 @device_function
-def chunk_tokens(place: Place, chunk: tl.tensor, o_t: tl.tensor, S: tl.constexpr) -> Any:
+def chunk_tokens(seq: SequenceAt, chunk: tl.tensor, o_t: tl.tensor, S: tl.constexpr) -> Any:
     """The token at offset 0 of a chunk (int64), and which of the offsets `o_t` hold tokens of this sequence."""
     begin = (chunk.to(tl.int64) * S.SPAN + ((1 << S.HALVINGS) - 1)) >> S.HALVINGS
     stop = ((chunk + 1).to(tl.int64) * S.SPAN + ((1 << S.HALVINGS) - 1)) >> S.HALVINGS
-    low, high = (place.start - begin).to(tl.int32), (tl.minimum(stop, place.end) - begin).to(tl.int32)
-    return place.origin + begin, (o_t >= low) & (o_t < high)
+    low, high = (seq.start - begin).to(tl.int32), (tl.minimum(stop, seq.end) - begin).to(tl.int32)
+    return seq.origin + begin, (o_t >= low) & (o_t < high)
 
 
 @device_function
-def smeared(x: tl.tensor) -> tl.tensor:
+def fill_low_bits(x: tl.tensor) -> tl.tensor:
     """x with every bit below its highest one set."""
     for i in tl.static_range(5):
         x |= x >> (1 << i)
@@ -144,15 +144,15 @@ def occupied_levels(block: tl.tensor, L: tl.constexpr) -> Any:
 
 
 @device_function
-def count_earlier(place: Place, chunk: tl.tensor) -> tl.tensor:
+def count_earlier(seq: SequenceAt, chunk: tl.tensor) -> tl.tensor:
     """How many nodes a chunk reads: chunk, then that less its lowest bit, and so on."""
-    return count_bits(chunk & smeared(chunk ^ place.first))
+    return count_bits(chunk & fill_low_bits(chunk ^ seq.first))
 
 
 @device_function
-def count_later(place: Place, chunk: tl.tensor) -> tl.tensor:
+def count_later(seq: SequenceAt, chunk: tl.tensor) -> tl.tensor:
     """How many nodes hold a chunk: chunk + 1, then that plus its lowest bit, and so on."""
-    differing = smeared(chunk ^ place.last)
+    differing = fill_low_bits(chunk ^ seq.last)
     return count_bits(differing - (chunk & differing))
 
 
@@ -182,12 +182,12 @@ def pair_products(
 
 
 @device_function
-def pair_decays(b_gone: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """exp(g[s+1] + ... + g[t]) as [t, s] from the running sum of g, and 0 where s > t."""
+def pair_decays(b_g_cumsum: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """exp(g[s+1] + ... + g[t]) as [t, s] from the cumulative sum of g, and 0 where s > t."""
     o_t = tl.arange(0, S.C)
-    b_log = (b_gone[:, None] - b_gone[None, :]).to(tl.float32)
+    b_log = (b_g_cumsum[:, None] - b_g_cumsum[None, :]).to(tl.float32)
     # Mask before exp: masked entries are positive and overflow. exp2 is one instruction, where exp takes five.
-    return tl.exp2(tl.where(o_t[:, None] >= o_t[None, :], b_log * 1.4426950408889634, float("-inf")))
+    return tl.exp2(tl.where(o_t[:, None] >= o_t[None, :], b_log * LOG2E, float("-inf")))
 
 
 @device_function
@@ -210,7 +210,7 @@ def pair_scales(scales: tl.tensor, m_t: tl.tensor, S: tl.constexpr) -> tl.tensor
 
 @device_function
 def node_tile(node: tl.tensor, o_a: tl.tensor, o_b: tl.tensor, KEYS_FIRST: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """Rows `o_a` and columns `o_b` of a node's state [K, V], or else of its transpose."""
+    """BufferSizes `o_a` and columns `o_b` of a node's state [K, V], or else of its transpose."""
     if KEYS_FIRST:
         b_tile = load_tile(node, o_a, o_a < S.K, S.V, o_b, S.V)
     else:
@@ -219,7 +219,7 @@ def node_tile(node: tl.tensor, o_a: tl.tensor, o_b: tl.tensor, KEYS_FIRST: tl.co
 
 
 @device_function
-def node_mass(node: tl.tensor, o_k: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def node_z(node: tl.tensor, o_k: tl.tensor, S: tl.constexpr) -> tl.tensor:
     return tl.load(node + S.K * S.V + o_k, mask=o_k < S.K, other=0.0).to(tl.float32)
 
 
@@ -239,3 +239,15 @@ def times_node(
             b_more = load_tile(x, tl.arange(0, S.C), m_t, STRIDE, i_d + o_d, WIDTH).to(b_node.dtype)
             b_out = tl.dot(b_more, node_tile(node, i_d + o_d, o_out, OVER_KEYS, S), b_out, input_precision=S.PRECISION)
     return b_out
+
+
+@device_function
+def store_node(
+    nodes: tl.tensor, totals: tl.tensor, index: tl.tensor, o_k: tl.tensor, o_v: tl.tensor,
+    b_state: tl.tensor, b_z: tl.tensor, total: tl.tensor, S: tl.constexpr,
+) -> None:  # fmt: skip
+    # Programs that share a node's z or total all write the same value.
+    store_tile(nodes + index * S.NODE, o_k, o_k < S.K, S.V, o_v, S.V, b_state)
+    if S.NORMALIZER:
+        tl.store(nodes + index * S.NODE + S.K * S.V + o_k, b_z.to(nodes.dtype.element_ty), mask=o_k < S.K)
+    tl.store(totals + index, total)

@@ -1,4 +1,4 @@
-"""`gated_attention` against its definition: outputs, final states and every gradient."""
+"""`gated_attention` against its reference: outputs, final states and every gradient."""
 
 from itertools import combinations
 
@@ -20,7 +20,7 @@ def by_default(cases, chosen):
     return [pytest.param(case, marks=() if case in chosen else pytest.mark.slow, id=str(case)) for case in cases]
 
 
-def test_the_definition_is_the_sum_over_pairs():
+def test_the_reference_is_the_sum_over_pairs():
     x = {name: tensor.double() for name, tensor in draw(9, (2, 1, 1), (3, 5), DECAYS[-1], state=False).items()}
     a = (x["g"][..., None] + x["g_gamma"][:, None] + x["gk"])[0, :, 0].cumsum(0)
     b = x["gv"][0, :, 0].cumsum(0)
@@ -48,12 +48,12 @@ def test_channel_decays_too_strong_to_factor(dtype):
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_the_mass_with_grouped_heads_over_several_splits(path):
+def test_the_normalizer_with_grouped_heads_over_several_splits(path):
     check(draw(270, (2, 1, 1), decays=("g", "g_gamma"), dtype=HALF, mass=True), **PATHS[path])
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_the_mass_with_a_decay_per_key(backend):
+def test_the_normalizer_with_a_decay_per_key(backend):
     check(draw([20, 3], (2, 1, 1), decays=("gk",), mass=True), backend=backend)
 
 
@@ -106,6 +106,16 @@ def test_it_compiles_as_one_graph(backend):
     x = draw([5, 0, 6], (2, 1, 1), decays=("g", "g_gamma"), mass=True)
     actual = results(compiled, x, backend=backend)
     for name, value in results(attend, x, backend="torch").items():
+        assert_close(name, actual[name], value, 1e-5)
+
+
+def test_it_compiles_when_one_tensor_is_both_q_and_k():
+    def attend_to_itself(q, **x):
+        return attend(q=q, k=q, **x)
+
+    x = {name: tensor for name, tensor in draw(5, state=False).items() if name != "k"}
+    actual = results(torch.compile(attend_to_itself, fullgraph=True, backend="aot_eager"), x, backend="triton")
+    for name, value in results(attend_to_itself, x, backend="torch").items():
         assert_close(name, actual[name], value, 1e-5)
 
 

@@ -1,4 +1,4 @@
-"""The kernels of gated attention compile without a card, fit it, and compile once for all lengths."""
+"""The kernels of gated attention compile without a GPU, fit it, and compile once for all lengths."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from linconvert.linattn.gated import gated_step
 from support.compiling import compile_for
 from support.gated import attend, draw, results
 
-CARDS = [80, 89, 90]
+CAPABILITIES = [80, 89, 90]
 
 
 def train(lengths, heads, size, decays, dtype, schedule):
@@ -26,12 +26,12 @@ def train_and_decode(schedule):
 
 def test_the_mixers_kernels_compile_once_for_all_lengths():
     kernels = compile_for(90, train_and_decode, "auto")
-    # Forward: sums, scan and walk. Backward: the same in reverse, and the walk for dq. Then the step.
+    # Forward: sums, reduction and scan. Backward: the same in reverse, and the scan for dq. Then the step.
     assert len(kernels) == 8
-    assert all(kernel.wgmma for kernel in kernels if kernel.name == "walk_kernel")
+    assert all(kernel.wgmma for kernel in kernels if kernel.name == "chunk_scan_kernel")
 
 
-def test_the_mixers_kernels_fit_older_cards():
+def test_the_mixers_kernels_fit_older_gpus():
     assert len(compile_for([80, 89], train_and_decode, "fused")) == 2 * 4
 
 
@@ -40,5 +40,5 @@ def test_the_mixers_kernels_fit_older_cards():
 @pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize("decays", [["g"], ["gk"], ["g", "gk", "gv"]], ids=str)
 @pytest.mark.parametrize("heads", [(2, 2, 2), (8, 2, 2)], ids=str)
-def test_every_tiling_fits_every_card(heads, decays, size, dtype):
-    assert len(compile_for(CARDS, train, [9], heads, size, decays, dtype, "split")) >= 7 * len(CARDS)
+def test_every_tiling_fits_every_gpu(heads, decays, size, dtype):
+    assert len(compile_for(CAPABILITIES, train, [9], heads, size, decays, dtype, "split")) >= 7 * len(CAPABILITIES)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from linconvert.linattn import gated_attention
-from support.gated import HALF, PATHS, attend, check, define, draw, in_float64, results
+from support.gated import HALF, PATHS, attend, by_reference, check, draw, in_float64, results
 from support.numerics import DEVICE, assert_close
 from support.poison import among_nans, poisoned_memory
 
@@ -55,7 +55,7 @@ def test_non_contiguous_inputs(path):
 def test_a_broadcast_gradient(path):
     x = draw(9)
     gradients = []
-    for function in (define, lambda **x: attend(**x, **PATHS[path])):
+    for function in (by_reference, lambda **x: attend(**x, **PATHS[path])):
         k = x["k"].clone().requires_grad_()
         gradients += torch.autograd.grad(sum(output.sum() for output in function(**x | {"k": k})), k)
     assert_close("d k", *gradients, 1e-5)
@@ -126,7 +126,7 @@ def check_the_end(x, do, **options):
         return [tensor[:, -150:] for tensor in (o, *torch.autograd.grad(o, list(leaves.values()), do))]
 
     actual = run(lambda **x: gated_attention(**x, **options), x, do)
-    expected = run(define, {name: tensor[:, -300:].double() for name, tensor in x.items()}, do[:, -300:].double())
+    expected = run(by_reference, {name: tensor[:, -300:].double() for name, tensor in x.items()}, do[:, -300:].double())
     for name, ours, theirs in zip(["o", *x], actual, expected, strict=True):
         assert_close(name, ours, theirs, 1e-2)
 
@@ -134,7 +134,7 @@ def check_the_end(x, do, **options):
 @pytest.mark.gpu
 def test_more_than_2_to_the_31_elements():
     if torch.cuda.get_device_properties(0).total_memory < 70e9:
-        pytest.skip("needs 70 GB on the card")
+        pytest.skip("needs 70 GB on the GPU")
     x = torch.randn(1, 2**20 + 200, 32, 64, dtype=torch.bfloat16, device=DEVICE)
     g = -torch.rand(x.shape[:-1], device=DEVICE)
     for schedule in SCHEDULES:

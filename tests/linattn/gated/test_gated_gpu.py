@@ -1,4 +1,4 @@
-"""Each launch configuration of gated attention on the card: the interpreter cannot show a miscompilation or a race."""
+"""Each launch configuration of gated attention on the GPU: the interpreter cannot show a miscompilation or a race."""
 
 import pytest
 import torch

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from linconvert.linattn.gated import gated_step
-from support.gated import HALF, define, draw
+from support.gated import HALF, by_reference, draw
 from support.numerics import DEVICE, TOLERANCE, assert_close
 
 both_paths = pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -47,20 +47,22 @@ def test_steps_equal_the_full_pass(backend, heads, sizes, decays, dtype):
     actual = [torch.stack(o, 1), state[slots]]
     if mass is not None:
         actual = [actual[0], torch.stack(masses, 1), actual[1], mass[slots]]
-    for ours, expected in zip(actual, define(**x), strict=True):
+    for ours, expected in zip(actual, by_reference(**x), strict=True):
         assert_close("step", ours, expected, TOLERANCE[dtype])
     assert memory[1].isnan().all() and memory[:, 1].isnan().all()
 
 
 @both_paths
 @pytest.mark.parametrize("slots", [(-1, 0, 1), (-1, 2, 0), (-1, -1, -1), (0, 1, 2)], ids=str)
-def test_each_row_updates_its_slot_unless_that_is_negative(backend, slots):
+def test_each_sequence_updates_its_slot_unless_that_is_negative(backend, slots):
     x, slots = draw(1, batch=3, mass=True), indices(*slots)
     live, before = slots >= 0, (x["initial_state"], x["initial_mass"])
     x["k"][~live] = math.nan
     state, mass = (tensor.clone() for tensor in before)
     outputs = gated_step(**token(x, 0), state=state, mass=mass, slots=slots, backend=backend)
-    *expected, new_state, new_mass = define(**x | {"initial_state": before[0][slots], "initial_mass": before[1][slots]})
+    *expected, new_state, new_mass = by_reference(
+        **x | {"initial_state": before[0][slots], "initial_mass": before[1][slots]}
+    )
     for ours, theirs in zip(outputs, expected, strict=True):
         assert not ours[~live].any()
         assert_close("output", ours[live], theirs[live, 0], 1e-5)

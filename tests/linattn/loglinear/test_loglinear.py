@@ -1,4 +1,4 @@
-"""Log-linear attention against its float64 definition: outputs, states and every gradient."""
+"""Log-linear attention against its float64 reference: outputs, states and every gradient."""
 
 from dataclasses import replace
 
@@ -32,11 +32,11 @@ CASES = {
 
 @every_backend
 @pytest.mark.parametrize("name", CASES)
-def test_matches_the_definition(name, backend):
+def test_matches_the_reference(name, backend):
     check(CASES[name], backend)
 
 
-def test_the_definition_on_numbers_worked_out_by_hand():
+def test_the_reference_on_numbers_worked_out_by_hand():
     ones = torch.ones(1, 5, 1, 1)
     v = torch.tensor([1.0, 2, 3, 4, 5]).view(1, 5, 1, 1)
     scales = torch.tensor([1.0, 10, 100]).expand(1, 5, 1, 3)
@@ -205,6 +205,6 @@ def test_a_wrong_argument_is_named(changes, message):
         loglinear_attention(**arguments | changes)
 
 
-def test_the_mass_needs_a_state_that_has_one():
+def test_the_normalizer_needs_a_state_that_has_one():
     with pytest.raises(ValueError, match="initial_state has no mass"):
         loglinear_attention_with_mass(*(x.cpu() for x in Case().inputs(1, 4)), initial_state=_state())

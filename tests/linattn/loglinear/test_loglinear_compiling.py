@@ -1,4 +1,4 @@
-"""The kernels of log-linear attention compile without a card, fit it, and compile once for all lengths."""
+"""The kernels of log-linear attention compile without a GPU, fit it, and compile once for all lengths."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from linconvert.linattn.loglinear import loglinear_attention_with_mass, loglinea
 from support.compiling import compile_for
 from support.loglinear import Case
 
-CARDS = [80, 89, 90]
+CAPABILITIES = [80, 89, 90]
 
 
 def train(size, dtype, block, lengths):
@@ -33,20 +33,20 @@ def carry_and_decode(size, dtype):
 
 
 def test_the_mixers_kernels_compile_once_for_all_lengths():
-    kernels = compile_for(CARDS, train, 64, "bfloat16", 128, [1, 16, 65, 1024, 5000])
-    assert len(kernels) == 7 * len(CARDS)
+    kernels = compile_for(CAPABILITIES, train, 64, "bfloat16", 128, [1, 16, 65, 1024, 5000])
+    assert len(kernels) == 7 * len(CAPABILITIES)
     assert sum(kernel.wgmma for kernel in kernels) == 4
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("size", [64, 128, 256])
-def test_every_tiling_fits_every_card(size, dtype):
-    assert len(compile_for(CARDS, train, size, dtype, 1, [1024])) == 7 * len(CARDS)
+def test_every_tiling_fits_every_gpu(size, dtype):
+    assert len(compile_for(CAPABILITIES, train, size, dtype, 1, [1024])) == 7 * len(CAPABILITIES)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "dtype"), [(64, "bfloat16"), (128, "float32")])
-def test_the_kernels_for_states_fit_every_card(size, dtype):
-    names = {kernel.name for kernel in compile_for(CARDS, carry_and_decode, size, dtype)}
-    assert names >= {"_running_sum_kernel", "_read_kernel", "_write_kernel", "final_state_kernel", "_step_kernel"}
+def test_the_kernels_for_states_fit_every_gpu(size, dtype):
+    names = {kernel.name for kernel in compile_for(CAPABILITIES, carry_and_decode, size, dtype)}
+    assert names >= {"_cumsum_kernel", "_read_kernel", "_write_kernel", "final_state_kernel", "loglinear_step_kernel"}

@@ -20,7 +20,7 @@ def results(inputs, **options):
 
 
 def check_against_torch(inputs, backend, **options):
-    """For lengths at which the definition is too large: the chunked torch path, in float64."""
+    """For lengths at which the reference is too large: the chunked torch path, in float64."""
     found = results(inputs, backend=backend, **options)
     for name, value in results([x.double() for x in inputs], backend="torch", **options).items():
         assert_close(name, found[name], value, TOLERANCE[inputs[0].dtype])
@@ -154,7 +154,7 @@ def check_the_end(q, k, v, do, levels):
 @pytest.mark.gpu
 def test_more_than_2_to_the_31_elements():
     if torch.cuda.mem_get_info()[0] < 48e9:
-        pytest.skip("needs 48 GB free on the card")
+        pytest.skip("needs 48 GB free on the GPU")
     x = torch.randn(1, 2**20 + 400, 32, 64, dtype=torch.bfloat16, device=DEVICE)
     check_the_end(x, x, x, x, levels=4)
     del x

@@ -1,4 +1,4 @@
-"""Every launch configuration of log-linear attention on a real card, where the compiler's faults can show."""
+"""Every launch configuration of log-linear attention on a real GPU, where the compiler's faults can show."""
 
 from dataclasses import replace
 
@@ -7,13 +7,13 @@ import torch
 
 from linconvert.linattn.common.backend import gpu_of
 from linconvert.linattn.loglinear import loglinear_attention_with_mass
-from linconvert.linattn.loglinear.kernels import config as loglinear_plan
+from linconvert.linattn.loglinear.kernels import config
 from support.loglinear import NAMES, Case, check
 
 pytestmark = pytest.mark.gpu
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-# Long enough for merged nodes, and for flows that pass a whole run of chunks.
+# Long enough for merged nodes, and for pairs that span a whole run of chunks.
 LONG = Case(lengths=(4500,), heads=(2, 2, 2), levels=14, decay=0.002, dtype=BF16)
 MIXER = Case(lengths=(2100, 2100), heads=(9, 3, 3), sizes=(64, 64), levels=5, block=128, mass=True, dtype=BF16)
 CONTINUED = replace(MIXER, lengths=(1500, 0, 1, 700), before=(1000, 7, 0, 2040), final=True)
@@ -46,16 +46,16 @@ def test_every_tiling(dtype, sizes):
     ],
     ids=lambda case: f"{case.dtype}-{case.sizes}-{case.before}",
 )
-def test_with_the_mass(case):
+def test_with_the_normalizer(case):
     check(case, "triton")
 
 
-def test_the_tiles_of_a_card_with_less_shared_memory(monkeypatch):
-    monkeypatch.setattr(loglinear_plan, "card_of", lambda x: gpu_of(x)._replace(shared_memory=99 * 1024))
+def test_the_tiles_of_a_gpu_with_less_shared_memory(monkeypatch):
+    monkeypatch.setattr(config, "gpu_of", lambda x: gpu_of(x)._replace(shared_memory=99 * 1024))
     check(replace(LONG, sizes=(128, 128)), "triton")
 
 
-def test_packed_and_continued_sequences_never_wait_for_the_card_and_repeat_exactly():
+def test_packed_and_continued_sequences_never_wait_for_the_gpu_and_repeat_exactly():
     inputs = [x.requires_grad_() for x in CONTINUED.inputs(1, 900)]
     options = {"block": 128, "output_final_state": True, "cu_seqlens": torch.tensor([0, 1, 900]).int().cuda()}
 
