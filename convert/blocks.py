@@ -1,7 +1,4 @@
-"""A model that holds only the weights in use: the others stay in the checkpoint.
-
-Reads the next block from disk while the card works on this one.
-"""
+"""A model that holds only the weights in use: the others stay in the checkpoint."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -31,7 +28,9 @@ class Blocks:
             if stored := {field: name for field, name in names.items() if name in checkpoint}:
                 self._names[module] = stored
             for field, buffer in module.named_buffers(recurse=False):
-                setattr(module, field, buffer.to(self.device))
+                # Some buffers are learned, such as a router's bias. They are small, and stay.
+                value = checkpoint.read(name).to(buffer.dtype) if (name := f"{path}.{field}") in checkpoint else buffer
+                setattr(module, field, value.to(self.device))
 
     def fill(self, module: nn.Module) -> None:
         """Read the weights of `module` and all below it. Tied weights share their memory."""
@@ -59,9 +58,11 @@ class Blocks:
 
     @contextmanager
     def streaming(self) -> Iterator[None]:
-        """Let the model run forward with one layer's weights in memory at a time, such as one linear map."""
+        """Let the model run forward with one module's weights in memory at a time, such as one linear map's."""
+        # Recurrent layers read their convolution's weights without calling it.
+        convolving = [m for m in self.model.modules() if any(isinstance(child, nn.Conv1d) for child in m.children())]
         with ExitStack() as hooks:
-            for module in self._names:
+            for module in dict.fromkeys([*self._names, *convolving]):
                 if isinstance(module, nn.Embedding):
                     hooks.enter_context(self._looking_up(module))
                 else:
@@ -100,6 +101,8 @@ def _frozen(tensor: Tensor) -> nn.Parameter:
 
 
 class ReadAhead(Blocks):
+    """Reads the next block from disk while the GPU works on this one."""
+
     @cached_property
     def _reader(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(1)
@@ -115,7 +118,7 @@ class ReadAhead(Blocks):
                 self._coming[name] = self._reader.submit(self._pin, name)
 
     def _pin(self, name: str) -> Tensor:
-        # A new thread starts on the first card, which may be another process's.
+        # A new thread starts on the first GPU, which may be another process's.
         with torch.cuda.device(self.device):
             return self.checkpoint.read(name).pin_memory()
 
@@ -123,4 +126,4 @@ class ReadAhead(Blocks):
         if name not in self._coming:
             return super()._read(name, dtype)
         weight = self._coming.pop(name).result().to(self.device, non_blocking=True)
-        return nn.Parameter(weight.to(dtype), requires_grad=False)
+        return _frozen(weight.to(dtype))

@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import product
 from statistics import median
 from typing import Any
 
@@ -59,32 +58,37 @@ def check_swap(teacher: Checkpoint, spec: Spec, tokenizer: PreTrainedTokenizerBa
     """
     length = min(LENGTH, spec.context)
     config, spec = _shortened(teacher.config, spec, length)
-    ids = torch.tensor([tokenizer.encode(TEXT * 2)[:length]] * 2) % config.vocab_size
-    paths = [family_of(config).attention_path(layer) for layer in range(len(spec.layers))]
+    family = family_of(config)
+    ids = torch.tensor([tokenizer.encode(TEXT * 2)[:length]] * 2) % family.text(config).vocab_size
+    paths = [family.attention_path(layer) for layer in range(len(spec.layers))]
 
     reference = _own_model(teacher, config) if own_code else empty_model(config, torch.float32, **_EAGER)
+    _shorten_query_scaling(family.text(reference.config), length)
     expected = _trace(teacher, reference, ids, paths, lambda layer, x: _with_probe(teacher, paths[layer], x))
     if not expected.final.isfinite().all():
         raise UserError(f"{teacher.name} gives NaN or infinity on a short text: its weights are damaged.")
 
     student = empty_model(student_config(config, spec), torch.float32)
     student.load_state_dict(new_mixers(teacher, spec, seed=0), strict=False, assign=True)
+    _shorten_query_scaling(family.text(student.config), length)
     found = _trace(teacher, student, ids, paths, lambda layer, _: expected.inputs[layer])
 
-    errors = _errors(found, expected)
+    blocks = family.attention_blocks(config)
+    errors = _errors(found, expected, blocks)
     if max(errors.values()) > TOLERANCE:
         # Some teachers (Pythia) have logits so large that they magnify rounding. Measure by how much.
-        for path, name in product(paths, family_of(config).projections[:-1]):
-            reference.get_submodule(f"{path}.{name}").register_forward_hook(lambda _, __, output: _jitter(output))
+        for layer in range(len(paths)):
+            for path in family.projection_paths(reference, layer)[:-1]:
+                reference.get_submodule(path).register_forward_hook(lambda _, __, output: _jitter(output))
         jittered = _trace(teacher, reference, ids, paths, lambda layer, _: expected.inputs[layer])
-        _refuse_beyond(errors, _errors(jittered, expected), teacher.name)
+        _refuse_beyond(errors, _errors(jittered, expected, blocks), teacher.name)
     return max(errors.values())
 
 
-def _errors(found: _Trace, expected: _Trace) -> dict[str, float]:
+def _errors(found: _Trace, expected: _Trace, blocks: tuple[int, ...]) -> dict[str, float]:
     errors = {
-        f"layer {layer}'s attention": max(map(_error, got, want))
-        for layer, (got, want) in enumerate(zip(found.outputs, expected.outputs, strict=True))
+        f"layer {block}'s attention": max(map(_error, got, want))
+        for block, got, want in zip(blocks, found.outputs, expected.outputs, strict=True)
     }
     # The median, because rounding can send a single token to another expert.
     return errors | {"the last hidden state": median(map(_error, found.final[0], expected.final[0]))}
@@ -105,12 +109,24 @@ def _jitter(x: Tensor) -> Tensor:
 
 
 def _shortened(config: PreTrainedConfig, spec: Spec, length: int) -> tuple[PreTrainedConfig, Spec]:
-    """A student that is exact on `length` tokens, and the teacher's sliding window cut to end inside them."""
+    """A student that is exact on `length` tokens, and a teacher whose windows and chunks end inside them."""
     config, reach = deepcopy(config), 3 * length // 4
-    if reach < (getattr(config, "sliding_window", None) or 0) < spec.context:
-        config.sliding_window = reach
-        spec = replace(spec, layers=tuple(replace(layer, reach=layer.reach and reach) for layer in spec.layers))
+    text = family_of(config).text(config)
+    for name in ("sliding_window", "attention_chunk_size"):
+        if reach < (getattr(text, name, None) or 0) < spec.context:
+            setattr(text, name, reach)
+            layers = (replace(x, reach=x.reach and reach, chunk=x.chunk and reach) for x in spec.layers)
+            spec = replace(spec, layers=tuple(layers))
+    # Llama 4 scales queries up in steps of this many positions.
+    if hasattr(text, "floor_scale"):
+        text.floor_scale = length // 4
     return config, get_method(spec.kind).for_self_check(spec, length)
+
+
+def _shorten_query_scaling(text: PreTrainedConfig, length: int) -> None:
+    """Ministral 3's steps have YaRN's original length. Once a model is built, its frequencies no longer follow that."""
+    if "llama_4_scaling_beta" in (getattr(text, "rope_parameters", None) or {}):
+        text.rope_parameters = text.rope_parameters | {"original_max_position_embeddings": length // 4}
 
 
 def _own_model(teacher: Checkpoint, config: PreTrainedConfig) -> PreTrainedModel:
@@ -144,7 +160,7 @@ def _trace(
             hook = partial(before, layer)
             hooks.enter_context(attention.register_forward_pre_hook(hook, with_kwargs=True, prepend=True))
             hooks.enter_context(attention.register_forward_hook(lambda _, __, out: trace.outputs.append(out[0])))
-        trace.final = model.base_model(input_ids=ids, use_cache=False)[0]
+        trace.final = model.get_submodule(family_of(teacher.config).base)(input_ids=ids, use_cache=False)[0]
     return trace
 
 

@@ -20,6 +20,7 @@ from linconvert.common.errors import UserError
 from linconvert.convert.config import parse_config
 from linconvert.convert.families import family_of
 from linconvert.convert.folder import CONFIG, SPEC_KEY
+from linconvert.convert.multimodal import language_model
 from linconvert.convert.shards import Layout, Shard, shard_names
 from linconvert.convert.source import Source
 from linconvert.convert.stub import student_class
@@ -46,14 +47,21 @@ class _Stored:
     converter: WeightConverter | None
     pieces: list[tuple[Shard, str, str | None]] = field(default_factory=list)
     """Each piece's file, its key there, and the converter's pattern that it matched."""
+    name: str = ""
+    """Its name in the model that the files were saved from."""
 
 
 class Checkpoint:
-    """A Hub id or a folder. Making one reads only the config; weights are downloaded when first needed."""
+    """A Hub id or a folder. Making one reads only the config; weights are downloaded when first needed.
 
-    def __init__(self, model: str | Path, revision: str | None = None) -> None:
+    With `text_only`, a multimodal checkpoint reads as its language model alone.
+    """
+
+    def __init__(self, model: str | Path, revision: str | None = None, text_only: bool = False) -> None:
         self.source = Source.resolve(model, revision)
-        self.config = parse_config(self.source.json(CONFIG), str(model))
+        stored = self.source.json(CONFIG)
+        self.part = language_model(stored, str(model)) if text_only else None
+        self.config = self.part.config if self.part else parse_config(stored, str(model))
 
     @property
     def name(self) -> str:
@@ -63,6 +71,11 @@ class Checkpoint:
     def skeleton(self) -> PreTrainedModel:
         """The model without its weights."""
         return empty_model(self.config, torch.float32)
+
+    @property
+    def _saved_model(self) -> PreTrainedModel:
+        """The model that the files were saved from, without its weights."""
+        return self.part.whole if self.part else self.skeleton
 
     @cached_property
     def parameters(self) -> int:
@@ -125,18 +138,19 @@ class Checkpoint:
         """One weight on the CPU, in its stored dtype. Its pages come from the file as they are touched."""
         if name not in self._stored:
             name = self.skeleton.all_tied_weights_keys[name]
-        return self._assemble(name, self._stored[name])
+        return self._assemble(self._stored[name])
 
-    def _assemble(self, name: str, stored: _Stored, *, meta: bool = False) -> Tensor:
+    def _assemble(self, stored: _Stored, *, meta: bool = False) -> Tensor:
         def read(shard: Shard, key: str) -> Tensor:
             return torch.empty(shard.layouts[key].shape, device="meta") if meta else shard.read(key)
 
         if stored.converter is None:
             return read(*stored.pieces[0][:2])
         converter: Any = deepcopy(stored.converter)
+        name, model = stored.name, self._saved_model
         for shard, key, pattern in stored.pieces:
             converter.add_tensor(name, key, pattern, partial(read, shard, key))
-        fused: Tensor | list[Tensor] = converter.convert(name, model=self.skeleton, config=self.config)[name]
+        fused: Tensor | list[Tensor] = converter.convert(name, model=model, config=model.config)[name]
         return fused[0] if isinstance(fused, list) else fused
 
     @cached_property
@@ -157,11 +171,11 @@ class Checkpoint:
 
     def _locate(self, shards: list[Shard]) -> dict[str, _Stored]:
         """Match stored keys to the model's names by transformers' own rules. It ignores other keys, as we do."""
-        rules = get_model_conversion_mapping(self.skeleton)
+        rules = get_model_conversion_mapping(self._saved_model)
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-        expected, prefix = self.skeleton.state_dict(), self.skeleton.base_model_prefix
+        expected, prefix = self._saved_model.state_dict(), self._saved_model.base_model_prefix
         homes = {key: shard for shard in shards for key in shard.layouts}
         stored: dict[str, _Stored] = {}
         for key in sorted(homes, key=dot_natural_key):
@@ -169,13 +183,13 @@ class Checkpoint:
             if name not in expected:
                 name, pattern = key, None
             if name in expected:
-                entry = stored.setdefault(name, _Stored(by_pattern[pattern] if pattern else None))
+                entry = stored.setdefault(name, _Stored(by_pattern[pattern] if pattern else None, name=name))
                 entry.pieces.append((homes[key], key, pattern))
-        return stored
+        return {own: stored[name] for name, own in self.part.names.items() if name in stored} if self.part else stored
 
     def _check_shape(self, name: str, stored: _Stored, expected: tuple[int, ...]) -> None:
         try:
-            shape = tuple(self._assemble(name, stored, meta=True).shape)
+            shape = tuple(self._assemble(stored, meta=True).shape)
         except (RuntimeError, ValueError) as error:
             raise UserError(f"{self.name}: the pieces of {name} do not fit together; some are missing.") from error
         if shape != expected:

@@ -1,5 +1,6 @@
 """`config.json`, read with the installed classes alone: no code of the model's own ever runs here."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -71,12 +72,25 @@ def _teacher_fields(stored: dict[str, Any]) -> dict[str, Any]:
 def _teacher_config(stored: dict[str, Any], name: str) -> PreTrainedConfig:
     try:
         family_of(stored)
-        config: PreTrainedConfig = CONFIG_MAPPING[stored["model_type"]].from_dict(without_local(stored))
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
+    return read_config(stored, name)
+
+
+def read_config(stored: dict[str, Any], name: str) -> PreTrainedConfig:
+    """The config of any model type that transformers has, whether or not we can convert it."""
+    fields = without_local(json.loads(json.dumps(stored), object_hook=_special_float))
+    try:
+        config: PreTrainedConfig = CONFIG_MAPPING[stored["model_type"]].from_dict(fields)
     except (StrictDataclassError, ValueError, TypeError, KeyError, AttributeError, ZeroDivisionError) as error:
         raise UserError(f"{name}: transformers rejects its {CONFIG}: {' '.join(str(error).split())}") from error
     return config
+
+
+def _special_float(fields: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    spelled = fields.get("__float__")
+    return float(spelled) if spelled in ("Infinity", "-Infinity", "NaN") else fields
 
 
 def _spec(stored: dict[str, Any], name: str) -> Spec:

@@ -9,6 +9,12 @@ from linconvert.convert.tables import PLOTS, REPORT_NAME
 
 GENERATION_CONFIG = "generation_config.json"
 NOTICE = "NOTICE"
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
 
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 _TOKENIZER = re.compile(
@@ -31,7 +37,7 @@ def model_files(folder: Path) -> list[str]:
     """Paths from `folder`, sorted."""
     config = read_json(folder / CONFIG)
     notices = (config.get(TEACHER_KEY) or {}).get("notices", ())
-    named = {CONFIG, GENERATION_CONFIG, CARD, RECIPE, NOTICE, *notices, *code_files(folder)}
+    named = {CONFIG, GENERATION_CONFIG, CARD, RECIPE, NOTICE, *PROCESSOR_FILES, *notices, *code_files(folder)}
     paths = [*folder.iterdir(), *folder.glob("[!.]*/*")]
     present = (path.relative_to(folder).as_posix() for path in paths if path.is_file())
     return sorted(name for name in present if name in named or goes_with_weights(name) or is_tokenizer_file(name))

@@ -2,50 +2,23 @@
 
 import copy
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Any, Literal, cast
+from dataclasses import replace
+from typing import Any
 
 import torch
-import transformers
-from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from torch import Tensor
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from linconvert.common.errors import UserError
+from linconvert.convert.structure import Family as Family
+from linconvert.convert.structure import infer_family
+from linconvert.linattn.memory import slot_bytes
+from linconvert.linattn.mixer import cache_layout
 from linconvert.linattn.spec import STUDENT_PREFIX, Layer, Rotation, Spec
 from linconvert.methods import get_method
 
 MAX_DISTANCE = 4096
-
-
-@dataclass(frozen=True)
-class Family:
-    """Where a family keeps its parts. Paths start at the causal language model; the defaults are Llama's."""
-
-    model_class: str
-    """A class of transformers."""
-    base: str = "model"
-    embeddings: str = "model.embed_tokens"
-    positions: str | None = None
-    """Learned position embeddings."""
-    rotary: str | None = "model.rotary_emb"
-    blocks: str = "model.layers"
-    final_norm: str = "model.norm"
-    head: str = "lm_head"
-    attention: str = "self_attn"
-    """Inside a block."""
-    projections: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "o_proj")
-    """Inside the attention module, with the output projection last. These are LoRA's targets."""
-    transposed: bool = False
-    """Whether the projections store their weights as [inputs, outputs]."""
-    sliding: Literal["never", "everywhere", "layer_types"] = "never"
-    """Which layers `config.sliding_window` applies to."""
-
-    def teacher_class(self) -> type[PreTrainedModel]:
-        return cast(type[PreTrainedModel], getattr(transformers, self.model_class))
-
-    def attention_path(self, layer: int) -> str:
-        return f"{self.blocks}.{layer}.{self.attention}"
-
 
 FAMILIES = {
     "llama": Family("LlamaForCausalLM"),
@@ -87,7 +60,47 @@ FAMILIES = {
         projections=("c_attn", "c_proj"),
         transposed=True,
     ),
+    "olmo3": Family("Olmo3ForCausalLM", sliding="layer_types"),
+    "olmoe": Family("OlmoeForCausalLM"),
+    "ministral": Family("MinistralForCausalLM", sliding="layer_types"),
+    "ministral3": Family("Ministral3ForCausalLM", sliding="everywhere"),
+    "qwen2_moe": Family("Qwen2MoeForCausalLM", sliding="layer_types"),
+    "granitemoe": Family("GraniteMoeForCausalLM"),
+    "seed_oss": Family("SeedOssForCausalLM"),
+    "glm4_moe": Family("Glm4MoeForCausalLM"),
+    "glm": Family("GlmForCausalLM", interleaved=True),
+    "glm4": Family("Glm4ForCausalLM", interleaved=True),
+    "cohere": Family("CohereForCausalLM", interleaved=True),
+    "cohere2": Family("Cohere2ForCausalLM", sliding="layer_types", interleaved=True, rotated="sliding"),
+    "gpt_oss": Family("GptOssForCausalLM", sliding="layer_types"),
+    "gemma4_text": Family("Gemma4ForCausalLM", sliding="layer_types"),
+    "llama4_text": Family("Llama4ForCausalLM", interleaved=True),
+    "qwen3_next": Family("Qwen3NextForCausalLM"),
+    "qwen3_5_text": Family("Qwen3_5ForCausalLM"),
+    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM"),
+    "granitemoehybrid": Family("GraniteMoeHybridForCausalLM"),
 }
+FAMILIES |= {
+    "gemma3": replace(
+        FAMILIES["gemma3_text"].inside("Gemma3ForConditionalGeneration"), bidirectional_images="everywhere"
+    ),
+    "gemma4": replace(
+        FAMILIES["gemma4_text"].inside("Gemma4ForConditionalGeneration"), bidirectional_images="by_config"
+    ),
+    "mistral3": FAMILIES["mistral"].inside("Mistral3ForConditionalGeneration"),
+    "qwen3_vl": FAMILIES["llama"].inside("Qwen3VLForConditionalGeneration"),
+    "qwen3_vl_moe": FAMILIES["llama"].inside("Qwen3VLMoeForConditionalGeneration"),
+    "qwen3_5": FAMILIES["qwen3_5_text"].inside("Qwen3_5ForConditionalGeneration"),
+    "qwen3_5_moe": FAMILIES["qwen3_5_moe_text"].inside("Qwen3_5MoeForConditionalGeneration"),
+    "llama4": FAMILIES["llama4_text"].inside(
+        "Llama4ForConditionalGeneration", "language_model.model", "language_model.lm_head"
+    ),
+}
+
+
+def family_named(model_type: str) -> Family:
+    """The row of a teacher's model type, or one inferred from its modules."""
+    return FAMILIES.get(model_type) or infer_family(model_type)
 
 
 def family_of(config: PreTrainedConfig | dict[str, Any]) -> Family:
@@ -95,127 +108,171 @@ def family_of(config: PreTrainedConfig | dict[str, Any]) -> Family:
     fields = config if isinstance(config, dict) else config.to_dict()
     if reason := _refusal(fields):
         raise UserError(f"cannot convert this model: {reason}")
-    return FAMILIES[fields["model_type"]]
+    family = family_named(fields["model_type"])
+    return family if isinstance(config, dict) else family.for_config(config)
 
 
 def student_family(config: PreTrainedConfig) -> Family:
     """The family of a converted model."""
-    return FAMILIES[config.model_type.removeprefix(STUDENT_PREFIX)]
+    return family_named(config.model_type.removeprefix(STUDENT_PREFIX)).for_config(config)
 
 
 def finish_logits(config: PreTrainedConfig, logits: Tensor) -> Tensor:
-    """The model's logits from its head's output: Granite scales them, and Gemma caps them."""
-    if divisor := getattr(config, "logits_scaling", None):
+    """The model's logits from its head's output: Granite and Cohere scale them, and Gemma caps them."""
+    text = config.get_text_config()
+    if divisor := getattr(text, "logits_scaling", None):
         logits = logits / divisor
-    if cap := getattr(config, "final_logit_softcapping", None):
+    if factor := getattr(text, "logit_scale", None):
+        logits = logits * factor
+    if cap := getattr(text, "final_logit_softcapping", None):
         logits = torch.tanh(logits / cap) * cap
     return logits
 
 
 def _refusal(fields: dict[str, Any]) -> str | None:
-    model_type = str(fields.get("model_type"))
+    model_type, text = str(fields.get("model_type")), fields.get("text_config")
+    text = text if isinstance(text, dict) else fields
     if "linconvert" in fields:
         return "it is already converted. Run `linconvert distill` to train it further, or convert its teacher."
     if fields.get("quantization_config"):
         return "it is already quantised. Convert the original, then quantise the result."
-    if fields.get("kv_lora_rank"):
+    if text.get("kv_lora_rank"):
         return f"{model_type!r} uses latent attention, which has no keys and values per head."
-    if fields.get("is_encoder_decoder") or fields.get("add_cross_attention"):
+    if fields.get("is_encoder_decoder") or text.get("add_cross_attention") or text.get("cross_attention_layers"):
         return f"{model_type!r} has an encoder or cross-attention, and only decoder-only models can be converted."
-    if fields.get("use_bidirectional_attention") or fields.get("is_causal") is False or _is_encoder(model_type):
+    bidirectional = text.get("use_bidirectional_attention") in (True, "all") or text.get("is_causal") is False
+    if bidirectional or model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         return f"{model_type!r} is an encoder here: its attention is not causal."
     if model_type not in FAMILIES:
-        if "vision_config" in fields:
-            return f"{model_type!r} is multimodal. Save its language model alone and convert that."
-        return f"model type {model_type!r} is not supported. Supported: {', '.join(sorted(FAMILIES))}."
+        if model_type not in CONFIG_MAPPING:
+            return f"model type {model_type!r} is not supported: this version of transformers does not know it."
+        if "text_config" in CONFIG_MAPPING[model_type].sub_configs:
+            return f"the images or audio of {model_type!r} cannot be kept. --text-only converts its language model."
+        if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            return f"model type {model_type!r} is not supported: it is not a causal language model."
     architectures = [str(name) for name in fields.get("architectures") or ()]
-    if architectures and not any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures):
+    heads = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+    if architectures and not any(name.endswith(heads) for name in architectures):
         return f"{architectures[0]!r} is not a causal language model."
     return None
 
 
-def _is_encoder(model_type: str) -> bool:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
-
-    return model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-
-
 def make_spec(config: PreTrainedConfig, kind: str = "gated", keep_layers: Iterable[int] = (), **fields: Any) -> Spec:
-    """The student of the teacher with this config. `fields` are the method's;  one that is None takes its default.
+    """The student of the teacher with this config. `fields` are the method's; one that is None takes its default.
 
-    Besides `keep_layers`, a layer keeps softmax if its own sliding window holds no more tokens than the mixer would.
+    `keep_layers` counts the teacher's blocks. A sliding layer is also kept if its mixer would take more bytes.
     """
     settings = {name: value for name, value in fields.items() if value is not None}
     try:
         spec = get_method(kind).configure(teacher_spec(config), settings)
     except ValueError as error:
         raise UserError(str(error)) from error
-    return spec.keeping(dict.fromkeys(_kept_layers(spec, keep_layers), tuple(range(spec.kv_heads))))
+    return spec.keeping(dict.fromkeys(_kept_layers(config, spec, set(keep_layers)), tuple(range(spec.kv_heads))))
 
 
-def _kept_layers(spec: Spec, asked: Iterable[int]) -> set[int]:
-    kept = set(asked)
-    if missing := sorted(kept - set(range(len(spec.layers)))):
-        raise UserError(f"cannot keep layer {missing[0]}: this model has layers 0 to {len(spec.layers) - 1}")
-    exact = get_method(spec.kind).cached_tokens(spec)
-    kept |= {i for i, layer in enumerate(spec.layers) if layer.reach is not None and layer.reach <= exact}
+def _kept_layers(config: PreTrainedConfig, spec: Spec, asked: set[int]) -> list[int]:
+    family = family_of(config)
+    count = family.text(config).num_hidden_layers
+    if missing := sorted(asked - set(range(count))):
+        raise UserError(f"cannot keep layer {missing[0]}: this model has layers 0 to {count - 1}")
+    dtype = config.dtype if isinstance(config.dtype, torch.dtype) else torch.bfloat16
+    kept = [i for i, block in enumerate(family.attention_blocks(config)) if block in asked or _stays(spec, i, dtype)]
     if len(kept) == len(spec.layers):
         raise UserError(
-            f"nothing to convert: every layer is kept, or already slides over at most {exact} tokens "
-            "(sinks + window + hold)"
+            "nothing to convert: every layer is kept, or its sliding window already takes less memory than a mixer. "
+            "Keep fewer layers, or choose a smaller --window and --hold"
         )
     return kept
+
+
+def _stays(spec: Spec, index: int, dtype: torch.dtype) -> bool:
+    """Whether a layer's cache is bounded already, and a mixer either cannot replace it or would be no smaller."""
+    layer = spec.layers[index]
+    if layer.reach is None:
+        return False
+    window_bytes = layer.reach * spec.kv_heads * 2 * spec.head_size * dtype.itemsize
+    return bool(layer.chunk or layer.head_size) or window_bytes <= slot_bytes(cache_layout(spec, index, dtype))
 
 
 def teacher_spec(config: PreTrainedConfig) -> Spec:
     """A spec with the teacher's attention, read from the family's own modules rather than worked out again."""
     family = family_of(config)
+    text, blocks = family.text(config), family.attention_blocks(config)
+    if not blocks:
+        raise UserError("nothing to convert: this model has no softmax attention")
     with torch.device("meta"):
         model = family.teacher_class()(copy.deepcopy(config))
-    rotary = family.rotary and type(model.get_submodule(family.rotary))(model.config)
+    # Granite 4 has None in the rotary module's place.
+    rotary = family.rotary and getattr(model.get_submodule(family.base), family.rotary.rpartition(".")[2])
+    rotary = rotary and type(rotary)(family.text(model.config))
 
-    rotations: dict[Rotation, int] = {}
-    layers = []
-    for i in range(config.num_hidden_layers):
+    context, rotations, layers = _context(text), dict[Rotation, int](), []
+    for i, block in enumerate(blocks):
         attention: Any = model.get_submodule(family.attention_path(i))
-        layer_type = config.layer_types[i] if family.sliding == "layer_types" else None
-        slides = family.sliding == "everywhere" or layer_type == "sliding_attention"
-        rotation = _rotation(rotary, layer_type) if rotary and getattr(attention, "use_rope", True) else Rotation()
+        layer_type = text.layer_types[block] if getattr(text, "layer_types", None) else None
+        slides = family.sliding == "everywhere" or (family.sliding, layer_type) == ("layer_types", "sliding_attention")
+        chunked = layer_type == "chunked_attention"
+        reach = text.attention_chunk_size if chunked else getattr(text, "sliding_window", None) if slides else None
+        # Some configs give a window wider than any text that the teacher saw.
+        reach = reach if reach and reach < context else None
+        rotates = rotary and getattr(attention, "use_rope", slides or family.rotated == "everywhere")
+        rotation = _rotation(rotary, layer_type, family.interleaved) if rotates else Rotation()
+        by_config = slides and getattr(text, "use_bidirectional_attention", None) == "vision"
         layers.append(
             Layer(
                 scale=float(attention.scaling),
                 rotation=rotations.setdefault(rotation, len(rotations)),
                 softcap=getattr(attention, "attn_logit_softcapping", None),
-                reach=config.sliding_window if slides else None,
+                reach=reach,
+                chunk=reach if chunked else None,
+                bidirectional={"never": False, "everywhere": True, "by_config": by_config}[family.bidirectional_images],
+                shared_kv=getattr(attention, "is_kv_shared_layer", False),
+                kv_heads=text.num_attention_heads // getattr(attention, "num_key_value_groups", 1),
+                head_size=getattr(attention, "head_dim", None) or attention.head_size,
             )
         )
 
-    context = _context(config)
-    # Some configs give a window wider than any text that the teacher saw.
-    layers = [replace(layer, reach=None) if (layer.reach or 0) >= context else layer for layer in layers]
+    kv_heads, head_size = shape = _mixer_shape(layers)
     return Spec(
         kind="gated",
-        hidden_size=config.hidden_size,
-        query_heads=config.num_attention_heads,
-        kv_heads=config.num_attention_heads // getattr(attention, "num_key_value_groups", 1),
-        head_size=getattr(attention, "head_dim", None) or attention.head_size,
+        hidden_size=text.hidden_size,
+        query_heads=text.num_attention_heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
         context=context,
         max_distance=min(context, MAX_DISTANCE),
         rotations=tuple(rotations),
-        layers=tuple(layers),
+        layers=tuple(replace(x, kv_heads=None, head_size=None) if _shape(x) == shape else x for x in layers),
     )
 
 
-def _rotation(rotary: nn.Module, layer_type: str | None) -> Rotation:
+def _shape(layer: Layer) -> tuple[int, int]:
+    assert layer.kv_heads is not None and layer.head_size is not None
+    return layer.kv_heads, layer.head_size
+
+
+def _mixer_shape(layers: list[Layer]) -> tuple[int, int]:
+    """The KV heads and head size of the layers whose cache grows. All mixers of a model have this one shape."""
+    shapes = {_shape(layer) for layer in layers if layer.reach is None} or {_shape(layers[0])}
+    if len(shapes) > 1:
+        raise UserError("cannot convert this model: its full-attention layers differ in their heads")
+    return shapes.pop()
+
+
+def _rotation(rotary: Any, layer_type: str | None, interleaved: bool) -> Rotation:
     """A fresh rotary module holds the frequencies for short text, whatever its scaling does later."""
     prefix = "" if hasattr(rotary, "inv_freq") else f"{layer_type}_"
-    frequencies = getattr(rotary, f"{prefix}inv_freq")
-    return Rotation(tuple(frequencies.tolist()), float(getattr(rotary, f"{prefix}attention_scaling")))
+    frequencies, gain = getattr(rotary, f"{prefix}inv_freq"), getattr(rotary, f"{prefix}attention_scaling")
+    return Rotation(tuple(frequencies.tolist()), float(gain), interleaved)
 
 
-def _context(config: PreTrainedConfig) -> int:
+def _context(text: PreTrainedConfig) -> int:
     """The longest text on which the teacher's frequencies are those for short text."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return int(rope["original_max_position_embeddings"])
-    return int(config.max_position_embeddings)
+    rope, context = getattr(text, "rope_parameters", None) or {}, text.max_position_embeddings
+    for scaling in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if scaling.get("rope_type") == "longrope":
+            return int(scaling["original_max_position_embeddings"])
+        # Qwen's model cards add a factor and leave max_position_embeddings as it is.
+        if scaling.get("rope_type") == "yarn" and scaling.get("factor"):
+            context = max(context, scaling["factor"] * scaling["original_max_position_embeddings"])
+    return int(context)

@@ -45,7 +45,7 @@ def load_student(folder: Path, device: torch.device, dtype: torch.dtype) -> PreT
 
 def load_teacher(teacher: Checkpoint, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
     # PyTorch's fused attention has no softcap, and transformers then leaves it out without a word.
-    capped = getattr(teacher.config, "attn_logit_softcapping", None) is not None
+    capped = getattr(teacher.config.get_text_config(), "attn_logit_softcapping", None) is not None
     return _load(teacher, device, dtype, **({"attn_implementation": "eager"} if capped else {}))
 
 
@@ -56,8 +56,10 @@ def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, **op
     config = deepcopy(checkpoint.config)
     if weights := checkpoint.source.json(CONFIG).get("transformers_weights"):
         config.transformers_weights = weights
+    if checkpoint.part:
+        options["state_dict"] = {name: checkpoint.read(name) for name in checkpoint.layouts}
     model: PreTrainedModel = type(checkpoint.skeleton).from_pretrained(
-        checkpoint.source.folder,
+        None if checkpoint.part else checkpoint.source.folder,
         config=config,
         dtype=dtype,
         trust_remote_code=False,
@@ -91,7 +93,9 @@ def find_teacher(folder: Path, override: str | None = None) -> Checkpoint:
     model = override or record["id"] or (path if path and Path(path).is_dir() else None)
     if model is None:
         raise UserError(f"The teacher of {folder}, the folder {path or record['name']}, is not here. Pass --teacher.")
-    teacher = Checkpoint(model, record["revision"] if model == record["id"] else None)
+    config = teacher_config(folder)
+    text_only = config.get_text_config() is config
+    teacher = Checkpoint(model, record["revision"] if model == record["id"] else None, text_only)
     if mismatch := teacher_mismatch(folder, teacher):
         raise UserError(f"{model} {mismatch}. Pass the original as --teacher.")
     return teacher

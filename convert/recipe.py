@@ -78,6 +78,11 @@ class Recipe:
     push_to_hub: str | None = None
     private: bool = False
 
+    text_only: bool = False
+    """Convert a multimodal teacher's language model alone."""
+    unlisted_family: bool = False
+    """Try a model type that has no row in the table of families."""
+
     def __post_init__(self) -> None:
         for field in fields(self):
             if problem := _out_of_range(field.name, getattr(self, field.name)):

@@ -18,7 +18,7 @@ from linconvert.convert.commit import is_interrupted_swap, staging
 from linconvert.convert.config import export_config, without_local
 from linconvert.convert.contents import GENERATION_CONFIG
 from linconvert.convert.export import SMALL_FILES, write_model
-from linconvert.convert.families import make_spec
+from linconvert.convert.families import FAMILIES, family_of, make_spec
 from linconvert.convert.folder import (
     CONFIG,
     SPEC_KEY,
@@ -32,6 +32,7 @@ from linconvert.convert.folder import (
 from linconvert.convert.integrity import weights_digest
 from linconvert.convert.licence import licence_warnings, read_licence, write_notices
 from linconvert.convert.mixers import new_mixers
+from linconvert.convert.multimodal import write_processor
 from linconvert.convert.provenance import SHAPE, save_recipe
 from linconvert.convert.recipe import Recipe, flag, parse_size
 from linconvert.convert.shards import shard_names
@@ -61,12 +62,17 @@ def swap(
 
 def plan_swap(recipe: Recipe) -> tuple[Checkpoint, Spec]:
     """The teacher and its student's spec, or a refusal, from the config alone."""
-    teacher = Checkpoint(str(recipe.model), recipe.revision)
+    teacher = Checkpoint(str(recipe.model), recipe.revision, recipe.text_only)
     if hasattr(teacher.config, SPEC_KEY):
         raise UserError(f"{recipe.model} is already converted. `linconvert distill` trains it further.")
     if teacher.source.has("adapter_config.json"):
         raise UserError(
             f"{recipe.model} holds a peft adapter. Merge it with `merge_and_unload`, and convert the result."
+        )
+    if teacher.config.model_type not in FAMILIES and not recipe.unlisted_family:
+        raise UserError(
+            f"{recipe.model}: model type {teacher.config.model_type!r} is not supported. Pass --unlisted-family to "
+            "try it: the self-check then decides."
         )
     return teacher, make_spec(teacher.config, recipe.to, recipe.keep_layers, **_method_settings(recipe))
 
@@ -123,6 +129,8 @@ def _write(out: Path, teacher: Checkpoint, spec: Spec, recipe: Recipe, check: Ca
     with staging(out, fresh=True) as stage:
         write_tokenizer(stage, tokenizer, config)
         _write_generation_config(stage, teacher)
+        if family_of(teacher.config).text_config and not write_processor(stage, source, teacher.config.model_type):
+            warn(f"{teacher.name} has no processor settings, so the export has none to prepare images with.")
         write_notices(stage, source, record)
         write_model(stage, config, teacher, mixers, None, parse_size(recipe.max_shard_size))
         save_recipe(stage, replace(recipe, model=source.id or str(source.folder), revision=source.revision))

@@ -26,7 +26,7 @@ REFUSALS = {
     "is an encoder": lambda: AutoConfig.for_model("bert"),
     "not causal": lambda: teacher_config("gemma3_text", use_bidirectional_attention=True),
     "has an encoder": lambda: AutoConfig.for_model("t5"),
-    "multimodal": lambda: AutoConfig.for_model("gemma3"),
+    "--text-only converts": lambda: AutoConfig.for_model("llava"),
     "'mamba' is not supported": lambda: AutoConfig.for_model("mamba"),
     "not a causal language model": lambda: teacher_config("llama", architectures=["LlamaForSequenceClassification"]),
 }
@@ -52,7 +52,7 @@ def test_a_shape_that_cannot_work_is_refused(message, fields):
         make_spec(teacher_config("llama"), **fields)
 
 
-@pytest.mark.parametrize(("window", "reach", "kept"), [(14, 14, (0, 1)), (15, 15, ()), (512, None, ())])
+@pytest.mark.parametrize(("window", "reach", "kept"), [(33, 33, (0, 1)), (34, 34, ()), (512, None, ())])
 def test_a_sliding_layer_is_kept_while_that_is_no_larger(window, reach, kept):
     sliding, full = make_spec(teacher_config("gemma2", sliding_window=window), **SHAPE).layers
     assert (sliding.reach, sliding.kept) == (reach, kept)

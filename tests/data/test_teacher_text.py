@@ -13,7 +13,7 @@ from linconvert.data.teacher.kernels import decode_triton
 from linconvert.data.teacher.sampling import FREE, LOOP, sample
 from support.compiling import compile_for
 from support.numerics import DEVICE, assert_close
-from support.tiny import FAMILIES, make_teacher, make_tokenizer, save_teacher
+from support.tiny import FAMILY_CASES, make_teacher, make_tokenizer, save_teacher
 
 CARD = torch.device(DEVICE)
 END = 2
@@ -23,7 +23,7 @@ def sampled(model, scripts, length):
     return sample(model, scripts, length, stops=[END], banned=[0, 1], vocabulary=259, seed=0, device=CARD)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILY_CASES)
 def test_the_preallocated_cache_gives_the_teachers_own_logits(family, monkeypatch):
     monkeypatch.setattr(teacher_sampling, "GraphedStep", lambda step, _: step)  # A replay calls no hook.
     model = make_teacher(family, 0).eval().to(CARD)

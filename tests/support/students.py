@@ -1,5 +1,6 @@
 """Tiny students, made in memory from the tiny teachers. They run the bundled code, as exports do."""
 
+from itertools import cycle, product
 from pathlib import Path
 
 import pytest
@@ -9,18 +10,15 @@ from linconvert.convert.families import make_spec
 from linconvert.convert.stub import student_config, write_remote_code
 from support import toy
 from support.bundled import student_class
-from support.tiny import FAMILIES, SHAPE, VOCABULARY, make_teacher, make_tokenizer
+from support.tiny import DISTINCT, FAMILIES, SHAPE, VOCABULARY, make_teacher, make_tokenizer
 
 # The variants that every contract covers: a kind, and whether a head is kept.
 VARIANTS = {"gated": ("gated", False), "loglinear": ("loglinear", False)}
 VARIANTS |= {f"{name}-kept": (name, True) for name in VARIANTS}
 
-# Every family in every variant. By default each family runs in one, and the variants take turns.
-CASES = [
-    pytest.param(family, variant, marks=() if (i - j) % len(VARIANTS) == 0 else pytest.mark.slow)
-    for i, family in enumerate(FAMILIES)
-    for j, variant in enumerate(VARIANTS)
-]
+# Every family in every variant. By default only the distinct families run, each in one variant.
+_QUICK = set(zip(DISTINCT, cycle(VARIANTS)))
+CASES = [pytest.param(*case, marks=() if case in _QUICK else pytest.mark.slow) for case in product(FAMILIES, VARIANTS)]
 # The toy mixers run in one family.
 TOY_VARIANTS = {"toy-kept": ("toy", True), "toy-attention": ("toy-attention", False)}
 CASES += [pytest.param("llama", variant) for variant in TOY_VARIANTS]
