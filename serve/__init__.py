@@ -1,1 +1,1 @@
-"""The vLLM plugin."""
+"""Plugins that make serving engines run converted models with the installed runtime."""

@@ -1,10 +1,10 @@
-"""One pass over vLLM's running requests: those with a single new token come first, then the prompts.
-
-A layer's `Memory`, laid out in the pages that vLLM gives each request.
-"""
+"""What every serving engine needs: a batch of requests, a mixer's cache in pages of bytes, and a layer's heads."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -14,30 +14,79 @@ from linconvert.linattn.batch import Batch
 from linconvert.linattn.mixer import SequenceMixer, cache_layout, mixer_class
 from linconvert.linattn.spec import Spec
 
+ALIGNMENT = 128
+"""Every tensor of a page starts at a multiple of this many bytes, so that kernels can load whole cache lines."""
+PROMPTS_AT_ONCE = 64
+"""Prefill works on a copy of each prompt's page, so its memory is bounded by taking no more prompts than this."""
+
 
 @dataclass(frozen=True)
 class Requests:
+    """The requests of one forward pass. Those with a single new token come first, then the prompts."""
+
     slots: Tensor
     """[decodes]: the slot of each request with one new token, and -1 in the rows that pad a CUDA graph."""
     positions: Tensor
     """[decodes]"""
     prompts: Batch | None
+    lengths: Sequence[int] = ()
+    """Each prompt's new tokens, on the host. Without them, all prompts are mixed at once."""
 
-    def mix(self, mixer: SequenceMixer, memory: Any, x: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
-        """Writes the mixer's output to `out` [T, Hq, D], and updates the slots. Any tokens left over are padding."""
-        done = len(self.slots)
-        if done:
-            out[:done] = mixer.step(x[:done], q[:done], k[:done], v[:done], memory, self.slots, self.positions)
-        if self.prompts is not None:
-            rows = slice(done, done + self.prompts.tokens)
-            out[rows] = mixer(x[rows], q[rows], k[rows], v[rows], self.prompts, memory)
-            done = rows.stop
-        if done < len(out):
-            out[done:] = 0
+    def mix(
+        self,
+        mixer: SequenceMixer,
+        memory: Any,
+        x: Tensor,
+        q: Tensor | None,
+        k: Tensor | None,
+        v: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        """Writes the mixer's output for x [T, hidden] and q, k, v [T, heads, D] to `out`, and updates the slots.
+
+        Tokens beyond the last request's are padding, and get zeros.
+        """
+
+        def inputs(rows: slice) -> list[Any]:
+            return [None if tensor is None else tensor[rows] for tensor in (x, q, k, v)]
+
+        rows = slice(0, len(self.slots))
+        if rows.stop:
+            out[rows] = mixer.step(*inputs(rows), memory, self.slots, self.positions)
+        for batch in self._groups:
+            rows = slice(rows.stop, rows.stop + batch.tokens)
+            out[rows] = mixer(*inputs(rows), batch, memory)
+        if rows.stop < len(out):
+            out[rows.stop :] = 0
+
+    @cached_property
+    def _groups(self) -> list[Batch]:
+        if (prompts := self.prompts) is None:
+            return []
+        if len(self.lengths) <= PROMPTS_AT_ONCE:
+            return [prompts]
+        groups = []
+        for first in range(0, len(self.lengths), PROMPTS_AT_ONCE):
+            own = slice(first, first + PROMPTS_AT_ONCE)
+            offsets, lengths = prompts.offsets[first : own.stop + 1], self.lengths[own]
+            starts, slots = prompts.before[own].clone(), prompts.places[own].clone()
+            groups.append(Batch(offsets - offsets[0], sum(lengths), max(lengths), starts, slots, prompts.end))
+        return groups
 
 
-ALIGNMENT = 128
-"""Every tensor starts at a multiple of this many bytes, so that kernels can load whole lines."""
+def profile(mixer: SequenceMixer, x: Tensor, q: Tensor | None, k: Tensor | None, v: Tensor | None, out: Tensor) -> None:
+    """`Requests.mix` at its largest, on scratch pages, for an engine that measures memory before it has a cache.
+
+    That is one long prompt beside as many short ones as are mixed at once. The inputs may hold anything.
+    """
+    short = min(PROMPTS_AT_ONCE, len(x)) - 1
+    lengths = [*[1] * short, len(x) - short]
+    pages = x.new_zeros(1, page_bytes(mixer.spec, mixer.layer, x.dtype), dtype=torch.uint8)
+    zeros = x.new_zeros(len(lengths), dtype=torch.long)
+    offsets = torch.tensor([0, *accumulate(lengths)], device=x.device)
+    requests = Requests(zeros[:0], zeros[:0], Batch(offsets, len(x), lengths[-1], zeros, zeros))
+    q, k, v = (None if heads is None else torch.zeros_like(heads) for heads in (q, k, v))
+    requests.mix(mixer, memory_in(pages, mixer.spec, mixer.layer, x.dtype), torch.zeros_like(x), q, k, v, out)
 
 
 def _spans(spec: Spec, layer: int, dtype: torch.dtype) -> tuple[dict[str, slice], int]:
@@ -51,13 +100,56 @@ def _spans(spec: Spec, layer: int, dtype: torch.dtype) -> tuple[dict[str, slice]
 
 
 def page_bytes(spec: Spec, layer: int, dtype: torch.dtype) -> int:
+    """The size of one request's cache in the mixer of `layer`."""
     return _spans(spec, layer, dtype)[1]
 
 
 def memory_in(pages: Tensor, spec: Spec, layer: int, dtype: torch.dtype) -> Any:
-    """Views of `pages` [slots, page bytes] uint8, whose rows may be any aligned distance apart."""
+    """The mixer's `memory` as views of `pages` [slots, bytes] uint8, whose rows may be any aligned distance apart."""
     spans, _ = _spans(spec, layer, dtype)
     layout = cache_layout(spec, layer, dtype).items()
     return mixer_class(spec).cache_view(
         {name: pages[:, spans[name]].view(kind).unflatten(1, shape) for name, (shape, kind) in layout}
     )
+
+
+class Heads:
+    """Separates a layer's mixed heads from its kept ones, by slicing alone, so that it can be compiled and captured."""
+
+    def __init__(self, spec: Spec, layer: int) -> None:
+        self.kv_heads, self.group = spec.kv_heads, spec.group
+        runs = groupby(range(spec.kv_heads), lambda head: int(head in spec.layers[layer].kept))
+        self.runs = [(kept, len(list(heads))) for kept, heads in runs]
+
+    def split(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mixed and the kept heads of x [T, query or KV heads, D], in a layer that has both."""
+        parts = x.split([count * x.shape[1] // self.kv_heads for _, count in self.runs], 1)
+        first_kept = 1 - self.runs[0][0]
+        return torch.cat(parts[1 - first_kept :: 2], 1), torch.cat(parts[first_kept::2], 1)
+
+    def join(self, mixed: Tensor, kept: Tensor) -> Tensor:
+        """The inverse of `split`, for query heads."""
+        parts = [
+            list(x.split([count * self.group for is_kept, count in self.runs if is_kept == side], 1))
+            for side, x in enumerate((mixed, kept))
+        ]
+        return torch.cat([parts[is_kept].pop(0) for is_kept, _ in self.runs], 1)
+
+
+def shard(spec: Spec, rank: int, ranks: int) -> Spec:
+    """The spec of one rank's consecutive heads under tensor parallelism. `ranks` must divide the KV heads."""
+    heads = spec.kv_heads // ranks
+    first = rank * heads
+    kept = {
+        index: tuple(head - first for head in layer.kept if first <= head < first + heads)
+        for index, layer in enumerate(spec.layers)
+    }
+    return replace(spec.keeping(kept), query_heads=heads * spec.group, kv_heads=heads)
+
+
+def shard_weight(spec: Spec, layer: int, name: str, weight: Tensor, rank: int, ranks: int) -> Tensor:
+    """One rank's part of the weight `name` of a mixer. A mixer with its own projections is whole on every rank."""
+    mixer = mixer_class(spec)
+    if mixer.replaces == "attention" or name in mixer.shared_weights:
+        return weight
+    return weight[[row for row, head in enumerate(spec.mixed_heads(layer)) if head * ranks // spec.kv_heads == rank]]
