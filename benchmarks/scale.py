@@ -2,7 +2,7 @@
 
     python benchmarks/scale.py [ROW]... [--work DIR] [--json FILE] [--tiny]
 
-Every measurement has a process of its own. They all start at once. Those that measure only memory share the card;
+Every measurement has a process of its own. They all start at once. Those that measure only memory share the GPU;
 the others then take turns on it, so that reading and writing weights overlap with training, but no two trainings do.
 The rows swap, 12gb and 24gb need 50 GB of disk; the others keep their weights in memory.
 """

@@ -55,9 +55,9 @@ class Setting:
         return Recipe(data=(data,), tokens=tokens // (50 if self.tiny else 1), **fields)
 
     @contextmanager
-    def alone_on_the_card(self) -> Iterator[None]:
+    def alone_on_the_gpu(self) -> Iterator[None]:
         self.wait_for(*(name for name in self.names if name.startswith(_UNTIMED)))
-        with FileLock(self.work / "card.lock"):
+        with FileLock(self.work / "gpu.lock"):
             yield
 
     def wait_for(self, *names: str) -> None:
@@ -68,8 +68,8 @@ class Setting:
 
 def timed_training(setting: Setting, folder: Path, started: run.Run, train: Callable[..., None]) -> Figures:
     """Speeds are the first stage's: over all its steps, loading included, and after its first cycle of lengths."""
-    schedule, on_card = started.position.schedule, started.job.plan.device.type == "cuda"
-    with setting.alone_on_the_card():
+    schedule, on_gpu = started.position.schedule, started.job.plan.device.type == "cuda"
+    with setting.alone_on_the_gpu():
         began = time.time()
         train(folder, started)
     records = [json.loads(line) for line in (work_dir(folder) / run.METRICS).read_text().splitlines()]
@@ -83,7 +83,7 @@ def timed_training(setting: Setting, folder: Path, started: run.Run, train: Call
     }
     if warm is not last:
         figures["warm tokens/s"] = round((last["tokens"] - warm["tokens"]) / (last["time"] - warm["time"]))
-    if on_card:
+    if on_gpu:
         figures["training GPU GB"] = round(torch.cuda.max_memory_allocated() / GB, 2)
     return figures
 

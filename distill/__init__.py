@@ -1,1 +1,1 @@
-"""Training and measuring a converted model. Importing this package loads no torch."""
+"""Distillation of a converted model. Importing this package loads no torch."""

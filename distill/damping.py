@@ -14,7 +14,7 @@ from linconvert.distill.student import Student
 from linconvert.linattn.spec import Spec
 
 TOKENS = 256
-_FIRST = 4  # The first tokens are unlike the rest.
+_SINKS = 4  # The first tokens are attention sinks, and unlike the rest.
 
 
 class Sizes(NamedTuple):
@@ -37,14 +37,14 @@ def measure_damping(student: Student, ids: Tensor, streamed: bool) -> dict[str, 
     with student.weights.filled(student.embeddings):
         hidden = student.embed(ids.to(student.device))
     damping: dict[str, float] = {}
-    keywords = student.block_kwargs(hidden)
+    kwargs = student.block_kwargs(hidden)
     for layer, block in enumerate(student.blocks):
         student.weights.fill(block)
         with student.as_teacher(layer) as seen:
-            hidden = block(hidden, **keywords)
+            hidden = block(hidden, **kwargs)
         if streamed:
             student.weights.free(block)
-        x, q, k, _ = (tensor[0, _FIRST:].float() for tensor in seen)
+        x, q, k, _ = (tensor[0, _SINKS:].float() for tensor in seen)
         factors = Sizes(*map(_factor, _sizes(x, q, k, student.spec, layer), USUAL))
         damping |= {name: _choose(name, factors, student) for name in student.trainable([layer])}
     return damping

@@ -18,6 +18,7 @@ from linconvert.common.metrics import Metrics
 from linconvert.common.progress import Progress
 from linconvert.common.terminal import say, warn
 from linconvert.distill import resume
+from linconvert.distill.optimizer import LOSS_SCALE
 from linconvert.distill.plan import TrainingPlan
 from linconvert.distill.resume import Position
 from linconvert.distill.stages import Job, Trainer
@@ -26,19 +27,21 @@ from linconvert.distill.stages.layerwise import Layerwise
 from linconvert.distill.stages.selection import Selection
 
 _TRAINERS: dict[str, type[Trainer]] = {"layerwise": Layerwise, "selection": Selection, "end to end": EndToEnd}
-_STEPS_UNSEEN = 8  # Reading a loss waits for the card, so we read several steps' at once.
-_MOST_SKIPS = 12
-_SAVE = 1  # Below every signal's number.
+_REPORT_STEPS = 8  # Reading a loss synchronizes with the GPU, so several steps are read at once.
+_MAX_SKIPS = 12
+_SAVE = 1  # A request to save. Processes take the maximum, so any signal's number overrides it.
 
 
 class Loop:
+    """Trains `job` from `position` on, with checkpoints in `folder`."""
+
     def __init__(self, job: Job, folder: Path, position: Position, metrics: Metrics) -> None:
         self.job, self.folder, self.position, self.metrics = job, folder, position, metrics
         self._saved_at = time.monotonic()
         self._signal = self._skips = 0
 
     def run(self) -> None:
-        """Every stage that is left. Afterwards the checkpoint holds the final weights."""
+        """Runs the remaining stages. Afterwards the checkpoint holds the final weights."""
         with self._deferring_signals():
             while self.position.stage < len(self.position.schedule.stages):
                 with advising(f"{self.position.schedule.stages[self.position.stage].name} stage", self.job.plan):
@@ -46,7 +49,7 @@ class Loop:
                 self._save({}, stage=self.position.stage + 1, step=0)
                 self._stop_if(self._signal)
                 if self.job.student.device.type == "cuda" or self.job.plan.streamed:
-                    release_memory()  # The stage's graphs, or its buffer.
+                    release_memory()  # Frees the stage's CUDA graphs or its activation buffer.
 
     def _run_stage(self) -> None:
         schedule, start = self.position.schedule, self.position.step
@@ -55,46 +58,50 @@ class Loop:
         if start:
             stored = resume.read_tensors(self.folder, "state")
             for name, tensor in trainer.state().items():
-                tensor.copy_(stored.pop(name))
-        # The writer's next save must not overtake another process's reading.
-        self.job.processes.all_reduce_max(0)
+                # Checkpoints that linconvert 0.1 wrote have no loss scale.
+                if name in stored or not name.endswith(LOSS_SCALE):
+                    tensor.copy_(stored.pop(name))
+        # The main process must not replace the checkpoint while another still reads it.
+        self.job.processes.barrier()
 
-        total, done, writes = schedule.tokens(stage.steps), schedule.tokens(start), self.job.processes.is_main
-        unseen: list[Tensor] = []
-        with Progress(stage.name, total, done=done, metrics=self.metrics, enabled=writes) as progress:
+        total, done, is_main = schedule.tokens(stage.steps), schedule.tokens(start), self.job.processes.is_main
+        unreported: list[Tensor] = []
+        with Progress(stage.name, total, done=done, metrics=self.metrics, enabled=is_main) as progress:
             for steps in trainer.rounds(start):
-                unseen.append(trainer.advance(steps, partial(self._tick, progress, steps)))
+                unreported.append(trainer.advance(steps, partial(self._show_progress, progress, steps)))
                 last = steps.stop == stage.steps
-                if self.job.student.device.type == "cuda" and sum(map(len, unseen)) < _STEPS_UNSEEN and not last:
+                if self.job.student.device.type == "cuda" and sum(map(len, unreported)) < _REPORT_STEPS and not last:
                     continue
-                self._report(progress, torch.cat(unseen), steps.stop, min(_MOST_SKIPS, stage.steps))
-                unseen.clear()
+                self._report(progress, torch.cat(unreported), steps.stop, min(_MAX_SKIPS, stage.steps))
+                unreported.clear()
                 due = time.monotonic() - self._saved_at >= self.job.recipe.checkpoint_seconds
-                if (verdict := self.job.processes.all_reduce_max(self._signal or _SAVE * due)) and not last:
+                if (request := self.job.processes.all_reduce_max(self._signal or _SAVE * due)) and not last:
                     self._save(trainer.state(), stage=self.position.stage, step=steps.stop)
-                    self._stop_if(verdict)
+                    self._stop_if(request)
         trainer.finish()
 
-    def _tick(self, progress: Progress, steps: range, share: float) -> None:
-        """Inside a round some blocks are ahead of others, so a signal falls back on the last checkpoint."""
+    def _show_progress(self, progress: Progress, steps: range, fraction: float) -> None:
+        """Within a round some blocks are ahead of others, so a signal stops the run without saving."""
         self._stop_if(self._signal)
         before, after = map(self.position.schedule.tokens, (steps.start, steps.stop))
-        progress.update(round(before + share * (after - before)), step=steps.start)
+        progress.update(round(before + fraction * (after - before)), step=steps.start)
 
-    def _report(self, progress: Progress, results: Tensor, step: int, most_skips: int) -> None:
-        results, good = results.cpu(), results[:, 2].cpu() == 0
+    def _report(self, progress: Progress, results: Tensor, step: int, max_skips: int) -> None:
+        """Logs the `results` [steps, 3] of `Trainer.advance`, and stops a run whose steps all fail."""
+        losses, skips = results.cpu().split([2, 1], dim=1)
+        good = skips.squeeze(1) == 0
         for succeeded in good.tolist():
             self._skips = 0 if succeeded else self._skips + 1
-        if self._skips >= most_skips:
+        if self._skips >= max_skips:
             raise UserError(
                 f"The {progress.stage} loss was not finite for {self._skips} steps in a row. None of them reached the "
                 "weights. Try --dtype bfloat16 or --dtype float32, and check the teacher's own logits."
             )
         if (skipped := int((~good).sum())) and self.job.processes.is_main:
             warn(f"Skipped {skipped} of the {progress.stage} steps up to {step}: a loss or gradient was not finite.")
-        loss, holding, _ = results[good].mean(0).tolist()
+        loss, auxiliary = losses[good].mean(0).tolist()
         progress.update(
-            self.position.schedule.tokens(step), step=step, loss=loss, priority_loss=holding, skipped=skipped
+            self.position.schedule.tokens(step), step=step, loss=loss, priority_loss=auxiliary, skipped=skipped
         )
 
     def _save(self, state: Mapping[str, Tensor], stage: int, step: int) -> None:
@@ -133,18 +140,18 @@ class Loop:
 
 @contextmanager
 def advising(work: str, plan: TrainingPlan) -> Iterator[None]:
-    """Turn running out of memory into advice."""
+    """Turns an out-of-memory error in `work` into one that names the flag that cures it."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         # Only CUDA's allocator has an exception of its own.
-        told = "out of memory" in str(error) or "can't allocate memory" in str(error)
-        if not (told or isinstance(error, torch.OutOfMemoryError | MemoryError)):
+        by_message = "out of memory" in str(error) or "can't allocate memory" in str(error)
+        if not (by_message or isinstance(error, torch.OutOfMemoryError | MemoryError)):
             raise
         shorter = f"--restart --seq-len {plan.schedule.longest // 2}"
         if work in ("selection stage", "end to end stage"):
-            cure = shorter if plan.placement == "streamed" else f"--placement streamed (slow), or {shorter}"
-            cure += ", or --restart --layerwise-share 1" if work == "end to end stage" else ""
+            advice = shorter if plan.placement == "streamed" else f"--placement streamed (slow), or {shorter}"
+            advice += ", or --restart --layerwise-fraction 1" if work == "end to end stage" else ""
         else:
-            cure = f"--activation-memory 1GB or {shorter}" if plan.streamed else "--placement streamed"
-        raise UserError(f"The {work} ran out of memory. Pass {cure}.") from error
+            advice = f"--activation-memory 1GB or {shorter}" if plan.streamed else "--placement streamed"
+        raise UserError(f"The {work} ran out of memory. Pass {advice}.") from error

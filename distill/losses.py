@@ -1,20 +1,23 @@
-"""How far the student is from its teacher. Losses are per row, so that cutting a step differently changes nothing."""
+"""The distillation losses. They are per sequence, so that the size of a micro-batch does not change them."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from linconvert.linattn.common.backend import use_triton
+from linconvert.linattn.common.backend import HAS_TRITON, use_triton
+
+if HAS_TRITON:
+    from linconvert.distill.losses_kernels import kl_triton
 
 LOGITS = 2**25
-"""Logits at a time."""
-_FIRST = 4  # The outputs of the first tokens are huge.
+"""The number of logits that are held at once."""
+_SINKS = 4  # The first tokens are attention sinks, whose outputs are huge.
 
 
 def relative_error(student: Tensor, teacher: Tensor) -> Tensor:
-    """[rows]: the mean squared error of outputs [rows, T, hidden], over the teacher's mean square."""
-    error, size = (_mean_square(x) for x in (student - teacher, teacher[:, _FIRST:]))
+    """[B]: the mean squared error of outputs [B, T, hidden], over the teacher's mean square."""
+    error, size = (_mean_square(x) for x in (student - teacher, teacher[:, _SINKS:]))
     return error / size.clamp_min(1e-20)
 
 
@@ -35,19 +38,16 @@ def backward_kl(
 ) -> Tensor:
     """The sum of weights * KL(teacher || student) over positions. `scale` times its gradient flows into `student`.
 
-    Both are final hidden states [rows, T, hidden], which the frozen `head` turns into logits a chunk at a time.
+    Both are final hidden states [B, T, hidden], which the frozen `head` turns into logits a chunk at a time.
     """
-    size, kl = max(1, LOGITS // vocabulary), kl_torch
-    if use_triton("auto", student.device, student.dtype):
-        from linconvert.distill.losses_kernels import kl_triton
-
-        kl = kl_triton
+    size = max(1, LOGITS // vocabulary)
+    kl = kl_triton if use_triton("auto", student.device, student.dtype) else kl_torch
     chunks = (x.detach().flatten(0, 1).split(size) for x in (student, teacher, weights))
     losses, gradients = [], []
-    for ours, theirs, weight in zip(*chunks, strict=True):
-        logits = head(ours.requires_grad_())
-        divergence, slope = kl(logits.detach(), head(theirs), weight * scale)
+    for student_chunk, teacher_chunk, weight in zip(*chunks, strict=True):
+        logits = head(student_chunk.requires_grad_())
+        divergence, gradient = kl(logits.detach(), head(teacher_chunk), weight * scale)
         losses.append(divergence @ weight)
-        gradients.append(torch.autograd.grad(logits, ours, slope)[0])
+        gradients.append(torch.autograd.grad(logits, student_chunk, gradient)[0])
     student.backward(torch.cat(gradients).view(student.shape))
     return torch.stack(losses).sum()

@@ -20,50 +20,51 @@ from linconvert.linattn.mixer import mixer_class
 from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
 
-_HOST_SHARE = 0.7
-_FRAGMENTS = 1.05
+_HOST_FRACTION = 0.7
+_FRAGMENTATION = 1.05
 _TRAINED_BYTES = 16  # A float32 weight, its gradient and two moments.
 
 
 class Checkpointing(IntEnum):
-    """What the end-to-end stage does to save memory."""
+    """The activation checkpointing mode of passes through the whole model."""
 
     NONE = 0
     RECOMPUTE = 1
-    """Gradient checkpointing: only each block's input is kept."""
+    """Only each block's input is kept, and the backward pass recomputes the rest."""
     OFFLOAD = 2
-    """And those inputs wait in host memory."""
+    """Those inputs are also offloaded to host memory."""
 
 
 class MicroBatchConfig(NamedTuple):
-    """How rows of one length are run."""
+    """How sequences of one length are run."""
 
     batch_size: int
     checkpointing: Checkpointing = Checkpointing.NONE
     graph: bool = False
+    """Whether to replay a CUDA graph."""
 
 
 def limit_memory(device: torch.device, max_memory: str | None) -> None:
-    """Make torch's allocator refuse more than `max_memory` on a card. A lower cap that is already set stays."""
+    """Makes torch's allocator refuse more than `max_memory` on a GPU. A lower cap that is already set stays."""
     if max_memory and device.type == "cuda":
         fraction = parse_size(max_memory) / torch.cuda.mem_get_info(device)[1]
         current = torch.cuda.get_per_process_memory_fraction(device)
         torch.cuda.set_per_process_memory_fraction(min(fraction, current), device)
 
 
-def capacity(device: torch.device, max_memory: str | None, neighbours: int = 1) -> int:
-    """The bytes that this process may use on `device`. `neighbours` processes share the host's."""
+def capacity(device: torch.device, max_memory: str | None, local_processes: int = 1) -> int:
+    """The bytes that this process may use on `device`. `local_processes` processes share the host's."""
     if device.type == "cuda":
-        room: float = free_memory(device) + torch.cuda.memory_allocated(device)
+        available: float = free_memory(device) + torch.cuda.memory_allocated(device)
     elif device.type == "mps":
-        room = torch.mps.recommended_max_memory()
+        available = torch.mps.recommended_max_memory()
     else:
-        room = _HOST_SHARE * host_memory() / neighbours
-    return int(min(room, parse_size(max_memory)) if max_memory else room)
+        available = _HOST_FRACTION * host_memory() / local_processes
+    return int(min(available, parse_size(max_memory)) if max_memory else available)
 
 
 def host_memory() -> int:
-    """The machine's or the container's. Not what is free now: a resumed run must make the same choices."""
+    """The machine's or the container's total. It ignores what is free now, so that a resumed run plans the same."""
     limits = [int(psutil.virtual_memory().total)]
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
@@ -73,19 +74,20 @@ def host_memory() -> int:
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes. The activations are estimates: a step that still runs out of memory is retried in smaller pieces."""
+    """Sizes in bytes. Activations are estimates: a step that still runs out of memory is retried with less."""
 
     parameters: int
     layers: int
     block: int
-    ends: int
-    """The embeddings and the head."""
+    """The frozen weights of the largest block."""
+    embeddings: int
+    """The embeddings and the LM head."""
     trained: int
     """One layer's mixer and adapters, with their gradients and moments."""
     hidden: int
-    """A token between two blocks."""
+    """One token's hidden state."""
     attention: int
-    """What one attention module keeps of a token for its backward pass."""
+    """What one attention module saves for the backward pass, for each token."""
     mlp: int
 
     @classmethod
@@ -108,7 +110,7 @@ class Footprint:
             parameters=parameters,
             layers=len(blocks),
             block=max(blocks) * size,
-            ends=(parameters - sum(blocks)) * size,
+            embeddings=(parameters - sum(blocks)) * size,
             trained=trained * _TRAINED_BYTES,
             hidden=spec.hidden_size * size,
             attention=spec.query_heads * (16 * spec.head_size * size + scores) + 12 * spec.hidden_size,
@@ -117,12 +119,12 @@ class Footprint:
 
     def layerwise(self, tokens: int, streamed: bool) -> int:
         """The layerwise stage's peak, with micro-batches of `tokens`."""
-        weights = self.ends + (self.block + self.trained) * (1 if streamed else self.layers)
-        return int(_FRAGMENTS * (weights + tokens * (self.attention + self.mlp)))
+        weights = self.embeddings + (self.block + self.trained) * (1 if streamed else self.layers)
+        return int(_FRAGMENTATION * (weights + tokens * (self.attention + self.mlp)))
 
     def end_to_end(self, tokens: int, checkpointing: Checkpointing, blocks: float) -> int:
-        """The end-to-end stage's peak, with the weights of so many `blocks` on the device."""
-        one = tokens * (self.attention + self.mlp)
-        kept = (one, tokens * self.hidden, 0)[checkpointing] * self.layers
-        weights = self.ends + blocks * self.block + self.layers * self.trained
-        return int(_FRAGMENTS * (weights + kept + max(one, 24 * LOGITS)))
+        """The end-to-end stage's peak, with the weights of that many `blocks` on the device."""
+        activations = tokens * (self.attention + self.mlp)
+        saved = (activations, tokens * self.hidden, 0)[checkpointing] * self.layers
+        weights = self.embeddings + blocks * self.block + self.layers * self.trained
+        return int(_FRAGMENTATION * (weights + saved + max(activations, 24 * LOGITS)))

@@ -1,4 +1,4 @@
-"""Adam that never waits for the device, skips a step that is not finite, and moves along with its block."""
+"""Adam that never synchronizes with the GPU, skips a step that is not finite, and is offloaded with its block."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -9,6 +9,8 @@ from torch.optim.adam import adam
 
 BETAS = (0.9, 0.95)
 _MOMENTS = ("mean", "square", "count")
+LOSS_SCALE = "loss_scale"
+"""How the loss scale's key in a checkpoint ends."""
 _FP16_SCALE = 2.0**12
 
 
@@ -50,6 +52,10 @@ class Adam:
             self._groups.setdefault(group_of(name), []).append(name)
             for moment, shape in zip(_MOMENTS, (parameter.shape, parameter.shape, ()), strict=True):
                 self.state[f"{name}:{moment}"] = torch.zeros(shape)
+
+    def checkpoint(self) -> dict[str, Tensor]:
+        """The moments, and the loss scale under the first parameter's name: a stage may have several optimizers."""
+        return self.state | {f"{next(iter(self.parameters))}:{LOSS_SCALE}": self.scale}
 
     def to(self, device: torch.device) -> None:
         """Move the parameters and their moments, and drop the gradients."""

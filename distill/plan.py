@@ -13,11 +13,11 @@ from linconvert.common.errors import UserError
 from linconvert.common.launcher import local_world_size, world_size
 from linconvert.common.terminal import plain, short_bytes, short_count
 from linconvert.convert.recipe import Recipe, parse_size
-from linconvert.distill import streams
 from linconvert.distill.memory import Checkpointing, Footprint, MicroBatchConfig, capacity, host_memory
 from linconvert.distill.parallel import launched_with_fsdp
 from linconvert.distill.resume import History, read_history
 from linconvert.distill.schedule import Schedule, Stage, default_layerwise_share, make_schedule, step_shapes
+from linconvert.distill.streams import LAYERWISE_STREAMS
 from linconvert.linattn.common.backend import use_triton
 from linconvert.linattn.mixer import mixer_class
 from linconvert.linattn.modeling.cache import cache_bytes, teacher_cache_bytes
@@ -26,13 +26,15 @@ from linconvert.methods import get_method
 
 Placement = Literal["resident", "sharded", "streamed"]
 
-# The eager pass before the longest row's capture needs its memory beside the shorter rows' graphs.
+# The eager pass before the longest sequence's capture needs its memory beside the shorter sequences' graphs.
 _GRAPH_COST = 1.5
-_ROOMY = 0.85
+_USABLE = 0.85  # Of the device's memory, when choosing a checkpointing mode.
 
 
 @dataclass(frozen=True)
 class TrainingPlan:
+    """A run's schedule, and how it is fitted into memory."""
+
     schedule: Schedule
     footprint: Footprint
     device: torch.device
@@ -41,43 +43,44 @@ class TrainingPlan:
     capacity: int
     """The bytes that each process may use on its device."""
     buffer: int
-    """And in host memory, for activations between streamed blocks."""
+    """The bytes of host memory for activations between streamed blocks."""
     streamed: bool
     """Whether the layerwise stage holds one block at a time."""
     placement: Placement
-    """Where the blocks are in head selection and in the end-to-end stage."""
+    """Where the blocks are in the selection and end-to-end stages."""
     graphs: bool
     notes: tuple[str, ...] = ()
 
     def buffer_tokens(self, stage: Stage) -> int:
-        """For each process: as many as the bound allows, but at least one step and at most the stage."""
-        step = max(rows * length for rows, length in self.schedule.shapes) // self.processes
+        """The tokens in each process's activation buffer: at least one step, and at most the whole stage."""
+        step = max(batch_size * length for batch_size, length in self.schedule.shapes) // self.processes
         return min(max(self.buffer // self.footprint.hidden, step), self.schedule.tokens(stage.steps) // self.processes)
 
-    def layerwise_config(self, rows: int, length: int) -> MicroBatchConfig:
-        while rows > 1 and self.footprint.layerwise(rows * length, self.streamed) > self.capacity:
-            rows = math.ceil(rows / 2)
-        at_once = 1 if self.streamed else streams.LAYERWISE
-        roomy = self.footprint.layerwise(int(_GRAPH_COST * at_once * rows * length), self.streamed) <= self.capacity
-        return MicroBatchConfig(rows, graph=self.graphs and roomy)
+    def layerwise_config(self, batch_size: int, length: int) -> MicroBatchConfig:
+        """The largest micro-batch that should fit in the layerwise stage."""
+        while batch_size > 1 and self.footprint.layerwise(batch_size * length, self.streamed) > self.capacity:
+            batch_size = math.ceil(batch_size / 2)
+        at_once = 1 if self.streamed else LAYERWISE_STREAMS
+        fits_graph = (
+            self.footprint.layerwise(int(_GRAPH_COST * at_once * batch_size * length), self.streamed) <= self.capacity
+        )
+        return MicroBatchConfig(batch_size, graph=self.graphs and fits_graph)
 
-    def full_model_config(self, rows: int, length: int) -> MicroBatchConfig:
-        """The least checkpointing, and then the most rows, that should fit."""
+    def full_model_config(self, batch_size: int, length: int) -> MicroBatchConfig:
+        """The least checkpointing, and then the largest micro-batch, that should fit."""
         modes = (
             list(Checkpointing) if self.placement == "resident" else [Checkpointing.RECOMPUTE, Checkpointing.OFFLOAD]
         )
-        room = _ROOMY * self.capacity
-        checkpointing = next(
-            (checkpointing for checkpointing in modes if self._full_model_bytes(length, checkpointing) <= room),
-            Checkpointing.OFFLOAD,
-        )
-        while rows > 1 and self._full_model_bytes(rows * length, checkpointing) > room:
-            rows = math.ceil(rows / 2)
-        roomy = (
+        available = _USABLE * self.capacity
+        fitting = (mode for mode in modes if self._full_model_bytes(length, mode) <= available)
+        checkpointing = next(fitting, Checkpointing.OFFLOAD)
+        while batch_size > 1 and self._full_model_bytes(batch_size * length, checkpointing) > available:
+            batch_size = math.ceil(batch_size / 2)
+        fits_graph = (
             checkpointing == Checkpointing.NONE
-            and self._full_model_bytes(int(_GRAPH_COST * rows * length), checkpointing) <= self.capacity
+            and self._full_model_bytes(int(_GRAPH_COST * batch_size * length), checkpointing) <= self.capacity
         )
-        return MicroBatchConfig(rows, checkpointing, self.graphs and roomy)
+        return MicroBatchConfig(batch_size, checkpointing, self.graphs and fits_graph)
 
     def _full_model_bytes(self, tokens: int, checkpointing: Checkpointing) -> int:
         return self.footprint.end_to_end(tokens, checkpointing, _blocks(self.placement, self.footprint, self.processes))
@@ -85,13 +88,13 @@ class TrainingPlan:
     def peak(self, stage: Stage) -> int:
         """The memory that a stage is expected to take on the device."""
         peaks = []
-        for rows, length in self.schedule.shapes:
+        for batch_size, length in self.schedule.shapes:
             if stage.name == "layerwise":
-                fit = self.layerwise_config(rows // self.processes, length)
-                peaks.append(self.footprint.layerwise(fit.batch_size * length, self.streamed))
+                config = self.layerwise_config(batch_size // self.processes, length)
+                peaks.append(self.footprint.layerwise(config.batch_size * length, self.streamed))
             else:
-                fit = self.full_model_config(rows // self.processes, length)
-                peaks.append(self._full_model_bytes(fit.batch_size * length, fit.checkpointing))
+                config = self.full_model_config(batch_size // self.processes, length)
+                peaks.append(self._full_model_bytes(config.batch_size * length, config.checkpointing))
         return max(peaks)
 
     @property
@@ -101,10 +104,10 @@ class TrainingPlan:
 
     def describe(self) -> list[str]:
         path = "Triton kernels" if use_triton("auto", self.device, self.dtype) else "the torch path"
-        crowd = f", {self.processes} processes" if self.processes > 1 else ""
+        processes = f", {self.processes} processes" if self.processes > 1 else ""
         lengths = ", ".join(str(length) for length in sorted({length for _, length in self.schedule.shapes}))
         dtype = str(self.dtype).removeprefix("torch.")
-        lines = [f"Training on {self.device.type} in {dtype} with {path}{crowd}, on rows of {lengths} tokens:"]
+        lines = [f"Training on {self.device.type} in {dtype} with {path}{processes}, on sequences of {lengths} tokens:"]
         for stage in self.schedule.stages:
             place = self.placement if stage.name != "layerwise" else "streamed" if self.streamed else "resident"
             lines.append(
@@ -119,7 +122,7 @@ class TrainingPlan:
 
 
 def heads_to_choose(recipe: Recipe, spec: Spec) -> int:
-    """How many more KV heads `--keep` asks for. Layers that were kept whole at the swap are outside the share."""
+    """How many more KV heads `--keep` asks for. Layers that were kept whole at the swap are outside the fraction."""
     if recipe.keep and mixer_class(spec).replaces == "attention":
         raise UserError(f"--to {spec.kind} replaces whole layers, so it cannot keep single heads. Use --keep-layers.")
     exact = get_method(spec.kind).cached_tokens(spec)
@@ -140,41 +143,47 @@ def make_plan(
     config: PreTrainedConfig,
     spec: Spec,
     device: torch.device,
-    room: int,
+    available: int,
     history: History,
     schedule: Schedule | None = None,
 ) -> TrainingPlan:
-    """`room` is the device's memory. A resumed run passes its `schedule`, and is only placed anew."""
+    """`available` is the device's memory. A resumed run passes its `schedule`, and is only placed anew."""
     dtype, processes = pick_dtype(recipe.dtype, device), world_size()
     if recipe.placement == "sharded" and processes == 1:
         raise UserError("--placement sharded needs several processes. Start them with torchrun or accelerate launch.")
     shapes = schedule.shapes if schedule else step_shapes(recipe, spec, device.type, processes)
-    if uneven := [rows for rows, _ in shapes if rows % processes]:
+    if uneven := [batch_size for batch_size, _ in shapes if batch_size % processes]:
         raise UserError(
-            f"The unfinished run has steps of {uneven[0]} rows, which {processes} processes cannot share. "
+            f"The unfinished run has steps of {uneven[0]} sequences, which {processes} processes cannot share. "
             "Start as many as before, or pass --restart."
         )
     footprint, longest = Footprint.of(config, spec, recipe.lora_rank, device, dtype), max(n for _, n in shapes)
-    placement = _place_blocks(recipe, footprint, longest, room, processes)
+    placement = _place_blocks(recipe, footprint, longest, available, processes)
     notes = []
     if schedule is None:
-        share = _layerwise_share(recipe, device, history)
-        if share < 1 and placement == "streamed" and (recipe.placement == "auto" or recipe.layerwise_share is None):
-            share = 1.0
+        layerwise_share = _layerwise_share(recipe, device, history)
+        if (
+            layerwise_share < 1
+            and placement == "streamed"
+            and (recipe.placement == "auto" or recipe.layerwise_share is None)
+        ):
+            layerwise_share = 1.0
             notes.append(
                 _without_end_to_end(recipe, footprint.end_to_end(longest, Checkpointing.OFFLOAD, footprint.layers))
             )
-        schedule = make_schedule(recipe, shapes, device.type, share, heads_to_choose(recipe, spec) > 0, history.steps)
-    crowded = footprint.layerwise(longest, streamed=False) > room
+        schedule = make_schedule(
+            recipe, shapes, device.type, layerwise_share, heads_to_choose(recipe, spec) > 0, history.steps
+        )
+    too_large = footprint.layerwise(longest, streamed=False) > available
     return TrainingPlan(
         schedule=schedule,
         footprint=footprint,
         device=device,
         dtype=dtype,
         processes=processes,
-        capacity=room,
+        capacity=available,
         buffer=min(parse_size(recipe.activation_memory), host_memory() // (4 * local_world_size())),
-        streamed=crowded or placement == "sharded" if recipe.placement == "auto" else recipe.placement != "resident",
+        streamed=too_large or placement == "sharded" if recipe.placement == "auto" else recipe.placement != "resident",
         placement=placement,
         graphs=recipe.cuda_graphs and processes == 1 and use_triton("auto", device, dtype),
         notes=tuple(notes),
@@ -186,14 +195,14 @@ def _blocks(placement: Placement, footprint: Footprint, processes: int) -> float
     return {"resident": footprint.layers, "sharded": footprint.layers / processes + 3, "streamed": 1}[placement]
 
 
-def _place_blocks(recipe: Recipe, footprint: Footprint, longest: int, room: int, processes: int) -> Placement:
+def _place_blocks(recipe: Recipe, footprint: Footprint, longest: int, available: int, processes: int) -> Placement:
     if recipe.placement != "auto":
         return recipe.placement
     if processes > 1 and launched_with_fsdp():
         return "sharded"
     options: list[Placement] = ["resident", "sharded"] if processes > 1 else ["resident"]
     for option in options:
-        if footprint.end_to_end(longest, Checkpointing.OFFLOAD, _blocks(option, footprint, processes)) <= room:
+        if footprint.end_to_end(longest, Checkpointing.OFFLOAD, _blocks(option, footprint, processes)) <= available:
             return option
     return "streamed"
 
@@ -219,8 +228,8 @@ def _without_end_to_end(recipe: Recipe, needed: int) -> str:
 def check_plan(recipe: Recipe, config: PreTrainedConfig, spec: Spec, history: History | None = None) -> TrainingPlan:
     """The plan of a run that would start now, or a UserError that says which setting prevents it."""
     device = pick_device(recipe.device)
-    room = capacity(device, recipe.max_memory, local_world_size())
-    return make_plan(recipe, config, spec, device, room, history or History())
+    available = capacity(device, recipe.max_memory, local_world_size())
+    return make_plan(recipe, config, spec, device, available, history or History())
 
 
 def print_plan(recipe: Recipe, config: PreTrainedConfig, spec: Spec, folder: Path) -> None:

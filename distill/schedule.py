@@ -26,26 +26,26 @@ WARM_UP = 0.05
 class Stage:
     name: StageName
     first: int
-    """The number of its first step in the model's whole training, which decides the step's rows."""
+    """The number of its first step in the model's whole training, which decides the step's batch."""
     steps: int
 
     def rate(self, step: int) -> float:
-        """The share of the peak learning rate at a step of the stage: warm up, hold until half way, then fall."""
+        """The fraction of the peak learning rate at a step of the stage: warm up, hold until half way, then fall."""
         return min(1.0, (step + 1) / math.ceil(WARM_UP * self.steps), 2 * (self.steps - step) / self.steps)
 
 
 @dataclass(frozen=True)
 class Schedule:
     shapes: tuple[tuple[int, int], ...]
-    """Rows and their length. The steps of each stage take these in turn."""
+    """Pairs of batch size and sequence length. The steps of each stage cycle through them."""
     stages: tuple[Stage, ...]
 
     def shape(self, step: int) -> tuple[int, int]:
         return self.shapes[step % len(self.shapes)]
 
     def tokens(self, steps: int) -> int:
-        """In the first `steps` steps of a stage."""
-        sizes = [rows * length for rows, length in self.shapes]
+        """The tokens in the first `steps` steps of a stage."""
+        sizes = [batch_size * length for batch_size, length in self.shapes]
         cycles, rest = divmod(steps, len(sizes))
         return cycles * sum(sizes) + sum(sizes[:rest])
 
@@ -66,20 +66,20 @@ class Schedule:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Schedule":
-        shapes = tuple((rows, length) for rows, length in stored["shapes"])
+        shapes = tuple((batch_size, length) for batch_size, length in stored["shapes"])
         return cls(shapes, tuple(Stage(**stage) for stage in stored["stages"]))
 
 
 def step_shapes(recipe: Recipe, spec: Spec, device_type: str, processes: int) -> tuple[tuple[int, int], ...]:
-    """One cycle of (rows, length). Every process gets the same number of rows."""
-    lengths = recipe.lengths or _mixed_lengths(recipe.seq_len or _longest(spec, device_type), spec)
+    """One cycle of (batch size, sequence length). Every process gets the same number of sequences."""
+    lengths = recipe.lengths or _mixed_lengths(recipe.seq_len or _default_seq_len(spec, device_type), spec)
     source = "lengths in the recipe" if recipe.lengths else "--seq-len"
-    near = get_method(spec.kind).exact_length(spec)
+    exact = get_method(spec.kind).exact_length(spec)
     if max(lengths) > spec.context:
         raise UserError(f"The teacher reads at most {spec.context} tokens, not {max(lengths)}. Lower {source}.")
-    if min(lengths) <= near:
+    if min(lengths) <= exact:
         raise UserError(
-            f"Rows of {min(lengths)} tokens fit in the window and sinks ({near}), so there is nothing to learn. "
+            f"Sequences of {min(lengths)} tokens fit in the window and sinks ({exact}), so there is nothing to learn. "
             f"Raise {source}, or swap with a smaller --window."
         )
     tokens = recipe.step_tokens or _by_device(STEP_TOKENS, device_type)
@@ -87,16 +87,21 @@ def step_shapes(recipe: Recipe, spec: Spec, device_type: str, processes: int) ->
 
 
 def make_schedule(
-    recipe: Recipe, shapes: tuple[tuple[int, int], ...], device_type: str, share: float, selects: bool, first: int
+    recipe: Recipe,
+    shapes: tuple[tuple[int, int], ...],
+    device_type: str,
+    layerwise_share: float,
+    selects: bool,
+    first: int,
 ) -> Schedule:
-    """`share` of the tokens go to the layerwise stage. Head selection comes on top of them."""
+    """`layerwise_share` of the tokens go to the layerwise stage. Selection comes on top of them."""
     cycle, tokens = Schedule(shapes, ()), recipe.tokens or _by_device(TOKENS, device_type)
-    layerwise = cycle.steps(tokens * share)
+    layerwise = cycle.steps(tokens * layerwise_share)
     selection = min(_by_device(SELECTION_STEPS, device_type), max(8, cycle.steps(tokens))) if selects else 0
     counts: dict[StageName, int] = {
         "layerwise": layerwise,
         "selection": selection,
-        "end to end": cycle.steps(tokens * (1 - share)),
+        "end to end": cycle.steps(tokens * (1 - layerwise_share)),
     }
     stages = []
     for name, steps in counts.items():
@@ -114,20 +119,20 @@ def _by_device(defaults: dict[str, T], device_type: str) -> T:
     return defaults.get(device_type, defaults["cpu"])
 
 
-def _longest(spec: Spec, device_type: str) -> int:
+def _default_seq_len(spec: Spec, device_type: str) -> int:
     usual = LONGEST_TRAINING_TEXT if device_type == "cuda" else STEP_TOKENS["cpu"]
-    return min(spec.context, max(usual, _useful(spec)))
+    return min(spec.context, max(usual, _shortest_useful(spec)))
 
 
-def _useful(spec: Spec) -> int:
+def _shortest_useful(spec: Spec) -> int:
     """A length at which the mixer must choose among many more tokens than it holds."""
     return 1 << (3 * get_method(spec.kind).cached_tokens(spec) // 2).bit_length()
 
 
 def _mixed_lengths(longest: int, spec: Spec) -> tuple[int, ...]:
-    """4096, 8192, 4096, 2048. Most rows are long, since only those teach a head to hold a fact for long."""
+    """4096, 8192, 4096, 2048. Most sequences are long, since only those teach a head to hold a fact for long."""
     lengths = [longest]
-    while lengths[-1] // 2 >= max(SHORTEST, _useful(spec)):
+    while lengths[-1] // 2 >= max(SHORTEST, _shortest_useful(spec)):
         lengths.append(lengths[-1] // 2)
     cycle: tuple[int, ...] = ()
     for length in reversed(lengths[:-1]):

@@ -1,4 +1,4 @@
-"""Side streams for work that the main stream need not wait for. In a CUDA graph their small kernels overlap."""
+"""CUDA streams for work that the main stream need not wait for. In a CUDA graph their small kernels overlap."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,20 +7,20 @@ from typing import Self
 
 import torch
 
-LAYERWISE = 4
-"""Layers that learn at once, beside the teacher's pass."""
-END_TO_END = 1
-"""The teacher's pass and the priorities run beside the student's pass."""
+LAYERWISE_STREAMS = 4
+"""The layers that train at once, beside the teacher's pass."""
+END_TO_END_STREAMS = 1
+"""The teacher's pass and the auxiliary loss run beside the student's pass."""
 
 
 @cache
-def _stream(device: torch.device, lane: int) -> torch.cuda.Stream:
-    # cuBLAS keeps a workspace for each stream that it has seen. The high priority is a pool of streams of its own.
+def _stream(device: torch.device, index: int) -> torch.cuda.Stream:
+    # Cached, since cuBLAS keeps a workspace for each stream. High-priority streams come from their own pool.
     return torch.cuda.Stream(device, priority=-1)
 
 
-class Streams:
-    """`count` streams, which the current one waits for at the block's end. With none, work runs where it stands."""
+class SideStreams:
+    """`count` streams, which are joined on exit. With a count of 0, all work runs on the current stream."""
 
     def __init__(self, device: torch.device, count: int) -> None:
         self._device, self._count = device, count
@@ -30,29 +30,29 @@ class Streams:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for lane in list(self._busy):
-            self._join(lane)
+        for index in list(self._busy):
+            self._join(index)
 
-    def lane(self, task: int) -> int:
+    def index(self, task: int) -> int:
         return task % self._count if self._count else 0
 
     @contextmanager
     def fork(self, task: int, *inputs: object) -> Iterator[None]:
-        """Run the block after all that is queued so far.
+        """Runs the block on a side stream, after all that the main stream has queued so far.
 
         `inputs` are the main stream's tensors that it reads. They are held, or that stream would reuse their memory.
         """
         if not self._count:
             yield
             return
-        lane = self.lane(task)
-        if lane in self._busy:
-            self._join(lane)
-        stream, self._busy[lane] = _stream(self._device, lane), inputs
+        index = self.index(task)
+        if index in self._busy:
+            self._join(index)
+        stream, self._busy[index] = _stream(self._device, index), inputs
         stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(stream):
             yield
 
-    def _join(self, lane: int) -> None:
-        torch.cuda.current_stream(self._device).wait_stream(_stream(self._device, lane))
-        del self._busy[lane]
+    def _join(self, index: int) -> None:
+        torch.cuda.current_stream(self._device).wait_stream(_stream(self._device, index))
+        del self._busy[index]

@@ -80,7 +80,7 @@ class Student:
         return torch.unflatten(out, 0, x.shape[:-1])
 
     def embed(self, ids: Tensor) -> Tensor:
-        """The first block's input [rows, T, hidden]."""
+        """The first block's input [B, T, hidden]."""
         hidden: Tensor = self.embeddings[0](ids)
         if (multiplier := getattr(self.config, "embedding_multiplier", 1)) != 1:
             hidden = hidden * multiplier
@@ -90,17 +90,20 @@ class Student:
 
     @staticmethod
     def block_kwargs(hidden: Tensor) -> dict[str, Any]:
-        """For calling blocks and attention modules on `hidden`. They then share one set of index tables."""
-        rows, length, _ = hidden.shape
-        return {PASS: AttentionMetadata.dense(rows, length, hidden.device), "position_embeddings": no_rotation(hidden)}
+        """The keywords for calling blocks and attention modules on `hidden`. They share one set of index tables."""
+        batch_size, length, _ = hidden.shape
+        return {
+            PASS: AttentionMetadata.dense(batch_size, length, hidden.device),
+            "position_embeddings": no_rotation(hidden),
+        }
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """From the last block's output."""
+        """[..., vocabulary] from the last block's output [..., hidden]."""
         return finish_logits(self.config, self.output_head[1](self.output_head[0](hidden)))
 
     @contextmanager
     def as_teacher(self, layer: int) -> Iterator[list[Tensor]]:
-        """Run a block as the teacher's. The list then holds its attention's input, and q, k and v before RoPE."""
+        """Runs a block as the teacher's. The list then holds its attention's input, and q, k and v before RoPE."""
         controller = self.attentions[layer].controller
         mode, controller.mode, self._adapted = controller.mode, "teacher", False
         try:
@@ -111,6 +114,7 @@ class Student:
 
     @contextmanager
     def observing(self, layer: int) -> Iterator[list[Tensor]]:
+        """The list receives the attention's input and, where they are computed, its q, k and v."""
         controller, seen = self.attentions[layer].controller, list[Tensor]()
         controller.observer = lambda *tensors: seen.extend(tensor.detach() for tensor in tensors)
         try:
@@ -137,7 +141,7 @@ class Student:
         return {name.replace(f".{_ADAPTER}.", "."): weight.detach() for name, weight in self.trainable().items()}
 
     def load(self, stored: Mapping[str, Tensor]) -> None:
-        """Take over mixers, adapters or both."""
+        """Copies in the weights of mixers, adapters or both."""
         state = self.state()
         for name, tensor in stored.items():
             own = state.get(name.removeprefix("base_model.model."))
@@ -152,7 +156,7 @@ class Student:
         return Adapters(self._lora, {name: tensor.cpu() for name, tensor in self.state().items() if ".lora_" in name})
 
     def keep(self, kept: dict[int, tuple[int, ...]]) -> None:
-        """Give these layers these kept heads, and take them out of the mixers."""
+        """Sets the kept heads of some layers, and removes those heads from their mixers."""
         self.spec = self.spec.keeping(kept)
         for layer, attention in enumerate(self.attentions):
             set_mixer(

@@ -1,14 +1,15 @@
 """Sampling a large batch of long texts from a teacher, in lockstep and without ever waiting for the device."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import PreTrainedModel
+from transformers.cache_utils import Cache
 
+from linconvert.data.teacher.cache import Cursor, StaticLayer, cache_keyword, static_decoding
 from linconvert.linattn.common.backend import use_triton
 from linconvert.linattn.modeling.cuda_graph import GraphedStep
 
@@ -19,7 +20,6 @@ MIN_P = 0.01
 LOOP = 12
 """A text that has repeated this many of its own tokens may not repeat the next."""
 
-_ATTENTION = "linconvert_sampling"
 # cuDNN's attention would plan anew for every length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -49,12 +49,14 @@ def sample(
     tokens = script[:, :1].repeat(1, length)
     cursor, positions = torch.ones_like(last), torch.arange(length, device=device)
     repeats = torch.zeros_like(tokens)
-    cache = _Cache(length, use_triton("auto", device, model.dtype))
+    filled = Cursor(torch.zeros(1, dtype=torch.long, device=device))
+    layers = [StaticLayer(length, filled.position) for _ in range(model.config.get_text_config().num_hidden_layers)]
+    cached: dict[str, Any] = {cache_keyword(model): Cache(layers=[*layers]), "use_cache": True, "cursor": filled}
 
     def write(last_position: Tensor) -> None:
         """The token after `last_position` [1]. Shapes are fixed and changes are in place, as a CUDA graph needs."""
-        cache.position = last_position
-        logits = model(tokens.index_select(1, last_position), position_ids=last_position[None], use_cache=False).logits
+        filled.position.copy_(last_position)
+        logits = model(tokens.index_select(1, last_position), position_ids=last_position[None], **cached).logits
         logits = logits[:, -1, :vocabulary].float().index_fill(1, banned_ids, -torch.inf)
         logits.index_copy_(1, stop_ids, logits.index_select(1, stop_ids).masked_fill(cursor == last, -torch.inf))
         logits.scatter_add_(
@@ -71,10 +73,10 @@ def sample(
 
     # Offloaded weights come from the host at every step.
     resident = all(parameter.device.type == device.type for parameter in model.parameters())
-    step = GraphedStep(write, device) if cache.triton and resident else write
-    with _attending_through(model, cache), sdpa_kernel(_BACKENDS):
+    step = GraphedStep(write, device) if use_triton("auto", device, model.dtype) and resident else write
+    with static_decoding(model), sdpa_kernel(_BACKENDS):
         for t in range(1, length):
-            cache.end = t
+            filled.end = t
             step(last_position=positions[t - 1 : t])
             on_step(t + 1)
     return tokens.cpu()
@@ -84,49 +86,3 @@ def _draw(logits: Tensor, uniform: Tensor) -> Tensor:
     """[B, 1] by the inverse of the distribution function, which takes one random number and not one per token."""
     odds = torch.threshold((logits - logits.amax(1, keepdim=True)).exp_(), MIN_P, 0).cumsum_(1)
     return torch.searchsorted(odds, uniform * odds[:, -1:], right=True).clamp_(max=logits.shape[1] - 1)
-
-
-class _Cache:
-    """Every layer's keys and values, [B, Hkv, length, D], and attention for one new token over their filled part."""
-
-    def __init__(self, length: int, triton: bool) -> None:
-        self.length, self.triton = length, triton
-        self.position, self.end = torch.zeros(1, dtype=torch.long), 1
-        """The new token's position on the device, and one more on the host. The kernel needs only the first."""
-        self.layers: dict[nn.Module, Tensor] = {}
-
-    def attend(
-        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: object, **options: Any
-    ) -> tuple[Tensor, None]:
-        rows, heads, _, size = key.shape
-        if module not in self.layers:
-            self.layers[module] = value.new_empty(2, rows, heads, self.length, size)
-        stored = self.layers[module].index_copy_(3, self.position, torch.stack([key.to(value.dtype), value]))
-        # A group's query heads pose as successive queries, so that its keys are read once.
-        query = query.reshape(rows, heads, -1, size).to(value.dtype)
-        scale, reach = float(options.get("scaling") or size**-0.5), options.get("sliding_window") or self.length
-        cap = float(options.get("softcap") or 0)
-        keys, values = stored[:, :, :, max(0, self.end - reach) : self.end]
-        if self.triton:
-            from linconvert.data.teacher.kernels import decode_triton
-
-            output = decode_triton(query, stored, self.position, scale, reach, cap)
-        elif cap:
-            scores = (query @ keys.mT).float() * scale
-            output = ((scores / cap).tanh() * cap).softmax(-1).to(value.dtype) @ values
-        else:
-            output = nn.functional.scaled_dot_product_attention(query, keys, values, scale=scale)
-        return output.reshape(rows, 1, -1, size), None
-
-
-@contextmanager
-def _attending_through(model: PreTrainedModel, cache: _Cache) -> Iterator[None]:
-    """transformers' growing cache copies itself at every step, and its static one attends over its empty part."""
-    before = model.config._attn_implementation
-    AttentionInterface.register(_ATTENTION, cache.attend)
-    model.config._attn_implementation = _ATTENTION
-    try:
-        yield
-    finally:
-        model.config._attn_implementation = before
-        cache.layers.clear()

@@ -15,12 +15,15 @@ from linconvert.distill.student import Student
 
 @dataclass(frozen=True)
 class Job:
+    """All that a run trains with."""
+
     student: Student
     recipe: Recipe
     plan: TrainingPlan
     batches: Batches
     processes: Processes
     damping: dict[str, float]
+    """A factor on the learning rate of each trainable weight."""
 
 
 class Trainer:
@@ -34,16 +37,17 @@ class Trainer:
         raise NotImplementedError
 
     def rounds(self, start: int) -> Iterator[range]:
+        """The steps from `start` on, grouped into rounds."""
         return (range(step, step + 1) for step in range(start, self.stage.steps))
 
-    def advance(self, steps: range, tick: Callable[[float], None]) -> Tensor:
-        """Take a round's steps, and return [steps, 3]: the loss, the priority's loss, and whether it was skipped.
+    def advance(self, steps: range, on_progress: Callable[[float], None]) -> Tensor:
+        """Takes a round's steps. Returns [steps, 3]: the loss, the auxiliary loss, and 1 for a skipped step.
 
-        A long round tells `tick` what share of it is done.
+        A long round reports the fraction that is done to `on_progress`.
         """
         raise NotImplementedError
 
     def finish(self) -> None:
-        """Free what the next stage does not need."""
+        """Frees what the next stage does not need."""
         for parameter in self.student.trainable().values():
             parameter.grad = None

@@ -1,6 +1,6 @@
 """The end-to-end stage: mixers and adapters learn together to give the teacher's logits.
 
-Passes through the whole model, for the stages that compare the student's logits with the teacher's.
+The selection stage shares its passes through the whole model.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
-from linconvert.distill import streams
 from linconvert.distill.batches import TrainingBatch
 from linconvert.distill.losses import backward_kl
 from linconvert.distill.memory import Checkpointing, MicroBatchConfig
@@ -21,6 +20,7 @@ from linconvert.distill.microbatch import ForwardBackward, GradientAccumulator
 from linconvert.distill.optimizer import Adam, Rates
 from linconvert.distill.schedule import Stage
 from linconvert.distill.stages import Job, Trainer
+from linconvert.distill.streams import END_TO_END_STREAMS, SideStreams
 
 RATES = Rates(mixer=2e-3, auxiliary=2e-3, lora=5e-4)
 CLIP = 1.0
@@ -34,30 +34,30 @@ class EndToEnd(Trainer):
             self.student.trainable(), self.student.rate_group, RATES, job.damping, self.student.dtype, CLIP
         )
         self._optimizer.to(self.student.device)
-        self._accumulator = full_model_accumulator(job, self._compute)
+        self._accumulator = full_model_accumulator(job, self._forward_backward)
 
     def state(self) -> dict[str, Tensor]:
-        return self._optimizer.state
+        return self._optimizer.checkpoint()
 
-    def advance(self, steps: range, tick: Callable[[float], None]) -> Tensor:
+    def advance(self, steps: range, on_progress: Callable[[float], None]) -> Tensor:
         losses = self._accumulator(self.job.batches.get(self.stage, steps.start), self._optimizer.zero)
         self.job.processes.all_reduce_sum([losses, *self._optimizer.gradients])
         skipped = self._optimizer.step(self.stage.rate(steps.start), losses)
         return torch.cat([losses, skipped.view(1)]).unsqueeze(0)
 
-    def _compute(self, rows: TrainingBatch, fit: MicroBatchConfig) -> Tensor:
-        return backward_full_model(self.job, rows, fit, self._optimizer.scale, with_auxiliary=True)
+    def _forward_backward(self, batch: TrainingBatch, config: MicroBatchConfig) -> Tensor:
+        return backward_full_model(self.job, batch, config, self._optimizer.scale, with_auxiliary=True)
 
 
 def load_full_model(job: Job) -> None:
-    """Put on the device all that stays there: every weight, this process's shard of each block, or no block."""
+    """Loads what stays on the device: every weight, this process's shard of each block, or no block."""
     student = job.student
     for parameter in student.trainable().values():
         parameter.data = parameter.data.to(student.device)
     # Filled together, tied embeddings share their memory.
-    ends = nn.ModuleList([student.embeddings, student.output_head])
-    student.weights.free(ends)
-    student.weights.fill(ends)
+    outer = nn.ModuleList([student.embeddings, student.output_head])
+    student.weights.free(outer)
+    student.weights.fill(outer)
     if job.plan.placement == "streamed" or student.sharded:
         return
     for layer, block in enumerate(student.blocks):
@@ -67,46 +67,46 @@ def load_full_model(job: Job) -> None:
     student.sharded = job.plan.placement == "sharded"
 
 
-def full_model_accumulator(job: Job, compute: ForwardBackward) -> GradientAccumulator:
-    # Shards are gathered in lockstep, so one process cannot start a step over.
-    most = None if job.plan.placement == "sharded" else Checkpointing.OFFLOAD
-    return GradientAccumulator(compute, job.plan.full_model_config, most, job.student.device)
+def full_model_accumulator(job: Job, forward_backward: ForwardBackward) -> GradientAccumulator:
+    # FSDP gathers shards in lockstep, so one process cannot retry a step alone.
+    max_level = None if job.plan.placement == "sharded" else Checkpointing.OFFLOAD
+    return GradientAccumulator(forward_backward, job.plan.full_model_config, max_level, job.student.device)
 
 
 def backward_full_model(
-    job: Job, rows: TrainingBatch, fit: MicroBatchConfig, scale: Tensor, with_auxiliary: bool
+    job: Job, batch: TrainingBatch, config: MicroBatchConfig, scale: Tensor, with_auxiliary: bool
 ) -> Tensor:
-    """Add `scale` times the gradients of the KL and, if asked, of the mean auxiliary loss. Returns both losses."""
+    """Accumulates `scale` times the gradients of the KL and, if asked, of the mean auxiliary loss. Returns both."""
     student, spec = job.student, job.student.spec
     layers = range(len(student.blocks))
     auxiliary = student.method.auxiliary_loss(spec) if with_auxiliary else None
-    taught = [layer for layer in layers if spec.mixed_heads(layer)]
-    hidden = expected = student.embed(rows.inputs)
+    converted = [layer for layer in layers if spec.mixed_heads(layer)]
+    hidden = expected = student.embed(batch.inputs)
     # Each stream has its own index tables, since they are built on first use.
-    ours, theirs = student.block_kwargs(hidden), student.block_kwargs(hidden)
-    holding = torch.zeros((), device=hidden.device)
+    student_kwargs, teacher_kwargs = student.block_kwargs(hidden), student.block_kwargs(hidden)
+    auxiliary_loss = torch.zeros((), device=hidden.device)
 
-    with streams.Streams(hidden.device, streams.END_TO_END * fit.graph) as beside:
+    with SideStreams(hidden.device, END_TO_END_STREAMS * config.graph) as side:
         for layer in layers:
             with student.observing(layer) as inputs:
-                hidden = _checkpointed(partial(_run_block, job, ours, layer), hidden, fit.checkpointing)
-            with beside.fork(0, expected, *inputs[:1]):
+                hidden = _checkpointed(partial(_run_block, job, student_kwargs, layer), hidden, config.checkpointing)
+            with side.fork(0, expected, *inputs[:1]):
                 with student.as_teacher(layer) as seen:
-                    expected = _run_block(job, theirs, layer, expected)
-                if auxiliary and layer in taught:
-                    loss = auxiliary.compute(student.attentions[layer].mixer, inputs[0], seen[1:], rows.auxiliary)
-                    loss = loss @ rows.sequence_weights / len(taught)
+                    expected = _run_block(job, teacher_kwargs, layer, expected)
+                if auxiliary and layer in converted:
+                    loss = auxiliary.compute(student.attentions[layer].mixer, inputs[0], seen[1:], batch.auxiliary)
+                    loss = loss @ batch.sequence_weights / len(converted)
                     loss.backward(scale)
-                    holding += loss.detach()
-    divergence = backward_kl(hidden, expected, rows.token_weights, student.logits, student.config.vocab_size, scale)
-    return torch.stack([divergence, holding])
+                    auxiliary_loss += loss.detach()
+    divergence = backward_kl(hidden, expected, batch.token_weights, student.logits, student.config.vocab_size, scale)
+    return torch.stack([divergence, auxiliary_loss])
 
 
-def _run_block(job: Job, keywords: dict[str, Any], layer: int, hidden: Tensor) -> Tensor:
+def _run_block(job: Job, kwargs: dict[str, Any], layer: int, hidden: Tensor) -> Tensor:
     """A streamed block is read again when the backward pass recomputes it."""
     block = job.student.blocks[layer]
     with job.student.weights.filled(block) if job.plan.placement == "streamed" else nullcontext():
-        output: Tensor = block(hidden, **keywords)
+        output: Tensor = block(hidden, **kwargs)
     return output
 
 

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from linconvert.distill import streams
 from linconvert.distill.batches import TrainingBatch
 from linconvert.distill.losses import relative_error
 from linconvert.distill.memory import Checkpointing, MicroBatchConfig
@@ -22,6 +21,7 @@ from linconvert.distill.microbatch import GradientAccumulator
 from linconvert.distill.optimizer import Adam, Rates
 from linconvert.distill.schedule import Stage
 from linconvert.distill.stages import Job, Trainer
+from linconvert.distill.streams import LAYERWISE_STREAMS, SideStreams
 
 RATES = Rates(mixer=1e-2, auxiliary=1e-2, lora=3e-4)
 
@@ -35,16 +35,16 @@ class _Group(NamedTuple):
 class Layerwise(Trainer):
     def __init__(self, job: Job, stage: Stage) -> None:
         super().__init__(job, stage)
-        self._mixed = [layer for layer in range(len(self.student.blocks)) if self.student.spec.mixed_heads(layer)]
-        layers = range(self._mixed[-1] + 1)
+        self._converted = [layer for layer in range(len(self.student.blocks)) if self.student.spec.mixed_heads(layer)]
+        layers = range(self._converted[-1] + 1)
         groups = [layers[i : i + 1] for i in layers] if job.plan.streamed else [layers]
         self._groups = [_Group(group, self._optimizer(group)) for group in groups]
         self._group = self._groups[0]
         self._outputs: list[Tensor] = []
-        self._staged: dict[torch.Size, Tensor] = {}
-        """Where a micro-batch of each shape leaves its output. A graph needs one address."""
+        self._static_outputs: dict[tuple[int, ...], Tensor] = {}
+        """Where a micro-batch of each shape leaves its output. A CUDA graph needs a fixed address."""
         self._accumulator = GradientAccumulator(
-            self._compute, job.plan.layerwise_config, Checkpointing.NONE, self.student.device
+            self._forward_backward, job.plan.layerwise_config, Checkpointing.NONE, self.student.device
         )
         size = job.plan.buffer_tokens(stage) * self.student.spec.hidden_size if len(groups) > 1 else 0
         self._buffer = torch.empty(size, dtype=self.student.dtype, pin_memory=self.student.device.type == "cuda")
@@ -52,7 +52,7 @@ class Layerwise(Trainer):
             self._load(self._group)
 
     def _optimizer(self, layers: range) -> Adam | None:
-        parameters = self.student.trainable([layer for layer in layers if layer in self._mixed])
+        parameters = self.student.trainable([layer for layer in layers if layer in self._converted])
         return (
             Adam(parameters, self.student.rate_group, RATES, self.job.damping, self.student.dtype)
             if parameters
@@ -61,40 +61,40 @@ class Layerwise(Trainer):
 
     def state(self) -> dict[str, Tensor]:
         optimizers = (group.optimizer for group in self._groups if group.optimizer)
-        return {name: tensor for optimizer in optimizers for name, tensor in optimizer.state.items()}
+        return {name: tensor for optimizer in optimizers for name, tensor in optimizer.checkpoint().items()}
 
     def rounds(self, start: int) -> Iterator[range]:
         if not self.job.plan.streamed:
             yield from super().rounds(start)
             return
-        tokens, room = (
+        tokens, buffered = (
             self.job.plan.schedule.tokens,
             self.job.plan.buffer_tokens(self.stage) * self.job.processes.world_size,
         )
         for step in range(start + 1, self.stage.steps + 1):
-            if step == self.stage.steps or tokens(step + 1) - tokens(start) > room:
+            if step == self.stage.steps or tokens(step + 1) - tokens(start) > buffered:
                 yield range(start, step)
                 start = step
 
-    def advance(self, steps: range, tick: Callable[[float], None]) -> Tensor:
+    def advance(self, steps: range, on_progress: Callable[[float], None]) -> Tensor:
         batches = [self.job.batches.get(self.stage, step) for step in steps]
         results = torch.zeros(len(steps), 3, device=self.student.device)
         for done, group in enumerate(self._groups):
             if done:
-                tick(done / len(self._groups))
-            with self._visiting(group):
+                on_progress(done / len(self._groups))
+            with self._loaded(group):
                 free = self._buffer
                 for i, step in enumerate(steps):
                     results[i] += self._step(batches[i], step)
                     if self._outputs:
                         output = torch.cat(self._outputs)
-                        place, free = free[: output.numel()].view(output.shape), free[output.numel() :]
-                        place.copy_(output, non_blocking=place.is_pinned())
-                        batches[i] = batches[i]._replace(inputs=place)
+                        stored, free = free[: output.numel()].view(output.shape), free[output.numel() :]
+                        stored.copy_(output, non_blocking=stored.is_pinned())
+                        batches[i] = batches[i]._replace(inputs=stored)
         return results
 
     @contextmanager
-    def _visiting(self, group: _Group) -> Iterator[None]:
+    def _loaded(self, group: _Group) -> Iterator[None]:
         self._group = group
         if not self.job.plan.streamed:
             yield
@@ -119,58 +119,58 @@ class Layerwise(Trainer):
         if group.optimizer:
             group.optimizer.to(device)
 
-    def _step(self, rows: TrainingBatch, step: int) -> Tensor:
-        losses, optimizer = self._accumulator(rows, self._begin, self._collect), self._group.optimizer
+    def _step(self, batch: TrainingBatch, step: int) -> Tensor:
+        losses, optimizer = self._accumulator(batch, self._zero_grad, self._collect), self._group.optimizer
         if optimizer is None:
             return losses.new_zeros(3)
         self.job.processes.all_reduce_sum([losses, *optimizer.gradients])
-        return torch.cat([losses / len(self._mixed), optimizer.step(self.stage.rate(step), losses).view(1)])
+        return torch.cat([losses / len(self._converted), optimizer.step(self.stage.rate(step), losses).view(1)])
 
-    def _begin(self) -> None:
+    def _zero_grad(self) -> None:
         self._outputs.clear()
         if self._group.optimizer:
             self._group.optimizer.zero()
 
-    def _collect(self, rows: TrainingBatch) -> None:
+    def _collect(self, batch: TrainingBatch) -> None:
         if self._group is not self._groups[-1]:
-            self._outputs.append(self._staged[rows.inputs.shape[:2]].clone())
+            self._outputs.append(self._static_outputs[batch.shape].clone())
 
-    def _compute(self, rows: TrainingBatch, fit: MicroBatchConfig) -> Tensor:
-        hidden = self.student.embed(rows.inputs) if self._group.layers.start == 0 else rows.inputs
+    def _forward_backward(self, batch: TrainingBatch, config: MicroBatchConfig) -> Tensor:
+        hidden = self.student.embed(batch.inputs) if self._group.layers.start == 0 else batch.inputs
         # Each stream has its own index tables, since they are built on first use.
-        theirs, ours = (
+        teacher_kwargs, student_kwargs = (
             self.student.block_kwargs(hidden),
             defaultdict[int, Any](partial(self.student.block_kwargs, hidden)),
         )
         losses = [torch.zeros(2, device=hidden.device)]
-        with streams.Streams(hidden.device, streams.LAYERWISE * (fit.graph and not self.job.plan.streamed)) as beside:
+        with SideStreams(hidden.device, LAYERWISE_STREAMS * (config.graph and not self.job.plan.streamed)) as side:
             for layer in self._group.layers:
-                hidden, target, seen = self._run_teacher(layer, hidden, theirs)
-                if layer in self._mixed:
-                    with beside.fork(layer, target, seen):
-                        losses.append(self._learn(layer, target, seen, rows, ours[beside.lane(layer)]))
+                hidden, target, seen = self._run_teacher(layer, hidden, teacher_kwargs)
+                if layer in self._converted:
+                    with side.fork(layer, target, seen):
+                        losses.append(self._run_student(layer, target, seen, batch, student_kwargs[side.index(layer)]))
         if self._group is not self._groups[-1]:
-            if (shape := hidden.shape[:2]) not in self._staged:
-                self._staged[shape] = torch.empty_like(hidden)
-            self._staged[shape].copy_(hidden)
+            if (shape := hidden.shape[:2]) not in self._static_outputs:
+                self._static_outputs[shape] = torch.empty_like(hidden)
+            self._static_outputs[shape].copy_(hidden)
         return torch.stack(losses).sum(0)
 
-    def _run_teacher(self, layer: int, hidden: Tensor, keywords: dict[str, Any]) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """The teacher's block's output, its attention's output, and what that attention saw."""
+    def _run_teacher(self, layer: int, hidden: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The teacher's block's output, its attention's output, and that attention's input, q, k and v."""
         outputs: list[Tensor] = []
         hook = self.student.attentions[layer].register_forward_hook(lambda _, __, out: outputs.append(out[0]))
         with hook, self.student.as_teacher(layer) as seen:
-            return self.student.blocks[layer](hidden, **keywords), outputs[0], seen
+            return self.student.blocks[layer](hidden, **kwargs), outputs[0], seen
 
-    def _learn(
-        self, layer: int, target: Tensor, seen: list[Tensor], rows: TrainingBatch, keywords: dict[str, Any]
+    def _run_student(
+        self, layer: int, target: Tensor, seen: list[Tensor], batch: TrainingBatch, kwargs: dict[str, Any]
     ) -> Tensor:
-        """Add one layer's gradients, and return its two losses."""
+        """Accumulates one layer's gradients, and returns its error and its auxiliary loss."""
         assert self._group.optimizer is not None
         (x, *heads), attention = seen, self.student.attentions[layer]
-        error = relative_error(attention(x, **keywords)[0], target) @ rows.sequence_weights
+        error = relative_error(attention(x, **kwargs)[0], target) @ batch.sequence_weights
         auxiliary = torch.zeros_like(error)
         if loss := self.student.method.auxiliary_loss(self.student.spec):
-            auxiliary = loss.compute(attention.mixer, x, heads, rows.auxiliary) @ rows.sequence_weights
+            auxiliary = loss.compute(attention.mixer, x, heads, batch.auxiliary) @ batch.sequence_weights
         (error + auxiliary).backward(self._group.optimizer.scale)
         return torch.stack([error.detach(), auxiliary.detach()])

@@ -1,4 +1,4 @@
-"""Head selection: blend softmax into every KV head, learn where a fixed amount helps most, and keep those heads."""
+"""Head selection: blends softmax into every KV head, and keeps the heads where a fixed amount of it helps most."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from linconvert.common.terminal import say
 from linconvert.distill.batches import TrainingBatch
 from linconvert.distill.memory import MicroBatchConfig
-from linconvert.distill.optimizer import loss_scale
+from linconvert.distill.optimizer import LOSS_SCALE, loss_scale
 from linconvert.distill.plan import heads_to_choose
 from linconvert.distill.schedule import Stage
 from linconvert.distill.stages import Job, Trainer
@@ -35,13 +35,13 @@ class Selection(Trainer):
         load_full_model(job)
         spec, device = self.student.spec, self.student.device
         self._heads = [(layer, head) for layer in range(len(spec.layers)) for head in spec.mixed_heads(layer)]
-        self._places = torch.tensor([layer * spec.kv_heads + head for layer, head in self._heads], device=device)
+        self._indices = torch.tensor([layer * spec.kv_heads + head for layer, head in self._heads], device=device)
         self._budget = heads_to_choose(job.recipe, spec)
         self._blends = nn.Parameter(torch.full((len(self._heads),), self._budget / len(self._heads), device=device))
         self._blends.grad = self._gradient = torch.zeros_like(self._blends)
         self._velocity = torch.zeros_like(self._blends)
         self._scale = loss_scale(self.student.dtype).to(device)
-        self._accumulator = full_model_accumulator(job, self._compute)
+        self._accumulator = full_model_accumulator(job, self._forward_backward)
         self._set_blending(True)
 
     def _set_blending(self, blending: bool) -> None:
@@ -51,10 +51,10 @@ class Selection(Trainer):
             self.student.attentions[layer].controller.mode = "blend" if blending else "student"
 
     def state(self) -> dict[str, Tensor]:
-        return {"blends": self._blends.detach(), "velocity": self._velocity}
+        return {"blends": self._blends.detach(), "velocity": self._velocity, LOSS_SCALE: self._scale}
 
-    def advance(self, steps: range, tick: Callable[[float], None]) -> Tensor:
-        losses = self._accumulator(self.job.batches.get(self.stage, steps.start), self._begin)
+    def advance(self, steps: range, on_progress: Callable[[float], None]) -> Tensor:
+        losses = self._accumulator(self.job.batches.get(self.stage, steps.start), self._zero_grad)
         self.job.processes.all_reduce_sum([losses, self._gradient])
         finite = (self._gradient.norm() + losses.sum()).isfinite()
         # One scale for all heads: Adam's, head by head, would hide which gradients are the large ones.
@@ -67,18 +67,18 @@ class Selection(Trainer):
         self._scale.div_(1 + 3 * ~finite).clamp_(min=1)
         return torch.cat([losses, (~finite).float().view(1)]).unsqueeze(0)
 
-    def _begin(self) -> None:
+    def _zero_grad(self) -> None:
         self._gradient.zero_()
 
-    def _compute(self, rows: TrainingBatch, fit: MicroBatchConfig) -> Tensor:
+    def _forward_backward(self, batch: TrainingBatch, config: MicroBatchConfig) -> Tensor:
         attentions = self.student.attentions
         table = self._blends.new_ones(len(attentions) * self.student.spec.kv_heads).scatter(
-            0, self._places, self._blends
+            0, self._indices, self._blends
         )
         try:
             for attention, blend in zip(attentions, table.view(len(attentions), -1), strict=True):
                 attention.controller.blend = blend
-            return backward_full_model(self.job, rows, fit, self._scale, with_auxiliary=False)
+            return backward_full_model(self.job, batch, config, self._scale, with_auxiliary=False)
         finally:
             for attention in attentions:
                 attention.controller.blend = None

@@ -19,6 +19,7 @@ from linconvert.common.files import write_json
 from linconvert.common.terminal import say, warn
 from linconvert.convert.families import family_of, make_spec
 from linconvert.convert.load import read_spec, teacher_config
+from linconvert.data.teacher.cache import static_decoding
 from linconvert.evaluate.bench import models, timing
 from linconvert.evaluate.bench.report import Results, plot, print_results
 from linconvert.linattn.mixer.softmax import grown
@@ -141,7 +142,7 @@ class _Subject:
             if self.is_teacher:
                 shapes = [(rows, spec.kv_heads, tokens, spec.head_size) for tokens in (spec.group, length)]
                 stack.enter_context(timing.fastest_attention(shapes[0], shapes[1], self.model))
-                stack.enter_context(models.decoding_unmasked(self.model))
+                stack.enter_context(static_decoding(self.model))
             make_cache = models.teacher_cache if self.is_teacher else models.student_cache
             cache = make_cache(self.model, spec, rows, length)
             if compiled:

@@ -6,20 +6,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers.cache_utils import Cache
 
 from linconvert.convert.checkpoint import empty_model
 from linconvert.convert.families import student_family
 from linconvert.convert.stub import student_config
+from linconvert.data.teacher.cache import StaticLayer
 from linconvert.linattn.modeling import attach
 from linconvert.linattn.modeling.attention import attention_modules
 from linconvert.linattn.modeling.cache import StudentCache
 from linconvert.linattn.spec import Spec
-
-_UNMASKED = "linconvert_unmasked"
 
 
 def random_teacher(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> Any:
@@ -56,42 +53,17 @@ def student_cache(student: Any, spec: Spec, rows: int, length: int) -> Cache:
     return cache
 
 
-class _FullLayer(DynamicLayer):
-    """A static cache that is exactly full, so that attention needs no mask. Each step replaces its last token."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.keys, self.values = (torch.randn(shape, dtype=dtype, device=device) for _ in range(2))
-        self.last = torch.tensor([shape[2] - 1], device=device)
-        self.is_initialized = True
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        assert self.keys is not None and self.values is not None
-        return self.keys.index_copy_(2, self.last, key_states), self.values.index_copy_(2, self.last, value_states)
-
-
 def teacher_cache(teacher: Any, spec: Spec, rows: int, length: int) -> Cache:
-    shapes = ((rows, spec.kv_heads, min(length, layer.reach or length), spec.head_size) for layer in spec.layers)
-    return Cache(layers=[_FullLayer(shape, teacher.dtype, teacher.device) for shape in shapes])
-
-
-def _attend_unmasked(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-    """A group's queries go in as one head's, so that each key is read once and none is copied."""
-    o = scaled_dot_product_attention(q.reshape(*k.shape[:2], -1, k.shape[3]), k, v, scale=kwargs["scaling"])
-    return o.reshape(len(q), 1, q.shape[1], -1), None
-
-
-AttentionInterface.register(_UNMASKED, _attend_unmasked)
-
-
-@contextmanager
-def decoding_unmasked(teacher: Any) -> Iterator[None]:
-    """The teacher at its best. With its own static cache, transformers copies the keys for each head of a group."""
-    teacher.config._attn_implementation = _UNMASKED
-    try:
-        yield
-    finally:
-        teacher.config._attn_implementation = "sdpa"
+    """A static cache that is exactly full, so that attention needs no mask. Each step replaces its last token."""
+    cache = Cache(layers=[])
+    for settings in spec.layers:
+        tokens = min(length, settings.reach or length)
+        layer = StaticLayer(tokens, torch.tensor([tokens - 1], device=teacher.device))
+        token = torch.zeros(rows, spec.kv_heads, 1, spec.head_size, dtype=teacher.dtype, device=teacher.device)
+        for stored in layer.update(token, token):
+            stored.normal_()
+        cache.layers.append(layer)
+    return cache
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Times one model's prefill and decoding."""
 
-import inspect
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.cache_utils import Cache
 
+from linconvert.data.teacher.cache import cache_keyword
 from linconvert.linattn.common.backend import use_triton
 from linconvert.linattn.modeling.cuda_graph import GraphedDecoder, GraphedStep
 
@@ -94,7 +94,7 @@ def decode(model: Any, cache: Cache, rows: int, length: int) -> dict[str, Any]:
         step = GraphedDecoder(model)
     ids = torch.randint(model.config.vocab_size, (rows, 1), device=device)
     positions = None if is_student else torch.full_like(ids, min(length, model.config.max_position_embeddings) - 1)
-    cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    cache_name = cache_keyword(model)
 
     def run(steps: int) -> None:
         for _ in range(steps):

@@ -50,7 +50,7 @@ class GraphedStep:
     def __call__(self, **inputs: Any) -> Any:
         if self.failed:
             return self.forward(**inputs)
-        if not self._fits(inputs):
+        if not self._matches(inputs):
             # This ordinary call also compiles Triton's kernels and makes whatever is made on first use.
             self.forget()
             self.inputs = {name: x.clone() if isinstance(x, Tensor) else x for name, x in inputs.items()}
@@ -68,8 +68,10 @@ class GraphedStep:
         self.graph.replay()
         return self.output
 
-    def _fits(self, inputs: dict[str, Any]) -> bool:
-        return inputs.keys() == self.inputs.keys() and all(_alike(x, self.inputs[name]) for name, x in inputs.items())
+    def _matches(self, inputs: dict[str, Any]) -> bool:
+        return inputs.keys() == self.inputs.keys() and all(
+            _same_signature(x, self.inputs[name]) for name, x in inputs.items()
+        )
 
     def _capture(self) -> None:
         # During a capture the allocator cannot free cached memory to make room.
@@ -100,7 +102,7 @@ def capture(run: Callable[[], Any], device: torch.device, pool: Any = None) -> t
             # Other threads may go on using CUDA, for example to pin memory.
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
-                with refusing_to_wait():
+                with _forbidding_sync():
                     return graph, run()
             finally:
                 graph.capture_end()
@@ -111,8 +113,8 @@ def capture(run: Callable[[], Any], device: torch.device, pool: Any = None) -> t
 
 
 @contextmanager
-def refusing_to_wait() -> Iterator[None]:
-    """torch raises before it waits for the device. If the driver refused instead, torch could not end the capture."""
+def _forbidding_sync() -> Iterator[None]:
+    """Makes torch raise on a host synchronization. If the driver refused it, torch could not end the capture."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode")
@@ -125,7 +127,7 @@ def refusing_to_wait() -> Iterator[None]:
 
 @cache
 def capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One stream for all captures on a card, since cuBLAS keeps a workspace for each stream that it has seen."""
+    """One stream for all captures on a GPU, since cuBLAS keeps a workspace for each stream that it has seen."""
     stream = torch.cuda.Stream(device)
     with torch.cuda.stream(stream):
         # Made during a capture, the workspace would pin that graph's memory for good.
@@ -134,7 +136,7 @@ def capture_stream(device: torch.device) -> torch.cuda.Stream:
     return stream
 
 
-def _alike(new: Any, old: Any) -> bool:
+def _same_signature(new: Any, old: Any) -> bool:
     if isinstance(new, Tensor):
         return isinstance(old, Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
     return new is old

@@ -7,8 +7,8 @@ from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.recipe import Recipe
 from linconvert.data import open_corpus
 from linconvert.data import teacher as teacher_text
+from linconvert.data.teacher import cache, teacher_writer
 from linconvert.data.teacher import sampling as teacher_sampling
-from linconvert.data.teacher import teacher_writer
 from linconvert.data.teacher.kernels import decode_triton
 from linconvert.data.teacher.sampling import FREE, LOOP, sample
 from support.compiling import compile_for
@@ -38,16 +38,16 @@ def test_the_preallocated_cache_gives_the_teachers_own_logits(family, monkeypatc
 
 
 @pytest.mark.parametrize(("group", "size", "options"), [(3, 64, {}), (1, 24, {"sliding_window": 70, "softcap": 2.0})])
-def test_the_decoding_kernel_equals_its_torch_twin(group, size, options):
+def test_the_decoding_kernel_equals_its_torch_twin(group, size, options, monkeypatch):
     torch.manual_seed(0)
     stored, q = torch.randn(2, 2, 2, 160, size, device=CARD), torch.randn(2, 2 * group, 1, size, device=CARD)
     for end in (1, 64, 150):
         outputs = []
         for triton in (True, False):
-            cache = teacher_sampling._Cache(160, triton)
-            cache.position, cache.end, cache.layers["layer"] = torch.tensor([end - 1], device=CARD), end, stored.clone()
-            cache.layers["layer"][:, :, :, end - 1 :] = torch.nan
-            outputs.append(cache.attend("layer", q, *stored[:, :, :, -1:], None, **options)[0])
+            monkeypatch.setattr(cache, "use_triton", lambda *_, triton=triton: triton)
+            k, v = stored.masked_fill(torch.arange(160, device=DEVICE)[:, None] >= end, torch.nan)
+            cursor = cache.Cursor(torch.tensor([end - 1], device=DEVICE), end)
+            outputs.append(cache._attend(None, q, k, v, None, cursor, **options)[0])
         assert_close("output", *outputs, 1e-5)
 
 
@@ -66,7 +66,7 @@ def test_the_graph_writes_what_eager_steps_do(family, monkeypatch):
 def launch_decoding(shapes):
     for dtype, group, size in shapes:
         stored = torch.zeros(2, 1, 1, 64, size, dtype=getattr(torch, dtype))
-        decode_triton(stored[0, :, :, :group], stored, torch.zeros(1, dtype=torch.long), 1.0, 64, float(group == 1))
+        decode_triton(stored[0, :, :, :group], *stored, torch.zeros(1, dtype=torch.long), 1.0, 64, float(group == 1))
 
 
 @pytest.mark.slow

@@ -135,7 +135,7 @@ def launch_kernels(shapes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 89, 90])
-def test_the_kernels_compile_without_a_card(capability):
+def test_the_kernels_compile_without_a_gpu(capability):
     shapes = [("bfloat16", 64, False), ("bfloat16", 128, True), ("float32", 256, False), ("bfloat16", 16, False)]
     names = {kernel.name for kernel in compile_for(capability, launch_kernels, shapes)}
     assert names == {"given_kernel", "received_kernel", "kl_kernel"}

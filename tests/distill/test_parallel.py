@@ -6,9 +6,11 @@ from dataclasses import replace
 
 import pytest
 
+from linconvert.common.errors import UserError
 from linconvert.convert.load import read_spec
 from linconvert.convert.recipe import write_recipe
 from linconvert.distill import run
+from linconvert.distill.parallel import local_gpu
 from support.runs import LOOPBACK, copy_of, distance, exit_code, exported, one_of_two, start, swapped
 
 
@@ -40,6 +42,17 @@ def test_two_processes_give_what_one_does(alone, tmp_path, placement):
     processes = [start(one_of_two, folder, recipe, rank, port, placement == "sharded") for rank in range(2)]
     assert [exit_code(process) for process in processes] == [0, 0]
     assert_like_one_process(folder, alone[2])
+
+
+@pytest.mark.parametrize(("visible", "expected"), [(1, 0), (4, 3), (2, None)])
+def test_a_process_that_sees_one_gpu_takes_it_whatever_its_local_rank(monkeypatch, visible, expected):
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: visible)
+    if expected is None:
+        with pytest.raises(UserError, match="sees only 2 GPUs"):
+            local_gpu()
+    else:
+        assert local_gpu() == expected
 
 
 @pytest.mark.slow

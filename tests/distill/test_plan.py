@@ -10,8 +10,7 @@ from transformers import LlamaConfig
 from linconvert.common.errors import UserError
 from linconvert.convert.families import make_spec
 from linconvert.convert.recipe import Recipe
-from linconvert.distill import memory as budget
-from linconvert.distill import plan
+from linconvert.distill import memory, plan
 from linconvert.distill.memory import Checkpointing
 from linconvert.distill.resume import History
 from linconvert.distill.schedule import Stage, step_shapes
@@ -24,9 +23,9 @@ SPEC = make_spec(LLAMA_3_8B)
 
 
 @pytest.fixture
-def on_a_card(monkeypatch):
-    """Plans Llama-3-8B for a card of so many GB."""
-    for module in (budget, plan):
+def on_a_gpu(monkeypatch):
+    """Plans Llama-3-8B for a GPU of so many GB."""
+    for module in (memory, plan):
         monkeypatch.setattr(module, "use_triton", lambda *_: True)
 
     def make(gigabytes, processes=1, history=None, **settings):
@@ -41,8 +40,8 @@ def names(made):
     return [stage.name for stage in made.schedule.stages]
 
 
-def test_a_large_card_holds_everything(on_a_card):
-    made = on_a_card(80, keep=0.1)
+def test_a_large_gpu_holds_everything(on_a_gpu):
+    made = on_a_gpu(80, keep=0.1)
     assert (
         names(made) == ["layerwise", "selection", "end to end"] and not made.streamed and made.placement == "resident"
     )
@@ -51,31 +50,31 @@ def test_a_large_card_holds_everything(on_a_card):
     assert made.footprint.parameters == 8_030_261_248
 
 
-def test_24_gb_runs_both_stages_with_checkpointing(on_a_card):
-    made = on_a_card(24)
+def test_24_gb_runs_both_stages_with_checkpointing(on_a_gpu):
+    made = on_a_gpu(24)
     assert names(made) == ["layerwise", "end to end"] and made.placement == "resident"
     assert made.full_model_config(2, 2048).checkpointing >= Checkpointing.RECOMPUTE
     assert all(made.peak(stage) < 24e9 for stage in made.schedule.stages)
 
 
-def test_12_gb_streams_and_says_that_it_does_without_the_second_stage(on_a_card):
-    made = on_a_card(12)
+def test_12_gb_streams_and_says_that_it_does_without_the_second_stage(on_a_gpu):
+    made = on_a_gpu(12)
     assert names(made) == ["layerwise"] and made.streamed and made.schedule.total_tokens >= 4e6
     assert "does without it" in made.describe()[-1]
     stage = made.schedule.stages[0]
     assert made.peak(stage) < 12e9 and made.buffer_tokens(stage) * 4096 * 2 <= 4e9
 
 
-def test_several_small_cards_shard_the_model(on_a_card):
-    made = on_a_card(12, processes=8)
+def test_several_small_gpus_shard_the_model(on_a_gpu):
+    made = on_a_gpu(12, processes=8)
     assert names(made) == ["layerwise", "end to end"] and made.placement == "sharded"
     assert {rows for rows, _ in made.schedule.shapes} == {8}
 
 
-def test_a_resumed_run_must_be_shared_evenly(on_a_card, monkeypatch):
-    schedule = on_a_card(80, processes=2).schedule
+def test_a_resumed_run_must_be_shared_evenly(on_a_gpu, monkeypatch):
+    schedule = on_a_gpu(80, processes=2).schedule
     monkeypatch.setenv("WORLD_SIZE", "3")
-    with pytest.raises(UserError, match="2 rows, which 3 processes cannot share"):
+    with pytest.raises(UserError, match="2 sequences, which 3 processes cannot share"):
         plan.make_plan(Recipe(), LLAMA_3_8B, SPEC, torch.device("cpu"), 10**12, History(), schedule)
 
 
@@ -96,7 +95,7 @@ def test_lengths_are_mixed_up_to_the_teachers_context(device, context, settings,
     assert [length for _, length in shapes] == lengths
 
 
-def test_rows_outgrow_a_large_window():
+def test_sequences_outgrow_a_large_window():
     assert step_shapes(Recipe(), replace(SPEC, window=2048), "cpu", 1) == ((1, 4096),)
 
 

@@ -25,6 +25,7 @@ from support.runs import (
     prepared,
     start,
     swapped,
+    trained,
     write_text,
 )
 
@@ -37,12 +38,12 @@ def logits_of(folder):
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    """A swapped folder, its recipe, the same folder after all three stages, and how often that run changed it."""
+    """A swapped folder, its recipe, the same folder after all three stages, and the files that this run changed."""
     root = tmp_path_factory.mktemp("unbroken")
     folder, recipe = swapped(root, keep=0.25, lengths=(32, 64), checkpoint_seconds=0)
     finished = copy_of(folder, root / "finished")
-    assert exit_code(start(distill_until, finished, recipe, "SIGKILL", 0, 0, root / "count")) == 0
-    return folder, recipe, finished, int((root / "count").read_text())
+    assert exit_code(start(distill_until, finished, recipe, "SIGKILL", 0, 0, root / "changes")) == 0
+    return folder, recipe, finished, (root / "changes").read_text().split("\n")
 
 
 @pytest.fixture
@@ -62,7 +63,7 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(unbroken, 
     recipe = replace(recipe, placement="streamed", activation_memory="70kB") if seed % 2 else recipe
     models, codes = [logits_of(original), logits_of(finished)], []
     for disaster in chance.sample(["SIGKILL", "SIGKILL", "SIGKILL", "SIGTERM", "SIGINT", "full disk"], 6):
-        moment = chance.randint(1, changes // 4), chance.choice([0, 0.05 * chance.random()])
+        moment = chance.randint(1, len(changes) // 4), chance.choice([0, 0.05 * chance.random()])
         codes.append(exit_code(start(distill_until, folder, recipe, disaster, *moment)))
         assert any(torch.equal(logits_of(folder), model) for model in models), (disaster, moment)
         if is_finished(folder) and resume.read_position(folder) is None:
@@ -74,14 +75,37 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(unbroken, 
     assert resume.read_history(folder) == resume.read_history(finished)
 
 
-@pytest.mark.parametrize("before_the_end", [0, 3, 12, 40])
-def test_a_run_that_is_killed_while_exporting_does_not_train_again(unbroken, tmp_path, before_the_end):
+@pytest.mark.parametrize("moment", ["while staging", "before the switch", "after the switch", "at the end"])
+def test_a_run_that_is_killed_while_exporting_does_not_train_again(unbroken, tmp_path, capsys, moment):
     original, recipe, finished, changes = unbroken
-    folder = copy_of(original, tmp_path / "student")
-    assert exit_code(start(distill_until, folder, recipe, "SIGKILL", changes - before_the_end, 0)) == -signal.SIGKILL
-    assert any(torch.equal(logits_of(folder), logits_of(model)) for model in (original, finished))
+    folder, staged = copy_of(original, tmp_path / "student"), changes.index("staged") + 1
+    switch = changes.index("config.json", staged) + 1
+    event, expected = {
+        "while staging": (staged, original),
+        "before the switch": (switch, original),
+        "after the switch": (switch + 1, finished),
+        "at the end": (len(changes), finished),
+    }[moment]
+    assert exit_code(start(distill_until, folder, recipe, "SIGKILL", event, 0)) == -signal.SIGKILL
+    assert torch.equal(logits_of(folder), logits_of(expected))
     run.distill(folder, recipe, report=False)
+    assert "Resuming at the export" in capsys.readouterr().err
     assert_same(exported(folder), exported(finished))
+
+
+def test_a_resumed_fp16_run_keeps_the_loss_scale_that_it_had_found(unbroken, tmp_path, monkeypatch):
+    monkeypatch.setattr("linconvert.distill.optimizer._FP16_SCALE", 2.0**22)
+    folder = copy_of(unbroken[0], tmp_path / "student")
+    recipe = replace(unbroken[1], dtype="float16", keep=0, layerwise_share=0, checkpoint_seconds=1e6)
+    expected = trained(folder, recipe)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop.Progress, "update", lambda *_, step, **__: step == 6 and signal.raise_signal(signal.SIGINT))
+        trained(folder, recipe)
+    (scale,) = (tensor for name, tensor in resume.read_tensors(folder, "state").items() if "loss_scale" in name)
+    assert 1 < scale < 2.0**22
+    resumed = prepared(folder, recipe)
+    run.train(folder, resumed)
+    assert_same(resumed.job.student.state(), expected)
 
 
 def test_ctrl_c_saves_the_step_in_hand_and_the_saved_recipe_resumes(unfinished, capsys):

@@ -13,8 +13,7 @@ from linconvert.convert.load import load_student, read_spec
 from linconvert.distill import damping, resume, run
 from linconvert.distill.memory import Checkpointing, MicroBatchConfig
 from linconvert.distill.plan import TrainingPlan
-from linconvert.distill.stages import end_to_end as whole
-from linconvert.distill.stages import layerwise
+from linconvert.distill.stages import end_to_end, layerwise
 from linconvert.distill.student import Student
 from linconvert.linattn.mixer.hybrid import Mixer
 from support.numerics import DEVICE, assert_close
@@ -143,14 +142,14 @@ def test_streaming_passes_over_kept_layers(tmp_path, keep_layers):
 
 def test_running_out_of_memory_shrinks_the_micro_batch_then_recomputes_then_offloads(tiny, monkeypatch):
     folder, recipe, before, expected = tiny
-    tried, teach, backward = [], layerwise.Layerwise._run_teacher, whole.backward_kl
+    tried, teach, backward = [], layerwise.Layerwise._run_teacher, end_to_end.backward_kl
 
-    def small_run_teacher(self, layer, hidden, keywords):
+    def small_run_teacher(self, layer, hidden, kwargs):
         if layer == 1 and len(hidden) > 1:
             raise torch.OutOfMemoryError
-        return teach(self, layer, hidden, keywords)
+        return teach(self, layer, hidden, kwargs)
 
-    def relieved(block, hidden, checkpointing, original=whole._checkpointed):
+    def relieved(block, hidden, checkpointing, original=end_to_end._checkpointed):
         tried.append((*hidden.shape[:2], checkpointing))
         return original(block, hidden, checkpointing)
 
@@ -161,8 +160,8 @@ def test_running_out_of_memory_shrinks_the_micro_batch_then_recomputes_then_offl
         return losses
 
     monkeypatch.setattr(layerwise.Layerwise, "_run_teacher", small_run_teacher)
-    monkeypatch.setattr(whole, "_checkpointed", relieved)
-    monkeypatch.setattr(whole, "backward_kl", small_backward)
+    monkeypatch.setattr(end_to_end, "_checkpointed", relieved)
+    monkeypatch.setattr(end_to_end, "backward_kl", small_backward)
     monkeypatch.setattr("gc.collect", lambda: 0)
     assert distance(trained(folder, recipe), expected, before) < 1e-3
     assert list(dict.fromkeys(tried))[:5] == [(4, 32, 0), (2, 32, 0), (1, 32, 0), (1, 32, 1), (1, 32, 2)]
@@ -170,7 +169,7 @@ def test_running_out_of_memory_shrinks_the_micro_batch_then_recomputes_then_offl
 
 @pytest.mark.parametrize(
     ("owner", "name", "advice"),
-    [(layerwise, "relative_error", "--placement streamed"), (whole, "backward_kl", "--layerwise-share 1")],
+    [(layerwise, "relative_error", "--placement streamed"), (end_to_end, "backward_kl", "--layerwise-share 1")],
 )
 def test_running_out_of_memory_for_good_names_a_flag(tiny, monkeypatch, owner, name, advice):
     monkeypatch.setattr(owner, name, lambda *_: torch.empty(2**50))
@@ -234,7 +233,7 @@ def test_a_step_that_cannot_be_captured_runs_eagerly_after_a_warning(tmp_path, m
 
 
 @pytest.mark.gpu
-def test_streaming_and_offloading_on_a_card_give_the_resident_weights(tmp_path, monkeypatch):
+def test_streaming_and_offloading_on_a_gpu_give_the_resident_weights(tmp_path, monkeypatch):
     folder, recipe = swapped(tmp_path, lengths=(32, 64), device="cuda", dtype="float32")
     before, expected = prepared(folder, recipe).job.student.state(), trained(folder, recipe)
     monkeypatch.setattr(TrainingPlan, "full_model_config", lambda *_: MicroBatchConfig(1, Checkpointing.OFFLOAD))

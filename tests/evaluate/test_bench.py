@@ -9,6 +9,7 @@ from linconvert.common.errors import UserError
 from linconvert.convert.families import make_spec
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.swap import swap
+from linconvert.data.teacher.cache import static_decoding
 from linconvert.evaluate.bench import SHAPES, _subjects, bench, parse_lengths
 from linconvert.evaluate.bench import models as bench_models
 from linconvert.evaluate.bench import timing as bench_timing
@@ -49,7 +50,7 @@ def test_the_teachers_fast_step_is_its_real_step():
     cache = bench_models.teacher_cache(teacher, make_spec(teacher.config, **SHAPE), 2, 20)
     for layer, real in zip(cache.layers, cache_of(whole).layers, strict=True):
         layer.keys[:, :, :-1], layer.values[:, :, :-1] = real.keys[:, :, :-1], real.values[:, :, :-1]
-    with bench_models.decoding_unmasked(teacher):
+    with static_decoding(teacher):
         step = teacher(ids[:, -1:], position_ids=torch.tensor([[19]]), past_key_values=cache)
     assert_same(step.logits, whole.logits[:, -1:])
 
@@ -66,7 +67,7 @@ def test_one_compiled_block_serves_every_layer(kind, monkeypatch):
     torch.compiler.reset()
 
     ids, cache = random_ids(2, 1).to(DEVICE), make_cache(model, spec, 2, 40)
-    with bench_models.decoding_unmasked(teacher):
+    with static_decoding(teacher):
         expected = model(ids, past_key_values=copy.deepcopy(cache)).logits
         with bench_models.compiled_blocks(model):
             assert_same(model(ids, past_key_values=cache).logits, expected)

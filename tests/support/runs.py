@@ -104,9 +104,12 @@ def distill_alone(folder, recipe):
     run.distill(folder, recipe, report=False)
 
 
-def distill_until(folder, recipe, disaster, event, delay, count_file=None):
-    """Distil, with a real `disaster` `delay` seconds after the `event`-th change to the folder."""
-    seen = 0
+def distill_until(folder, recipe, disaster, event, delay, changes_file=None):
+    """Distil, with a real `disaster` `delay` seconds after the `event`-th change to the folder.
+
+    `changes_file` gets the name of the file that each change made or removed.
+    """
+    changes = []
 
     def strike():
         if disaster == "full disk":
@@ -115,17 +118,16 @@ def distill_until(folder, recipe, disaster, event, delay, count_file=None):
             os.kill(os.getpid(), getattr(signal, disaster))
 
     def audit(name, arguments):
-        nonlocal seen
         if name in ("os.rename", "os.link", "os.remove", "os.rmdir") and str(folder) in str(arguments[0]):
-            seen += 1
-            if seen == event:
+            changes.append(Path(arguments[name in ("os.rename", "os.link")]).name)
+            if len(changes) == event:
                 threading.Timer(delay, strike).start() if delay else strike()
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.addaudithook(audit)
     distill_alone(folder, recipe)
-    if count_file:
-        count_file.write_text(str(seen))
+    if changes_file:
+        changes_file.write_text("\n".join(changes))
 
 
 def expect_refusal(folder, recipe):
