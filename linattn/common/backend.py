@@ -64,30 +64,6 @@ def torch_operator(
     return decorate
 
 
-def operator(mutates: Sequence[str] = ()) -> Callable[[Callable[..., Any]], Any]:
-    """Decorates an annotated launcher so that `torch.compile` calls it as one opaque step."""
-    return lambda launcher: torch.library.custom_op(
-        f"{_NAMESPACE}::{launcher.__name__.strip('_')}", launcher, mutates_args=tuple(mutates)
-    )
-
-
-def opaque(*mutates: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
-    """Decorates a launcher that writes to its arguments `mutates`: an operator when compiling, and else a plain call.
-
-    Dispatching an operator costs as much as a small kernel, and only the compiler needs it.
-    """
-
-    def decorate(launcher: Callable[P, None]) -> Callable[P, None]:
-        registered = operator(mutates)(launcher)
-
-        def launch(*args: P.args, **kwargs: P.kwargs) -> None:
-            (registered if torch.compiler.is_compiling() else launcher)(*args, **kwargs)
-
-        return launch
-
-    return decorate
-
-
 def with_absent(tensors: Sequence[Tensor], present: Sequence[bool]) -> list[Any]:
     """Puts back the Nones that an operator cannot return: the next of `tensors` for each true entry of `present`."""
     remaining = iter(tensors)

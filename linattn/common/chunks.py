@@ -6,6 +6,8 @@ its sequence by bisection, and no table is needed. Up to one segment per sequenc
 `locate` in common/kernels.py is the same rule inside a kernel.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -51,3 +53,26 @@ class Chunks:
     def join(self, x: Tensor) -> Tensor:
         x = x.flatten(1, 2)
         return x[:, : self.length] if self.token_index is None else x.index_select(1, self.token_index)
+
+    def scan(self, advance: Callable[..., Tensor], initial: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        """Runs `state = advance(state, *one chunk of each tensor)` along each sequence. `tensors` are [B, chunks, ...].
+
+        Returns the state that enters each chunk [B, chunks, ...], and each sequence's last, shaped like `initial`.
+        """
+        steps, entering = zip(*(x.unbind(1) for x in tensors), strict=True), []
+        if self.first is None:
+            state = initial
+            for step in steps:
+                entering.append(state)
+                state = advance(state, *step)
+            return torch.stack(entering, 1), state
+
+        chunk = torch.arange(tensors[0].shape[1], device=initial.device)
+        sequence = torch.searchsorted(self.first, chunk, right=True) - 1
+        state, after, is_first = initial[:1], [], self.first[sequence] == chunk
+        for step, opens, own in zip(steps, is_first, initial.index_select(0, sequence), strict=True):
+            # Not a product with 0, which would carry a NaN into the next sequence.
+            entering.append(torch.where(opens, own, state))
+            state = advance(entering[-1], *step)
+            after.append(state)
+        return torch.stack(entering, 1), torch.cat(after).index_select(0, self.first[1:] - 1)

@@ -34,7 +34,7 @@ def gated_torch(x: Inputs, cu_seqlens: Tensor | None, scale: float, with_z: bool
     b = None if x.gv is None else cut(x.gv)
 
     with torch.autocast(x.q.device.type, enabled=False):
-        o, state = _gated_chunks(cut(x.q, heads.out), cut(x.k), cut(v), a, b, state, chunks.first)
+        o, state = _gated_chunks(cut(x.q, heads.out), cut(x.k), cut(v), a, b, state, chunks)
     o = chunks.join(o.flatten(2, 3).transpose(2, 3))
     if scale != 1:
         o = o * scale
@@ -47,11 +47,11 @@ def gated_torch(x: Inputs, cu_seqlens: Tensor | None, scale: float, with_z: bool
 
 
 def _gated_chunks(
-    q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor | None, initial: Tensor, first: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor | None, initial: Tensor, chunks: Chunks
 ) -> tuple[Tensor, Tensor]:
     written = (_decay_to_end(k, a).mT @ _decay_to_end(v, b)).squeeze(3)
     decay = a.sum(-2).mT if b is None else a.sum(-2).mT + b.sum(-2)
-    entering, final = _scan_states(written, decay.exp(), initial, first)
+    entering, final = chunks.scan(lambda state, own, factor: own.addcmul(state, factor), initial, written, decay.exp())
     inter = _decay_from_start(_product(_decay_from_start(q, a), entering.unsqueeze(3)), b)
     intra = _intra_scalar_decay(q, k, v, a) if b is None and a.shape[-1] == 1 else _intra_channel_decay(q, k, v, a, b)
     return inter + intra, final
@@ -69,30 +69,6 @@ def _decay_from_start(x: Tensor, decay: Tensor | None) -> Tensor:
 
 def _decay_to_end(x: Tensor, decay: Tensor | None) -> Tensor:
     return x if decay is None else x * pad(decay[..., 1:, :], (0, 0, 0, 1)).flip(-2).cumsum(-2).flip(-2).exp()
-
-
-def _scan_states(written: Tensor, decay: Tensor, initial: Tensor, first: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The state that enters each chunk [B, chunks, H, K, V], and each sequence's last [N, H, K, V]."""
-    steps = zip(written.unbind(1), decay.unbind(1), strict=True)
-    entering = []
-    if first is None:
-        state = initial
-        for own, factor in steps:
-            entering.append(state)
-            state = torch.addcmul(own, state, factor)
-        return torch.stack(entering, 1), state
-
-    chunk = torch.arange(written.shape[1], device=first.device)
-    sequence = torch.searchsorted(first, chunk, right=True) - 1
-    state, finals = initial[:1], []
-    for (own, factor), opens, fresh in zip(
-        steps, first[sequence] == chunk, initial.index_select(0, sequence), strict=True
-    ):
-        # Not a product with 0, which would carry a NaN into the next sequence.
-        entering.append(torch.where(opens, fresh, state))
-        state = torch.addcmul(own, entering[-1], factor)
-        finals.append(state)
-    return torch.stack(entering, 1), torch.cat(finals).index_select(0, first[1:] - 1)
 
 
 def _intra_scalar_decay(q: Tensor, k: Tensor, v: Tensor, a: Tensor) -> Tensor:
