@@ -14,6 +14,7 @@ from linconvert.common.devices import free_memory
 from linconvert.convert.checkpoint import empty_model
 from linconvert.convert.families import family_of
 from linconvert.convert.recipe import parse_size
+from linconvert.convert.stack import Stack
 from linconvert.distill.losses import LOGITS
 from linconvert.linattn.common.backend import use_triton
 from linconvert.linattn.mixer import mixer_class
@@ -97,24 +98,31 @@ class Footprint:
         family, model, size = family_of(config), empty_model(config, dtype), dtype.itemsize
         weights = model.state_dict().items()
         parameters = sum(weight.numel() for name, weight in weights if name not in model.all_tied_weights_keys)
-        blocks = [sum(p.numel() for p in block.parameters()) for block in model.get_submodule(family.blocks).children()]
-        projections = (model.get_parameter(f"{family.attention_path(0)}.{name}.weight") for name in family.projections)
+        stack = Stack(model, family)
+        blocks = [sum(p.numel() for p in block.parameters()) for block in stack.blocks]
+        # A vision tower counts as parameters, but is never loaded.
+        ends = sum(p.numel() for p in (*stack.embeddings.parameters(), *stack.output_head.parameters()))
+        ends -= stack.output_head[1].weight.numel() * (f"{family.head}.weight" in model.all_tied_weights_keys)
+        projections = (model.get_parameter(f"{path}.weight") for path in family.projection_paths(model, 0))
         with torch.device("meta"):
             mixer = mixer_class(spec)(spec.keeping({0: ()}), 0)
         trained = sum(p.numel() for p in mixer.parameters()) + rank * sum(sum(p.shape) for p in projections)
 
-        width = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
-        width = (width or 4 * spec.hidden_size) * getattr(config, "num_experts_per_tok", 1)
+        text = stack.config
+        width = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None)
+        width = (width or 4 * spec.hidden_size) * (getattr(text, "num_experts_per_tok", None) or 1)
+        # A hybrid's recurrent blocks count with the softmax layer beside them.
+        depth = -(-text.num_hidden_layers // len(blocks))
         scores = 0 if use_triton("auto", device, dtype) else get_method(spec.kind).eager_bytes(spec)
         return cls(
             parameters=parameters,
             layers=len(blocks),
             block=max(blocks) * size,
-            embeddings=(parameters - sum(blocks)) * size,
+            embeddings=ends * size,
             trained=trained * _TRAINED_BYTES,
-            hidden=spec.hidden_size * size,
-            attention=spec.query_heads * (16 * spec.head_size * size + scores) + 12 * spec.hidden_size,
-            mlp=3 * width * size + 12 * spec.hidden_size,
+            hidden=stack.width * size,
+            attention=depth * (spec.query_heads * (16 * spec.head_size * size + scores) + 12 * spec.hidden_size),
+            mlp=depth * (3 * width * size + 12 * spec.hidden_size),
         )
 
     def layerwise(self, tokens: int, streamed: bool) -> int:

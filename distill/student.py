@@ -15,11 +15,11 @@ from linconvert.common.errors import UserError
 from linconvert.convert.adapters import Adapters
 from linconvert.convert.blocks import ReadAhead
 from linconvert.convert.checkpoint import Checkpoint, empty_model
-from linconvert.convert.families import family_of, finish_logits
-from linconvert.linattn.batch import AttentionMetadata
+from linconvert.convert.families import family_of
+from linconvert.convert.stack import Stack
 from linconvert.linattn.mixer import make_mixer
 from linconvert.linattn.modeling import attach
-from linconvert.linattn.modeling.attention import PASS, attention_modules, no_rotation, set_mixer
+from linconvert.linattn.modeling.attention import attention_modules, set_mixer
 from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
 
@@ -39,14 +39,15 @@ class Student:
     ) -> None:
         self.spec, self.device, self.dtype = spec, device, dtype
         self.method = get_method(spec.kind)
-        self.config, self.family = teacher.config, family_of(teacher.config)
+        self.family = family_of(teacher.config)
         self.model = empty_model(teacher.config, dtype)
         self.weights = ReadAhead(teacher, self.model, device)
         attach(self.model, spec)
         self.attentions: list[Any] = attention_modules(self.model)
-        self.blocks = list(self.model.get_submodule(self.family.blocks).children())
-        self.embeddings = self._parts(self.family.embeddings, self.family.positions)
-        self.output_head = self._parts(self.family.final_norm, self.family.head)
+        self.stack = stack = Stack(self.model, self.family)
+        self.config, self.blocks = stack.config, stack.blocks
+        self.embeddings, self.output_head = stack.embeddings, stack.output_head
+        self.embed, self.block_kwargs, self.logits = stack.embed, stack.block_kwargs, stack.logits
         self.sharded = False
         self._adapted = True
         for module in self.model.modules():
@@ -57,11 +58,12 @@ class Student:
         for layer, attention in enumerate(self.attentions):
             set_mixer(attention, spec, make_mixer(spec, layer))
 
-    def _parts(self, *paths: str | None) -> nn.ModuleList:
-        return nn.ModuleList(self.model.get_submodule(path) for path in paths if path)
-
     def _add_adapters(self, rank: int, generator: torch.Generator) -> None:
         targets = [f"{self.family.attention}.{name}" for name in self.family.projections]
+        if self.family.text_config:
+            # A vision tower's projections have the same names.
+            layers = range(len(self.spec.layers))
+            targets = [path for layer in layers for path in self.family.projection_paths(self.model, layer)]
         self._lora = LoraConfig(r=rank, lora_alpha=rank, target_modules=targets, fan_in_fan_out=self.family.transposed)
         inject_adapter_in_model(self._lora, self.model, low_cpu_mem_usage=True)
         layer: Any
@@ -79,27 +81,10 @@ class Student:
             out.addmm_(linear(tokens, down.weight.to(x.dtype)), up.weight.to(x.dtype).T)
         return torch.unflatten(out, 0, x.shape[:-1])
 
-    def embed(self, ids: Tensor) -> Tensor:
-        """The first block's input [B, T, hidden]."""
-        hidden: Tensor = self.embeddings[0](ids)
-        if (multiplier := getattr(self.config, "embedding_multiplier", 1)) != 1:
-            hidden = hidden * multiplier
-        if self.family.positions:
-            hidden = hidden + self.embeddings[1](torch.arange(ids.shape[1], device=ids.device))
-        return hidden
-
-    @staticmethod
-    def block_kwargs(hidden: Tensor) -> dict[str, Any]:
-        """The keywords for calling blocks and attention modules on `hidden`. They share one set of index tables."""
-        batch_size, length, _ = hidden.shape
-        return {
-            PASS: AttentionMetadata.dense(batch_size, length, hidden.device),
-            "position_embeddings": no_rotation(hidden),
-        }
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[..., vocabulary] from the last block's output [..., hidden]."""
-        return finish_logits(self.config, self.output_head[1](self.output_head[0](hidden)))
+    def attend(self, layer: int, x: Tensor, heads: list[Tensor], kwargs: dict[str, Any]) -> Tensor:
+        """One attention module's output, outside its block. `heads` are the teacher's q, k and v for the input x."""
+        output: Tensor = self.attentions[layer](x, **kwargs, **self.stack.attention_kwargs(layer, *heads[1:]))[0]
+        return output
 
     @contextmanager
     def as_teacher(self, layer: int) -> Iterator[list[Tensor]]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from linconvert.convert.families import finish_logits
+from linconvert.convert.families import finish_logits, student_family
 from linconvert.linattn.modeling.attention import attention_modules
 
 
@@ -48,6 +48,11 @@ class Predictions:
         return torch.cat([logits.argmax(-1) for _, logits in self.logits(device)]).cpu().view_as(self.targets)
 
 
+def _text_model(model: PreTrainedModel) -> nn.Module:
+    """Of a teacher or a student."""
+    return model.get_submodule(student_family(model.config).base)
+
+
 def _head(model: PreTrainedModel) -> tuple[Tensor, ...]:
     layer = model.get_output_embeddings()
     with align_module_device(layer):
@@ -56,14 +61,14 @@ def _head(model: PreTrainedModel) -> tuple[Tensor, ...]:
 
 @torch.no_grad()
 def _final_hidden(model: PreTrainedModel, ids: Tensor, last: int) -> Tensor:
-    hidden: Tensor = model.base_model(input_ids=ids, use_cache=False).last_hidden_state
+    hidden: Tensor = _text_model(model)(input_ids=ids, use_cache=False).last_hidden_state
     return hidden[:, -last - 1 : -1].to("cpu", copy=True)
 
 
 def predict(model: PreTrainedModel, ids: Tensor, device: torch.device, last: int | None = None) -> Predictions:
     """The predictions of all of `ids` [texts, length] but the first token, or only those of the `last` tokens."""
     last = last or ids.shape[1] - 1
-    batch_size = max(1, _elements(device) // (ids.shape[1] * model.config.hidden_size))
+    batch_size = max(1, _elements(device) // (ids.shape[1] * model.config.get_text_config().hidden_size))
     hidden: list[Tensor] = []
     done = 0
     while done < len(ids):
@@ -138,7 +143,7 @@ def attention_outputs(model: PreTrainedModel, ids: Tensor, device: torch.device)
     with ExitStack() as hooks:
         for attention, into in zip(attentions, chunks, strict=True):
             hooks.enter_context(attention.register_forward_hook(partial(record, into)))
-        model.base_model(input_ids=ids[None].to(device), use_cache=False)
+        _text_model(model)(input_ids=ids[None].to(device), use_cache=False)
     return torch.stack([torch.cat(layer)[-positions:] for layer in chunks])
 
 

@@ -90,7 +90,7 @@ class _Writer:
     def _batch_size(self, length: int) -> int:
         spec = teacher_spec(self.teacher.config)
         cache = 2 * len(spec.layers) * spec.kv_heads * spec.head_size * length * self.dtype.itemsize
-        logits = 5 * self.teacher.config.vocab_size * torch.float32.itemsize
+        logits = 5 * self.teacher.config.get_text_config().vocab_size * torch.float32.itemsize
         room = _HOST_BATCH_BYTES
         if self.device.type == "cuda":
             free, weights = free_memory(self.device), self.teacher.parameters * self.dtype.itemsize
@@ -114,7 +114,7 @@ class _Writer:
     ) -> list[list[int]]:
         before, stops = progress.done, self._stops()
         scripts = [self._script(chance, chat=row % 2 == 1, length=length) for row in range(size)]
-        vocabulary = min(self.encoder.vocabulary, self.teacher.config.vocab_size)
+        vocabulary = min(self.encoder.vocabulary, self.teacher.config.get_text_config().vocab_size)
         return sample(
             model,
             scripts,

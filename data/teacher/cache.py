@@ -14,14 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
+from linconvert.convert.families import FAMILIES, family_of, teacher_spec
 from linconvert.linattn.common.backend import HAS_TRITON, use_triton
 
 if HAS_TRITON:
     from linconvert.data.teacher.kernels import decode_triton
 
 _ATTENTION = "linconvert_static"
+_LARGEST_HEAD = 256
 
 
 class StaticLayer(DynamicLayer):
@@ -38,6 +40,22 @@ class StaticLayer(DynamicLayer):
             self.is_initialized = True
         self.keys.index_copy_(2, self.position, key_states.to(self.keys.dtype))
         return self.keys, self.values.index_copy_(2, self.position, value_states)
+
+
+def static_cache(teacher: PreTrainedModel, length: int, position: Tensor) -> Cache:
+    """`StaticLayer`s for the softmax layers. A hybrid's recurrent layers keep their own, which are static already."""
+    layers = DynamicCache(config=teacher.config).layers
+    return Cache(layers=[StaticLayer(length, position) if isinstance(x, DynamicLayer) else x for x in layers])
+
+
+def decodes_statically(teacher: PreTrainedModel) -> bool:
+    """Whether `static_decoding` gives the teacher's own logits: it has no learned sinks, chunks or very wide heads."""
+    if teacher.config.model_type not in FAMILIES:
+        return False
+    family, spec = family_of(teacher.config), teacher_spec(teacher.config)
+    attention = teacher.get_submodule(family.attention_path(0))
+    # Llama 4 has a `floor_scale`, and asks its cache for the position.
+    return not (hasattr(attention, "sinks") or hasattr(attention, "floor_scale") or spec.head_size > _LARGEST_HEAD)
 
 
 @dataclass
@@ -78,11 +96,12 @@ AttentionInterface.register(_ATTENTION, _attend)
 @contextmanager
 def static_decoding(teacher: PreTrainedModel) -> Iterator[None]:
     """Within the block, `teacher` takes one token at a time and a cache of `StaticLayer`s, and builds no mask."""
-    before, teacher.config._attn_implementation = teacher.config._attn_implementation, _ATTENTION
+    config = teacher.config.get_text_config()
+    before, config._attn_implementation = config._attn_implementation, _ATTENTION
     try:
         yield
     finally:
-        teacher.config._attn_implementation = before
+        config._attn_implementation = before
 
 
 def cache_keyword(model: nn.Module) -> str:

@@ -1,15 +1,16 @@
 """Sampling a large batch of long texts from a teacher, in lockstep and without ever waiting for the device."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
-from transformers.cache_utils import Cache
+from transformers.cache_utils import DynamicCache
 
-from linconvert.data.teacher.cache import Cursor, StaticLayer, cache_keyword, static_decoding
+from linconvert.data.teacher.cache import Cursor, cache_keyword, decodes_statically, static_cache, static_decoding
 from linconvert.linattn.common.backend import use_triton
 from linconvert.linattn.modeling.cuda_graph import GraphedStep
 
@@ -50,8 +51,9 @@ def sample(
     cursor, positions = torch.ones_like(last), torch.arange(length, device=device)
     repeats = torch.zeros_like(tokens)
     filled = Cursor(torch.zeros(1, dtype=torch.long, device=device))
-    layers = [StaticLayer(length, filled.position) for _ in range(model.config.get_text_config().num_hidden_layers)]
-    cached: dict[str, Any] = {cache_keyword(model): Cache(layers=[*layers]), "use_cache": True, "cursor": filled}
+    static = decodes_statically(model)
+    cache = static_cache(model, length, filled.position) if static else DynamicCache(config=model.config)
+    cached: dict[str, Any] = {cache_keyword(model): cache, "use_cache": True} | ({"cursor": filled} if static else {})
 
     def write(last_position: Tensor) -> None:
         """The token after `last_position` [1]. Shapes are fixed and changes are in place, as a CUDA graph needs."""
@@ -73,11 +75,12 @@ def sample(
 
     # Offloaded weights come from the host at every step.
     resident = all(parameter.device.type == device.type for parameter in model.parameters())
-    step = GraphedStep(write, device) if use_triton("auto", device, model.dtype) and resident else write
-    with static_decoding(model), sdpa_kernel(_BACKENDS):
+    step = GraphedStep(write, device) if static and resident and use_triton("auto", device, model.dtype) else write
+    with static_decoding(model) if static else nullcontext(), sdpa_kernel(_BACKENDS):
         for t in range(1, length):
             filled.end = t
-            step(last_position=positions[t - 1 : t])
+            # A recurrent layer takes its first token by another path, which must not serve as the graph's warm-up.
+            (step if t > 1 else write)(last_position=positions[t - 1 : t])
             on_step(t + 1)
     return tokens.cpu()
 

@@ -46,7 +46,7 @@ class Layerwise(Trainer):
         self._accumulator = GradientAccumulator(
             self._forward_backward, job.plan.layerwise_config, Checkpointing.NONE, self.student.device
         )
-        size = job.plan.buffer_tokens(stage) * self.student.spec.hidden_size if len(groups) > 1 else 0
+        size = job.plan.buffer_tokens(stage) * self.student.stack.width if len(groups) > 1 else 0
         self._buffer = torch.empty(size, dtype=self.student.dtype, pin_memory=self.student.device.type == "cuda")
         if not job.plan.streamed:
             self._load(self._group)
@@ -168,7 +168,7 @@ class Layerwise(Trainer):
         """Accumulates one layer's gradients, and returns its error and its auxiliary loss."""
         assert self._group.optimizer is not None
         (x, *heads), attention = seen, self.student.attentions[layer]
-        error = relative_error(attention(x, **kwargs)[0], target) @ batch.sequence_weights
+        error = relative_error(self.student.attend(layer, x, heads, kwargs), target) @ batch.sequence_weights
         auxiliary = torch.zeros_like(error)
         if loss := self.student.method.auxiliary_loss(self.student.spec):
             auxiliary = loss.compute(attention.mixer, x, heads, batch.auxiliary) @ batch.sequence_weights

@@ -19,6 +19,7 @@ from linconvert.common.files import write_json
 from linconvert.common.terminal import say, warn
 from linconvert.convert.families import family_of, make_spec
 from linconvert.convert.load import read_spec, teacher_config
+from linconvert.convert.multimodal import language_model
 from linconvert.data.teacher.cache import static_decoding
 from linconvert.evaluate.bench import models, timing
 from linconvert.evaluate.bench.report import Results, plot, print_results
@@ -101,7 +102,9 @@ def _subjects(model: str) -> tuple[str, PreTrainedConfig, list[Spec]]:
         return model.lower(), config, [make_spec(config, kind) for kind in KINDS]
     if not folder.is_dir():
         raise UserError(f"{model} is neither a converted folder nor a named shape ({', '.join(SHAPES)}).")
-    return folder.resolve().name, teacher_config(folder), [read_spec(folder)]
+    teacher = teacher_config(folder)
+    text = language_model(teacher.to_dict(), model)
+    return folder.resolve().name, text.config if text else teacher, [read_spec(folder)]
 
 
 def _within_positions(lengths: tuple[int, ...], config: PreTrainedConfig) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from transformers.cache_utils import Cache
 from linconvert.convert.checkpoint import empty_model
 from linconvert.convert.families import student_family
 from linconvert.convert.stub import student_config
-from linconvert.data.teacher.cache import StaticLayer
+from linconvert.data.teacher.cache import StaticLayer, static_cache
 from linconvert.linattn.modeling import attach
 from linconvert.linattn.modeling.attention import attention_modules
 from linconvert.linattn.modeling.cache import StudentCache
@@ -21,7 +21,7 @@ from linconvert.linattn.spec import Spec
 
 def random_teacher(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> Any:
     with device:
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa").eval()
+        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
 def student_of(teacher: Any, spec: Spec) -> Any:
@@ -55,14 +55,15 @@ def student_cache(student: Any, spec: Spec, rows: int, length: int) -> Cache:
 
 def teacher_cache(teacher: Any, spec: Spec, rows: int, length: int) -> Cache:
     """A static cache that is exactly full, so that attention needs no mask. Each step replaces its last token."""
-    cache = Cache(layers=[])
-    for settings in spec.layers:
-        tokens = min(length, settings.reach or length)
-        layer = StaticLayer(tokens, torch.tensor([tokens - 1], device=teacher.device))
-        token = torch.zeros(rows, spec.kv_heads, 1, spec.head_size, dtype=teacher.dtype, device=teacher.device)
+    cache = static_cache(teacher, length, torch.tensor([length - 1], device=teacher.device))
+    # Layers that share keys and values come last, and have no entry in the cache.
+    for layer, settings in zip((x for x in cache.layers if isinstance(x, StaticLayer)), spec.layers, strict=False):
+        layer.length = min(length, settings.reach or length)
+        layer.position = torch.tensor([layer.length - 1], device=teacher.device)
+        shape = (rows, settings.kv_heads or spec.kv_heads, 1, settings.head_size or spec.head_size)
+        token = torch.zeros(shape, dtype=teacher.dtype, device=teacher.device)
         for stored in layer.update(token, token):
             stored.normal_()
-        cache.layers.append(layer)
     return cache
 
 

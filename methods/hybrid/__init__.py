@@ -84,7 +84,8 @@ def window_spec(spec: Spec, tokens: int) -> Spec:
     They are the latest ones and a few sinks, without which it would collapse (StreamingLLM).
     """
     sinks = min(spec.sinks or Spec.sinks, tokens - 1)
-    unkept = spec.keeping(dict.fromkeys(range(len(spec.layers)), ()))
+    # No mixer fits a chunked layer, or one with heads of another shape.
+    unkept = spec.keeping({i: () for i, layer in enumerate(spec.layers) if not (layer.chunk or layer.head_size)})
     distance = max(spec.max_distance, 2 * tokens)
     return replace(unkept, kind="gated", window=tokens - sinks, sinks=sinks, hold=0, max_distance=distance)
 
