@@ -36,7 +36,7 @@ demo: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -c constraints.txt -e ".[dev,tasks,tensorboard]"
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev,quantized,tasks,tensorboard]"
 	touch $@
 
 -include serve/vllm.mk

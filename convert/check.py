@@ -130,7 +130,7 @@ def _shorten_query_scaling(text: PreTrainedConfig, length: int) -> None:
 
 
 def _own_model(teacher: Checkpoint, config: PreTrainedConfig) -> PreTrainedModel:
-    folder, entry = teacher.source.folder, teacher.source.json(CONFIG)["auto_map"]["AutoModelForCausalLM"]
+    folder, entry = teacher.base.folder, teacher.base.json(CONFIG)["auto_map"]["AutoModelForCausalLM"]
     try:
         own = AutoConfig.from_pretrained(folder, trust_remote_code=True)
         own.sliding_window = getattr(config, "sliding_window", None)

@@ -1,7 +1,7 @@
 """A model's config and weights, read lazily under the names of its `state_dict()`."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -21,8 +21,10 @@ from linconvert.convert.config import parse_config
 from linconvert.convert.families import family_of
 from linconvert.convert.folder import CONFIG, SPEC_KEY
 from linconvert.convert.multimodal import language_model
-from linconvert.convert.shards import Layout, Shard, shard_names
-from linconvert.convert.source import Source
+from linconvert.convert.peft_teacher import PeftAdapter, is_adapter
+from linconvert.convert.quantized import Dequantized, Quantization
+from linconvert.convert.shards import Layout, Shard, Weights, shard_names
+from linconvert.convert.source import PEFT_CONFIG, Source
 from linconvert.convert.stub import student_class
 
 _SAMPLE = 1024
@@ -45,7 +47,7 @@ class _Stored:
     """Where one weight is: a single tensor, or pieces that transformers fuses at load, such as experts."""
 
     converter: WeightConverter | None
-    pieces: list[tuple[Shard, str, str | None]] = field(default_factory=list)
+    pieces: list[tuple[Weights, str, str | None]] = field(default_factory=list)
     """Each piece's file, its key there, and the converter's pattern that it matched."""
     name: str = ""
     """Its name in the model that the files were saved from."""
@@ -54,18 +56,29 @@ class _Stored:
 class Checkpoint:
     """A Hub id or a folder. Making one reads only the config; weights are downloaded when first needed.
 
-    With `text_only`, a multimodal checkpoint reads as its language model alone.
+    Quantised weights read as plain ones, and a peft adapter as its base model with the adapter merged in. With
+    `text_only`, a multimodal checkpoint reads as its language model alone.
     """
 
     def __init__(self, model: str | Path, revision: str | None = None, text_only: bool = False) -> None:
         self.source = Source.resolve(model, revision)
-        stored = self.source.json(CONFIG)
+        self.adapter = PeftAdapter(self.source) if is_adapter(self.source) else None
+        self.base = self.adapter.base if self.adapter else self.source
+        """Where the config and the weights are: the source itself, unless that is an adapter."""
+        self.quantization = Quantization.of(self.base)
+        stored = self.base.json(CONFIG)
+        if self.adapter and (vocab_size := self.adapter.vocab_size):
+            stored.get("text_config", stored)["vocab_size"] = vocab_size
         self.part = language_model(stored, str(model)) if text_only else None
         self.config = self.part.config if self.part else parse_config(stored, str(model))
 
     @property
     def name(self) -> str:
         return self.source.name
+
+    def source_of(self, *files: str) -> Source:
+        """Where to find a tokenizer or the like. An adapter's own `files` come before its base model's."""
+        return self.source if any(map(self.source.has, files)) else self.base
 
     @cached_property
     def skeleton(self) -> PreTrainedModel:
@@ -98,6 +111,12 @@ class Checkpoint:
         """That of the largest stored weight."""
         return max(self.layouts.values(), key=lambda layout: layout.nbytes).dtype
 
+    @property
+    def plain_dtype(self) -> torch.dtype:
+        """What quantised weights are decoded to."""
+        dtype = self.config.dtype
+        return dtype if isinstance(dtype, torch.dtype) and dtype.itemsize > 1 else torch.bfloat16
+
     @cached_property
     def fingerprint(self) -> str:
         """A hash of every weight's name, shape and first and last values, however the files are cut or encoded."""
@@ -110,7 +129,10 @@ class Checkpoint:
     @cached_property
     def stamps(self) -> dict[Path, tuple[int, int] | None]:
         """The size and modification time of each of its files, when its weights were first listed."""
-        return {path: _stamp(path) for path in map(self.source.fetch, (CONFIG, *shard_names(self.source)))}
+        paths = [self.base.fetch(name) for name in (CONFIG, *shard_names(self.base))]
+        if self.adapter:
+            paths += [self.source.fetch(PEFT_CONFIG), self.adapter.weights]
+        return {path: _stamp(path) for path in paths}
 
     def require_unchanged(self) -> None:
         """Weights are read lazily, so whatever was computed since a file changed must not be kept."""
@@ -140,8 +162,20 @@ class Checkpoint:
             name = self.skeleton.all_tied_weights_keys[name]
         return self._assemble(self._stored[name])
 
+    def load(self, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
+        """The whole model, through transformers. `options` are those of `from_pretrained`."""
+        config, folder = deepcopy(self.config), self.base.folder
+        if weights := self.base.json(CONFIG).get("transformers_weights"):
+            config.transformers_weights = weights
+        if derived := self.part or self.adapter or self.quantization:
+            options["state_dict"] = {name: self.read(name) for name in self.layouts}
+        model: PreTrainedModel = type(self.skeleton).from_pretrained(
+            None if derived else folder, config=config, dtype=dtype, trust_remote_code=False, **options
+        )
+        return model.requires_grad_(False)
+
     def _assemble(self, stored: _Stored, *, meta: bool = False) -> Tensor:
-        def read(shard: Shard, key: str) -> Tensor:
+        def read(shard: Weights, key: str) -> Tensor:
             return torch.empty(shard.layouts[key].shape, device="meta") if meta else shard.read(key)
 
         if stored.converter is None:
@@ -156,7 +190,7 @@ class Checkpoint:
     @cached_property
     def _stored(self) -> dict[str, _Stored]:
         self.require_unchanged()
-        stored = self._locate([Shard(self.source.fetch(name)) for name in shard_names(self.source)])
+        stored = self._locate(self._open())
         tied = self.skeleton.all_tied_weights_keys
         for copy, original in tied.items():
             # transformers leaves two stored tensors untied if they differ, whatever the config says.
@@ -169,7 +203,17 @@ class Checkpoint:
                 raise UserError(f"{self.name} has no floating-point {name}: it is incomplete, or no language model.")
         return stored
 
-    def _locate(self, shards: list[Shard]) -> dict[str, _Stored]:
+    def _open(self) -> Sequence[Weights]:
+        if self.adapter:
+            base = Checkpoint(self.base.id or self.base.folder, self.base.revision)
+            return [self.adapter.merged(base.load(base.dtype))]
+        shards = [Shard(self.base.fetch(name)) for name in shard_names(self.base)]
+        if self.quantization is None:
+            return shards
+        transposed = family_of(self.config).transposed
+        return [Dequantized(shards, self.quantization, self.plain_dtype, transposed)]
+
+    def _locate(self, shards: Sequence[Weights]) -> dict[str, _Stored]:
         """Match stored keys to the model's names by transformers' own rules. It ignores other keys, as we do."""
         rules = get_model_conversion_mapping(self._saved_model)
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]

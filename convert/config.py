@@ -16,11 +16,12 @@ from linconvert.convert.stub import student_config
 from linconvert.linattn.mixer import mixer_class
 from linconvert.linattn.spec import STUDENT_PREFIX, Spec
 
-# These name code to run or files to read, neither of which carries over to a student.
+# These name code to run, or say how the files are stored. Neither carries over to a student.
 _DROPPED = {
     "auto_map",
     "custom_pipelines",
     "transformers_weights",
+    "quantization_config",
     "attn_implementation",
     "experts_implementation",
     "name_or_path",

@@ -134,8 +134,6 @@ def _refusal(fields: dict[str, Any]) -> str | None:
     text = text if isinstance(text, dict) else fields
     if "linconvert" in fields:
         return "it is already converted. Run `linconvert distill` to train it further, or convert its teacher."
-    if fields.get("quantization_config"):
-        return "it is already quantised. Convert the original, then quantise the result."
     if text.get("kv_lora_rank"):
         return f"{model_type!r} uses latent attention, which has no keys and values per head."
     if fields.get("is_encoder_decoder") or text.get("add_cross_attention") or text.get("cross_attention_layers"):

@@ -3,7 +3,6 @@
 import atexit
 import shutil
 import tempfile
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from linconvert.common.errors import UserError
 from linconvert.convert.adapters import read_adapters
 from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.config import read_spec, teacher_config
-from linconvert.convert.folder import CONFIG, read_state, require_converted, teacher_record
+from linconvert.convert.folder import read_state, require_converted, teacher_record
 from linconvert.convert.integrity import teacher_mismatch
 from linconvert.convert.tokenizer import load_tokenizer
 
@@ -34,7 +33,7 @@ __all__ = [
     "read_spec",
     "teacher_config",
 ]
-# The shares of free memory that weights may take: to stay whole, and once some are offloaded anyway.
+# The fractions of free memory that weights may take: to stay whole, and once some are offloaded anyway.
 _WHOLE, _OFFLOADED = 0.8, 0.5
 
 
@@ -53,20 +52,7 @@ def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, **op
     """Weights that do not fit on `device` wait in host memory, or else on disk."""
     # Listing the weights also downloads them and checks their names and shapes.
     size = sum(layout.nbytes // layout.dtype.itemsize for layout in checkpoint.layouts.values()) * dtype.itemsize
-    config = deepcopy(checkpoint.config)
-    if weights := checkpoint.source.json(CONFIG).get("transformers_weights"):
-        config.transformers_weights = weights
-    if checkpoint.part:
-        options["state_dict"] = {name: checkpoint.read(name) for name in checkpoint.layouts}
-    model: PreTrainedModel = type(checkpoint.skeleton).from_pretrained(
-        None if checkpoint.part else checkpoint.source.folder,
-        config=config,
-        dtype=dtype,
-        trust_remote_code=False,
-        **_placement(size, device),
-        **options,
-    )
-    return model.requires_grad_(False)
+    return checkpoint.load(dtype, **_placement(size, device), **options)
 
 
 def _placement(size: int, device: torch.device) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,13 +18,13 @@ from torch import Tensor
 
 from linconvert.common.errors import UserError
 from linconvert.convert.folder import CONFIG, INDEX, WEIGHTS
-from linconvert.convert.source import Source
+from linconvert.convert.source import Source, refuse_gguf
 
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _POINTER = b"version https://git-lfs"
 # In the order in which transformers looks for them.
-_ENTRIES = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHT_FILES = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,22 @@ class Layout:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class Weights(Protocol):
+    """Stored tensors by key: a file, or weights that are computed from files."""
+
+    @property
+    def layouts(self) -> dict[str, Layout]: ...
+
+    def read(self, key: str) -> Tensor: ...
+
+
 def shard_names(source: Source) -> list[str]:
     """The files that hold the weights which transformers would load. Only an index is downloaded."""
-    entry = source.json(CONFIG).get("transformers_weights") or next(filter(source.has, _ENTRIES), None)
+    entry = source.json(CONFIG).get("transformers_weights") or next(filter(source.has, WEIGHT_FILES), None)
     if entry is None and source.is_partial:
         raise UserError(f"{source.name} has no weights in the cache, and the Hub cannot be reached.")
     if not isinstance(entry, str):
+        refuse_gguf(source.name, source.files)
         raise UserError(f"{source.name} has no weights: expected {WEIGHTS} or pytorch_model.bin, whole or in shards.")
     if not entry.endswith(".index.json"):
         return [entry]
@@ -71,8 +82,17 @@ class Shard:
         self.pickled = path.suffix != ".safetensors"
 
     @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of all its tensors, whatever their dtype."""
+        with self._errors():
+            if self.pickled:
+                return {key: tuple(tensor.shape) for key, tensor in self._unpickle().items()}
+            with safe_open(self.path, "pt") as file:
+                return {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+
+    @cached_property
     def layouts(self) -> dict[str, Layout]:
-        """The floating-point tensors. Others are old mask buffers, or quantised weights that count as missing."""
+        """The floating-point tensors. Others are old mask buffers, or parts of quantised weights."""
         with self._errors():
             if self.pickled:
                 return {key: Layout.of(tensor) for key, tensor in self._unpickle().items() if tensor.dtype in _CODES}

@@ -1,8 +1,8 @@
 """A model's files, in a folder or on the Hub, fetched one at a time and only when asked for."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -15,6 +15,7 @@ from linconvert.common.errors import Failure, UserError
 from linconvert.common.files import read_json, user_path
 from linconvert.convert.folder import CONFIG, TEMPLATES
 
+PEFT_CONFIG = "adapter_config.json"
 # huggingface_hub 1 and 2 use different HTTP libraries; this is the base error of whichever is in use.
 NETWORK_ERRORS: tuple[type[Exception], ...] = (errors.HfHubHTTPError.__bases__[0], errors.OfflineModeIsEnabled)
 
@@ -29,16 +30,18 @@ class Source:
 
     @classmethod
     def resolve(cls, model: str | Path, revision: str | None = None) -> "Source":
-        """Find a folder or a Hub id. Only `config.json` is downloaded."""
+        """Find a folder or a Hub id. Only its config is downloaded: a model's, or else an adapter's."""
         path = user_path(model)
         if path.is_dir():
-            if not (path / CONFIG).is_file():
+            if not (path / CONFIG).is_file() and not (path / PEFT_CONFIG).is_file():
+                refuse_gguf(model, (file.name for file in path.iterdir()))
                 raise UserError(f"{model} has no {CONFIG}. Pass a model's folder or its id on the Hub.")
             return cls(path.resolve())
+        refuse_gguf(model, [path.name])
         if path.exists():
             raise UserError(f"{model} is a file. Pass the model's folder or its id on the Hub.")
         with hub_errors(str(model), revision):
-            snapshot = Path(hf_hub_download(str(model), CONFIG, revision=revision)).parent
+            snapshot = _download_config(str(model), revision).parent
         return cls(snapshot, str(model), snapshot.name)
 
     @property
@@ -86,6 +89,22 @@ class Source:
 
     def json(self, name: str) -> dict[str, Any]:
         return read_json(self.fetch(name))
+
+
+def _download_config(model: str, revision: str | None) -> Path:
+    try:
+        return Path(hf_hub_download(model, CONFIG, revision=revision))
+    except errors.EntryNotFoundError as missing:
+        with suppress(errors.EntryNotFoundError):
+            return Path(hf_hub_download(model, PEFT_CONFIG, revision=revision))
+        if isinstance(missing, errors.RemoteEntryNotFoundError):
+            refuse_gguf(model, HfApi().list_repo_files(model, revision=revision))
+        raise
+
+
+def refuse_gguf(model: str | Path, files: Iterable[str]) -> None:
+    if any(name.lower().endswith(".gguf") for name in files):
+        raise UserError(f"{model} is in llama.cpp's GGUF format. Pass the safetensors model that it was made from.")
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from linconvert.convert.check import check_swap
 from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.commit import is_interrupted_swap, staging
 from linconvert.convert.config import export_config, without_local
-from linconvert.convert.contents import GENERATION_CONFIG
+from linconvert.convert.contents import GENERATION_CONFIG, PROCESSOR_FILES
 from linconvert.convert.export import SMALL_FILES, write_model
 from linconvert.convert.families import FAMILIES, family_of, make_spec
 from linconvert.convert.folder import (
@@ -36,6 +36,7 @@ from linconvert.convert.multimodal import write_processor
 from linconvert.convert.provenance import SHAPE, save_recipe
 from linconvert.convert.recipe import Recipe, flag, parse_size
 from linconvert.convert.shards import shard_names
+from linconvert.convert.source import PEFT_CONFIG
 from linconvert.convert.tokenizer import teacher_tokenizer, write_tokenizer
 from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
@@ -65,10 +66,8 @@ def plan_swap(recipe: Recipe) -> tuple[Checkpoint, Spec]:
     teacher = Checkpoint(str(recipe.model), recipe.revision, recipe.text_only)
     if hasattr(teacher.config, SPEC_KEY):
         raise UserError(f"{recipe.model} is already converted. `linconvert distill` trains it further.")
-    if teacher.source.has("adapter_config.json"):
-        raise UserError(
-            f"{recipe.model} holds a peft adapter. Merge it with `merge_and_unload`, and convert the result."
-        )
+    if teacher.source.has(PEFT_CONFIG) and not teacher.adapter:
+        raise UserError(f"{recipe.model} holds both a model and a peft adapter. Pass a folder with only one of them.")
     if teacher.config.model_type not in FAMILIES and not recipe.unlisted_family:
         raise UserError(
             f"{recipe.model}: model type {teacher.config.model_type!r} is not supported. Pass --unlisted-family to "
@@ -88,7 +87,7 @@ def _method_settings(recipe: Recipe) -> dict[str, Any]:
 
 def check_output(out: Path, teacher: Checkpoint, overwrite: bool) -> None:
     """Refuse a folder whose contents would be lost, unless they are a conversion and `overwrite` is set."""
-    if teacher.source.folder.resolve().is_relative_to(out.resolve()):
+    if any(source.folder.resolve().is_relative_to(out.resolve()) for source in (teacher.source, teacher.base)):
         raise UserError(f"{out} holds the teacher, which is never replaced. Pass another --out.")
     if file := next((path for path in (out, *out.parents) if path.exists() and not path.is_dir()), None):
         raise UserError(f"{file} is a file, not a folder. Pass another --out.")
@@ -103,21 +102,22 @@ def check_output(out: Path, teacher: Checkpoint, overwrite: bool) -> None:
 
 def check_disk(out: Path, teacher: Checkpoint, copies: int = 1, working: int = 0) -> None:
     """Require room for the download, and in `out` for `copies` of the weights and `working` bytes. Fetches none."""
-    source = teacher.source
+    source = teacher.base
     files = source.files
     sizes = {name: files.get(name, 0) for name in shard_names(source)}
     download = sum(size for name, size in sizes.items() if not (source.folder / name).exists())
     require_disk(source.folder, download, "the teacher's weights")
     place = next(path for path in (out.resolve(), *out.resolve().parents) if path.exists())
     shared = download if place.stat().st_dev == source.folder.stat().st_dev else 0
-    require_disk(out, copies * (sum(sizes.values()) + SMALL_FILES) + shared + working, "the conversion")
+    size = teacher.parameters * teacher.plain_dtype.itemsize if teacher.quantization else sum(sizes.values())
+    require_disk(out, copies * (size + SMALL_FILES) + shared + working, "the conversion")
 
 
 def _write(out: Path, teacher: Checkpoint, spec: Spec, recipe: Recipe, check: Callable[[Path], None] | None) -> None:
     source = teacher.source
     say(f"Swapping the attention of {teacher.name}: {short_count(teacher.parameters)} parameters, to {spec.kind}.")
-    tokenizer = teacher_tokenizer(source, teacher.config, recipe.trust_remote_code)
-    record = {"id": source.id, "name": source.name, "revision": source.revision, **read_licence(source)}
+    tokenizer = teacher_tokenizer(teacher.source_of("tokenizer_config.json"), teacher.config, recipe.trust_remote_code)
+    record = {"id": source.id, "name": source.name, "revision": source.revision, **read_licence(teacher.base)}
     record |= {"fingerprint": teacher.fingerprint, "digest": weights_digest(teacher)}
 
     error = check_swap(teacher, spec, tokenizer, _runs_own_code(teacher, recipe.trust_remote_code))
@@ -125,13 +125,13 @@ def _write(out: Path, teacher: Checkpoint, spec: Spec, recipe: Recipe, check: Ca
 
     config = export_config(deepcopy(teacher.config), spec, record)
     config.dtype = teacher.config.dtype or teacher.dtype
-    mixers = new_mixers(teacher, spec, recipe.seed)
+    mixers, processor = new_mixers(teacher, spec, recipe.seed), teacher.source_of(*PROCESSOR_FILES)
     with staging(out, fresh=True) as stage:
         write_tokenizer(stage, tokenizer, config)
         _write_generation_config(stage, teacher)
-        if family_of(teacher.config).text_config and not write_processor(stage, source, teacher.config.model_type):
+        if family_of(teacher.config).text_config and not write_processor(stage, processor, teacher.config.model_type):
             warn(f"{teacher.name} has no processor settings, so the export has none to prepare images with.")
-        write_notices(stage, source, record)
+        write_notices(stage, teacher.base, record)
         write_model(stage, config, teacher, mixers, None, parse_size(recipe.max_shard_size))
         save_recipe(stage, replace(recipe, model=source.id or str(source.folder), revision=source.revision))
         update_state(stage, finished=False, teacher=None if source.id else str(source.folder))
@@ -141,6 +141,8 @@ def _write(out: Path, teacher: Checkpoint, spec: Spec, recipe: Recipe, check: Ca
 
     if source.is_partial:
         warn(f"The Hub cannot be reached, so licence and tokenizer files of {source.id} may be missing from the cache.")
+    if teacher.adapter:
+        warn(f"The export carries the licence of {teacher.base.name}. Check that of the adapter {teacher.name} too.")
     for warning in licence_warnings(out, record, out.resolve().name):
         warn(warning)
     if reason := vllm_refusal(teacher.config.model_type, spec, recipe.keep):
@@ -149,7 +151,7 @@ def _write(out: Path, teacher: Checkpoint, spec: Spec, recipe: Recipe, check: Ca
 
 def _runs_own_code(teacher: Checkpoint, trusted: bool) -> bool:
     """Whether the self-check compares with modeling code that the teacher ships."""
-    if "AutoModelForCausalLM" not in (teacher.source.json(CONFIG).get("auto_map") or {}):
+    if "AutoModelForCausalLM" not in (teacher.base.json(CONFIG).get("auto_map") or {}):
         return False
     if not trusted:
         warn(
@@ -160,9 +162,9 @@ def _runs_own_code(teacher: Checkpoint, trusted: bool) -> bool:
 
 
 def _write_generation_config(folder: Path, teacher: Checkpoint) -> None:
-    if teacher.source.has(GENERATION_CONFIG):
+    if (source := teacher.source_of(GENERATION_CONFIG)).has(GENERATION_CONFIG):
         # Not through GenerationConfig, which refuses to save settings that many published models have.
-        fields = without_local(teacher.source.json(GENERATION_CONFIG))
+        fields = without_local(source.json(GENERATION_CONFIG))
     else:
         fields = GenerationConfig.from_model_config(teacher.config).to_diff_dict()
     # These describe the teacher's cache.

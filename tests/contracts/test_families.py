@@ -21,7 +21,6 @@ def test_every_family_has_a_tiny_teacher():
 
 REFUSALS = {
     "already converted": lambda: make_student().config,
-    "already quantised": lambda: teacher_config("llama", quantization_config={"quant_method": "gptq"}),
     "latent attention": lambda: AutoConfig.for_model("deepseek_v3"),
     "is an encoder": lambda: AutoConfig.for_model("bert"),
     "not causal": lambda: teacher_config("gemma3_text", use_bidirectional_attention=True),
