@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from quality_conversation import measure_conversations, texts_checksum
+from quality_ruler import measure_ruler
 from quality_summary import draw, markdown
 from quality_tasks import short_tasks
 from transformers import PreTrainedModel
@@ -35,7 +36,7 @@ from linconvert.evaluate.tasks import Tasks
 from linconvert.evaluate.variants import student_variants, teacher_variants
 from linconvert.linattn.spec import Spec
 
-FIGURES = ("perplexity", "recall", "far-recall", "long", "conversation", "tasks")
+FIGURES = ("perplexity", "recall", "far-recall", "long", "conversation", "tasks", "ruler")
 Figures = dict[str, Any]
 
 
@@ -90,6 +91,8 @@ class Bench:
             return f"{self.dtype} {o.limit} {[file.name for file in o.task_files]}"
         if figure == "conversation":
             return f"{self.dtype} {o.conversations} {o.conversation_length} {texts_checksum(o.chat)}"
+        if figure == "ruler":
+            return f"{self.dtype} {o.ruler_texts} {zlib.crc32(o.ruler.read_bytes())}"
         return f"{self.dtype} {zlib.crc32(self._texts(figure).numpy().tobytes())}"
 
     def _texts(self, figure: str) -> torch.Tensor:
@@ -109,6 +112,8 @@ class Bench:
             return measure_conversations(model, self.tokenizer, o.chat, o.conversations, o.conversation_length)
         if figure == "tasks":
             return self.tasks.run(model, self.tokenizer, self.device)
+        if figure == "ruler":
+            return measure_ruler(model, self.tokenizer, self.options.ruler, self.options.ruler_texts)
         probes = self._recall_probes(figure)
         return measure_recall(model, probes, self.device) | {"length": probes.ids.shape[1]}
 
@@ -176,6 +181,7 @@ def parse_options() -> argparse.Namespace:
     add("--text", type=Path, help="for perplexity, recall, far-recall and long")
     add("--chat", type=Path, help='for conversation: JSON Lines with "messages"')
     add("--task-files", nargs="+", type=Path, help="for tasks: JSON Lines, see quality_tasks.py")
+    add("--ruler", type=Path, help="for ruler: JSON Lines, see quality_ruler.py")
     add("--out", type=Path, default=Path("quality.json"))
     add("--plot", type=Path, help="a PNG of quality against cache size")
     add("--length", type=int, default=2048, help="far-recall takes 4 times this, and long 16 times")
@@ -185,12 +191,14 @@ def parse_options() -> argparse.Namespace:
     add("--conversations", type=int, default=32)
     add("--conversation-length", type=int, default=3000)
     add("--limit", type=int, default=500, help="examples of each task")
+    add("--ruler-texts", type=int, default=24, help="of each task and length")
     add("--teacher")
     add("--device")
     add("--dtype")
     options = parser.parse_args()
     for figure in options.figures if options.folders else ():
-        if getattr(options, needed := {"conversation": "chat", "tasks": "task_files"}.get(figure, "text")) is None:
+        needed = {"conversation": "chat", "tasks": "task_files", "ruler": "ruler"}.get(figure, "text")
+        if getattr(options, needed) is None:
             parser.error(f"{figure} needs --{needed.replace('_', '-')}")
     return options
 

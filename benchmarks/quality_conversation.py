@@ -94,14 +94,16 @@ def _conversation(
     return ids, value
 
 
-def _replies(model: Any, tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]]) -> list[tuple[str, bool]]:
+def greedy_replies(
+    model: Any, tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]], limit: int = REPLY_TOKENS
+) -> list[tuple[str, bool]]:
     """Each greedy reply, and whether it came to its end."""
     ends = torch.tensor(model.generation_config.eos_token_id).flatten()
     width, pad = max(map(len, prompts)), int(ends[0])
     ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = torch.arange(width, 0, -1) <= torch.tensor([len(prompt) for prompt in prompts])[:, None]
     written = model.generate(
-        ids, attention_mask=mask.long().to(ids.device), max_new_tokens=REPLY_TOKENS, do_sample=False, pad_token_id=pad
+        ids, attention_mask=mask.long().to(ids.device), max_new_tokens=limit, do_sample=False, pad_token_id=pad
     )[:, width:].cpu()
     texts = tokenizer.batch_decode(written, skip_special_tokens=True)
     return list(zip(texts, torch.isin(written, ends).any(dim=1).tolist(), strict=True))
@@ -120,12 +122,12 @@ def measure_conversations(
     openings = (row["messages"][:2] for row in rows_of(chat))
     exchanges = [pair for pair in openings if sum(len(message["content"]) for message in pair) < 1000]
     short = [_prompt(tokenizer, [{"role": "user", "content": question}]) for question in SHORT_QUESTIONS]
-    replies = _replies(model, tokenizer, short)
+    replies = greedy_replies(model, tokenizer, short)
     samples = {question: text for question, (text, _) in zip(SHORT_QUESTIONS, replies, strict=True)}
     figures: dict[str, Any] = {"conversations": count, "length": length}
     for key, topics in (("answered", [BOOKING]), ("answered_others", OTHERS)):
         drawn = [_conversation(tokenizer, topics[i % len(topics)], exchanges, length, random) for i in range(count)]
-        answers = _replies(model, tokenizer, [prompt for prompt, _ in drawn])
+        answers = greedy_replies(model, tokenizer, [prompt for prompt, _ in drawn])
         replies += answers
         pairs = [(text, value) for (text, _), (_, value) in zip(answers, drawn, strict=True)]
         figures[key] = fmean(gives(*pair) for pair in pairs)

@@ -13,14 +13,14 @@ from linconvert.evaluate.report import STYLES, panels, png
 Figures = dict[str, Any]
 
 ANSWERABLE = 0.1
-"""A share of the teacher's score means nothing for a kind of fact that the teacher recalls less often than this."""
+"""A fraction of the teacher's score means nothing for a kind of fact that the teacher recalls less often than this."""
 
 
 def perplexity_ratio(figures: Figures, model: str = "student") -> float:
     return float(figures[model]["perplexity"] / figures["teacher"]["perplexity"])
 
 
-def recall_shares(figures: Figures) -> dict[str, float]:
+def recall_fractions(figures: Figures) -> dict[str, float]:
     ours, theirs = figures["student"]["by_kind"], figures["teacher"]["by_kind"]
     return {kind: ours[kind] / score for kind, score in theirs.items() if score >= ANSWERABLE}
 
@@ -30,16 +30,17 @@ def _cells(student: Figures) -> Iterator[tuple[str, str]]:
         yield "cache", short_bytes(figures["student"]["cache_bytes"])
         yield "teacher's perplexity", f"{figures['teacher']['perplexity']:.2f}"
         yield "perplexity over the teacher's", f"{perplexity_ratio(figures):.4f}"
-        yield "the same, state off", f"{perplexity_ratio(figures, 'student_without_state'):.4f}"
+        if "student_without_state" in figures:
+            yield "the same, state off", f"{perplexity_ratio(figures, 'student_without_state'):.4f}"
         yield "the same, plain window", f"{perplexity_ratio(figures, 'window'):.4f}"
         yield "KL to the teacher", f"{figures['student']['kl']:.4f}"
     for figures in filter(None, (student.get("recall"), student.get("far-recall"))):
-        at, shares = f"recall at {figures['student']['length']:,}", recall_shares(figures)
+        at, fractions = f"recall at {figures['student']['length']:,}", recall_fractions(figures)
         yield f"{at}: student / teacher", f"{figures['student']['mean']:.2f} / {figures['teacher']['mean']:.2f}"
-        if shares:
-            worst = min(shares, key=shares.__getitem__)
-            yield f"{at}, share: mean over kinds", f"{fmean(shares.values()):.2f}"
-            yield f"{at}, share: worst kind", f"{shares[worst]:.2f} ({worst})"
+        if fractions:
+            worst = min(fractions, key=fractions.__getitem__)
+            yield f"{at}, fraction: mean over kinds", f"{fmean(fractions.values()):.2f}"
+            yield f"{at}, fraction: worst kind", f"{fractions[worst]:.2f} ({worst})"
     if figures := student.get("long", {}).get("student"):
         before = figures["before"]
         yield (
@@ -47,9 +48,12 @@ def _cells(student: Figures) -> Iterator[tuple[str, str]]:
             f"{figures['far'] / figures['near']:.4f}",
         )
     if figures := student.get("conversation"):
-        for share in (key for key in ("answered", "answered_others", "stopped") if key in figures["student"]):
-            pair = f"{figures['student'][share]:.2f} / {figures['teacher'][share]:.2f}"
-            yield f"conversations {share.replace('_', ', ')}: student / teacher", pair
+        for name in (key for key in ("answered", "answered_others", "stopped") if key in figures["student"]):
+            pair = f"{figures['student'][name]:.2f} / {figures['teacher'][name]:.2f}"
+            yield f"conversations {name.replace('_', ', ')}: student / teacher", pair
+    for length, ours in student.get("ruler", {}).get("student", {}).items():
+        theirs = student["ruler"]["teacher"][length]
+        yield f"RULER at {int(length):,}: student / teacher", f"{ours['mean']:.1f} / {theirs['mean']:.1f}"
     if figures := student.get("tasks"):
         lost = (100 * (scores["acc"] - figures["student"][task]["acc"]) for task, scores in figures["teacher"].items())
         yield "mean points lost on short tasks", f"{fmean(lost):.2f}"
@@ -99,8 +103,8 @@ def draw(students: dict[str, Figures]) -> bytes:
     left.set(yticks=ticks, yticklabels=[f"{tick:g}" for tick in ticks], ylim=(0.99, 1.25 * top - 0.24))
     left.set_ylabel("perplexity over the teacher's")
 
-    shares = {name: recall_shares(s["recall"]) for name, s in students.items() if "recall" in s}
-    _points(right, students, {name: fmean(kinds.values()) for name, kinds in shares.items() if kinds}, size)
-    right.set(ylabel="recall, share of the teacher's", ylim=(-0.04, None), xlim=left.get_xlim())
+    fractions = {name: recall_fractions(s["recall"]) for name, s in students.items() if "recall" in s}
+    _points(right, students, {name: fmean(kinds.values()) for name, kinds in fractions.items() if kinds}, size)
+    right.set(ylabel="recall, fraction of the teacher's", ylim=(-0.04, None), xlim=left.get_xlim())
     figure.legend(*left.get_legend_handles_labels(), loc="outside right center", frameon=False)
     return png(figure)

@@ -52,6 +52,23 @@ def test_a_conversation_scores_only_if_the_reply_has_the_fact(span, score, tmp_p
     assert (figures["answered"], figures["answered_others"], figures["stopped"]) == (score, score, 1)
 
 
+def test_ruler_scores_the_answers_that_a_reply_contains(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    measure, tokenizer = import_module("quality_ruler").measure_ruler, make_tokenizer()
+    record = {
+        "context": "Oak, elm. " + "Fog. " * 20 + "Ash.",
+        "question": "?",
+        "answer_prefix": "",
+        "max_new_tokens": 40,
+    }
+    answers = {"list": ["oak", "elm", "ash", "yew"], "qa_1": ["yew", "elm"], "qa_2": ["ash"]}
+    write_rows(
+        file := tmp_path / "ruler.jsonl", [record | {"length": 128, "task": t, "answers": answers[t]} for t in answers]
+    )
+    by_task = {"list": 50, "qa_1": 100, "qa_2": 0}
+    assert measure(Parrot(tokenizer, 40), tokenizer, file, 24) == {"128": {"mean": 50, "by_task": by_task}}
+
+
 @pytest.mark.slow
 def test_every_figure_is_measured_and_the_teachers_only_once(tmp_path):
     pytest.importorskip("lm_eval")
