@@ -7,8 +7,9 @@ from typing import Any
 
 import yaml
 
-from linconvert.common.files import read_json, write_text
-from linconvert.common.terminal import plain
+from linconvert.common.errors import UserError
+from linconvert.common.files import read_json, replacing
+from linconvert.common.terminal import plain, warn
 from linconvert.convert.config import read_spec
 from linconvert.convert.folder import ADAPTER_WEIGHTS, ADAPTERS, CARD, CONFIG, RECIPE, teacher_record
 from linconvert.convert.licence import licence_name, terms_of
@@ -22,20 +23,30 @@ _END = "<!-- End of linconvert's part. -->"
 VLLM_RUNS = "It was run on vLLM 0.32.0, on an x86-64 CPU only, and not in vLLM on a GPU."
 
 
-def write_card(folder: Path, report: Report | None = None) -> None:
-    write_text(folder / CARD, card_text(folder, report))
+def write_card(folder: Path, report: Report | None = None, *, stage: Path | None = None) -> None:
+    """Rewrites our part of `folder`'s card. With `stage`, the card describes the new model there, and goes there."""
+    try:
+        content = card_text(folder, report, weights=stage).encode()
+    except UnicodeDecodeError:
+        warn(f"{folder / CARD} is not UTF-8, so it is left as it is, and may be out of date. Save it as UTF-8.")
+        content = (folder / CARD).read_bytes()
+    with replacing((stage or folder) / CARD) as temporary:
+        temporary.write_bytes(content)
 
 
-def published_card(folder: Path, repo_id: str) -> str:
+def published_card(folder: Path, repo_id: str) -> bytes:
     """The card with its examples naming `repo_id`."""
     report = read_json(folder / REPORT_NAME) if (folder / REPORT_NAME).is_file() else None
-    return card_text(folder, report, name=repo_id)
+    try:
+        return card_text(folder, report, name=repo_id).encode()
+    except UnicodeDecodeError:
+        raise UserError(f"{folder / CARD} is not UTF-8, which the Hub needs. Save it as UTF-8.") from None
 
 
 def card_text(
     folder: Path, report: Report | None = None, *, name: str | None = None, weights: Path | None = None
 ) -> str:
-    """`folder`'s card. `weights` holds the config and adapters to describe, while they have not yet moved in."""
+    """`folder`'s card, for the model in `weights`. Raises `UnicodeDecodeError` if the present one is not UTF-8."""
     weights = weights or folder
     record, spec = teacher_record(weights), read_spec(weights)
     # The name goes into Python and a shell command, so it keeps only what a Hub id may hold.
@@ -52,10 +63,13 @@ def card_text(
     ours = "\n\n".join([_BEGIN, *sections, _END])
     if not (folder / CARD).is_file():
         return f"---\n{yaml.safe_dump(_metadata(record, spec), sort_keys=False)}---\n\n{ours}\n"
-    old = (folder / CARD).read_text(encoding="utf-8", errors="replace")
+    old = (folder / CARD).read_bytes().decode()
+    if "\0" in old:
+        raise UnicodeDecodeError("utf-8", b"\0", 0, 1, "UTF-16 without a byte order mark")
     before, _, rest = old.partition(_BEGIN)
     _, marked, after = rest.partition(_END)
-    return before + ours + after if marked else old
+    line_end = "\r\n" if "\r\n" in before else "\n"
+    return before + ours.replace("\n", line_end) + after if marked else old
 
 
 def escape(text: object) -> str:

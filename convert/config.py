@@ -1,7 +1,6 @@
 """`config.json`, read with the installed classes alone: no code of the model's own ever runs here."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from linconvert.common.errors import UserError
 from linconvert.common.files import read_json
 from linconvert.convert.families import family_of
 from linconvert.convert.folder import CONFIG, SPEC_KEY, TEACHER_KEY, require_converted
+from linconvert.convert.privacy import without_paths
 from linconvert.convert.stub import student_config
 from linconvert.linattn.mixer import mixer_class
 from linconvert.linattn.spec import STUDENT_PREFIX, Spec
@@ -28,16 +28,16 @@ _DROPPED = {
     "token",
     "use_auth_token",
 }
-_LOCAL_PATH = re.compile(r"(/|~/|\.\.?/|[A-Za-z]:\\)[^\s<>]*\w[/\\]\w")
 
 
 def without_local(fields: dict[str, Any]) -> dict[str, Any]:
     """`fields` without what the machine that saved them left there: paths, tokens and pointers to code."""
-    return {
-        key: without_local(value) if isinstance(value, dict) else value
-        for key, value in fields.items()
-        if key.lstrip("_") not in _DROPPED and not (isinstance(value, str) and _LOCAL_PATH.match(value))
-    }
+    return without_paths(_without_dropped(fields))
+
+
+def _without_dropped(fields: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in fields.items() if key.lstrip("_") not in _DROPPED}
+    return {key: _without_dropped(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def parse_config(stored: dict[str, Any], name: str) -> PreTrainedConfig:

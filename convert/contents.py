@@ -19,7 +19,8 @@ PROCESSOR_FILES = (
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 _TOKENIZER = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|tekken|chat_template)\.json"
-    rf"|(tokenizer|spiece)\.model|merges\.txt|chat_template\.jinja|{TEMPLATES}/[\w.-]+\.jinja"
+    rf"|(tokenizer|spiece|tiktoken)\.model(\.v\w+)?|[\w-]+\.tiktoken|(merges|vocab)\.txt"
+    rf"|chat_template\.jinja|{TEMPLATES}/[\w.-]+\.jinja"
 )
 _SIBLING_IMPORT = re.compile(r"^\s*from \.(\w+) import", re.MULTILINE)
 

@@ -10,13 +10,13 @@ from transformers import PreTrainedConfig
 from linconvert.common.files import require_disk
 from linconvert.common.progress import notify
 from linconvert.convert.adapters import Adapters
-from linconvert.convert.card import card_text
+from linconvert.convert.card import write_card
 from linconvert.convert.checkpoint import Checkpoint, empty_model
 from linconvert.convert.commit import staging
 from linconvert.convert.config import export_config, teacher_config
 from linconvert.convert.contents import goes_with_weights, model_files
 from linconvert.convert.families import family_of
-from linconvert.convert.folder import CARD, CONFIG, teacher_record
+from linconvert.convert.folder import CONFIG, teacher_record
 from linconvert.convert.provenance import saved_recipe
 from linconvert.convert.recipe import parse_size
 from linconvert.convert.shards import Layout, write_weights
@@ -43,7 +43,7 @@ def export(
         write_model(stage, config, teacher, mixers, adapters, limit)
         if adapters is not None:
             adapters.save(stage)
-        (stage / CARD).write_text(card_text(folder, weights=stage), encoding="utf-8")
+        write_card(folder, stage=stage)
 
 
 def export_bytes(folder: Path) -> int:

@@ -1,7 +1,4 @@
-"""From `--data` to a `Corpus`, in memory that depends neither on the size of the data nor on the budget.
-
-The lines that tell a user what was read.
-"""
+"""From `--data` to a `Corpus`, in memory that depends neither on the size of the data nor on the budget."""
 
 import hashlib
 import json
@@ -16,13 +13,14 @@ import numpy as np
 from filelock import FileLock
 
 from linconvert.common.errors import UserError
-from linconvert.common.terminal import plain, say, short_count
+from linconvert.common.terminal import say, short_count
 from linconvert.convert.recipe import Recipe
-from linconvert.data.corpus import FORMAT, HELD_OUT, MANIFEST, Corpus
-from linconvert.data.pool import Entry, Pool, open_pool, tokenised
-from linconvert.data.readers.records import NoTextField
+from linconvert.data.corpus import FORMAT, HELD_OUT, MANIFEST, Corpus, fingerprint_of
+from linconvert.data.pool import Entry, Pool, open_pool, split_long_chats, tokenised
+from linconvert.data.readers.fields import NoTextField
 from linconvert.data.sources import Source, Tally, parse_source, read_source
-from linconvert.data.split import Part, Passages, Trained, hold_out, separate, write_training
+from linconvert.data.split import Part, SpanIndex, Trained, decontaminate, hold_out, write_training
+from linconvert.data.summary import describe, describe_unembedded
 from linconvert.data.tokens import Encoder, TokenFile, Tokens
 
 if TYPE_CHECKING:
@@ -46,7 +44,7 @@ LEAST_TOKENS = 16
 _CHARACTERS_PER_TOKEN = 8
 _EXTRA_CHARACTERS = 2**26
 _EXTRA_HUB_CHARACTERS = 2**23
-# A small budget would be a handful of documents. Rows then picks its slices from this many times more.
+# A small budget would be a handful of documents. The sampler then picks from this many times more tokens.
 _VARIETY, _VARIETY_TOKENS = 8, 400_000
 _PROBE_CHARACTERS = 2**18
 _NONE_TO_SPARE = "The data is too short, or repeats itself too much, to hold any out"
@@ -67,13 +65,15 @@ def open_corpus(
     *,
     length: int = 2048,
     quiet: bool = False,
+    vocab_size: int | None = None,
 ) -> Corpus:
-    """Text for a run of `tokens` tokens in rows of about `length`, tokenised once and kept in `work_dir`.
+    """Text for a run of `tokens` tokens in sequences of about `length`, tokenised once and kept in `work_dir`.
 
-    Any number of processes may call this at once: one does the work.
+    Tokens from `vocab_size` on, which the model cannot embed, are left out. Any number of processes may call this at
+    once: one does the work.
     """
-    encoder, root = Encoder(tokenizer), work_dir / "corpus"
-    folder = root / _request_key(recipe, encoder, tokens, length)
+    encoder, root = Encoder(tokenizer, vocab_size), work_dir / "corpus"
+    folder = _corpus_folder(root, recipe, encoder, tokens, length)
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / ".lock"):
         if not folder.exists():
@@ -97,12 +97,13 @@ def open_evaluation(
     *,
     length: int = 2048,
     tokens: int = EVALUATION_TOKENS,
+    vocab_size: int | None = None,
 ) -> Corpus:
     """All of the data in its own order, less what runs in `work_dir` trained on, and sampled if beyond `tokens`.
 
     Without data it is the latest run's held-out text, or else the teacher's own. `work_dir` is only read.
     """
-    encoder, root = Encoder(tokenizer), work_dir / "corpus" if work_dir else None
+    encoder, root = Encoder(tokenizer, vocab_size), work_dir / "corpus" if work_dir else None
     manifests = list(root.glob(f"[!.]*/{MANIFEST}")) if root and not recipe.data else []
     if manifests:
         return Corpus.load(max(manifests, key=lambda path: path.stat().st_mtime_ns).parent)
@@ -146,23 +147,36 @@ def _teacher_part(write_text: TextWriter | None, tokens: int, length: int, purpo
     return _probed(Part(0, Source("The teacher's own text", tuple(write_text(tokens, length, purpose))), None))
 
 
-def _request_key(recipe: Recipe, encoder: Encoder, tokens: int, length: int) -> str:
-    files = [file for name in recipe.data for file in parse_source(name).files]
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    request = (FORMAT, recipe.data, recipe.text_field, recipe.seed, stamps, encoder.fingerprint, tokens, length)
-    return hashlib.sha256(ascii(request).encode()).hexdigest()[:16]
+def _corpus_folder(root: Path, recipe: Recipe, encoder: Encoder, tokens: int, length: int) -> Path:
+    """Named by a hash of the request and of its files' sizes and times."""
+
+    def named(files: list[Path]) -> Path:
+        stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        request = (FORMAT, recipe.data, recipe.text_field, recipe.seed, stamps, encoder.fingerprint, tokens, length)
+        return root / hashlib.sha256(ascii(request).encode()).hexdigest()[:16]
+
+    sources = list(map(parse_source, recipe.data))
+    files = [file for source in sources for file in source.files]
+    linked = {file for source in sources if source.listing for file in source.listing.linked}
+    # Format 1 runs did not follow links to folders, and must find their tokens to resume.
+    unlinked = named([file for file in files if file not in linked])
+    return unlinked if linked and _is_older_corpus(unlinked) else named(files)
 
 
-def _fill(pool: Pool, parts: list[Part], tokens: int, seed: int, *, distinct: bool) -> list[Part]:
-    """Read the sources and give each its share: by weight, or by size if no weight is given."""
+def _is_older_corpus(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() and b'"follows_links"' not in (folder / MANIFEST).read_bytes()
+
+
+def _fill(pool: Pool, parts: list[Part], encoder: Encoder, tokens: int, seed: int, *, distinct: bool) -> list[Part]:
+    """Read the sources and give each its fraction of the mix: by weight, or by size if no weight is given."""
     for part in parts:
         limit = _CHARACTERS_PER_TOKEN * tokens + (_EXTRA_HUB_CHARACTERS if part.source.hub else _EXTRA_CHARACTERS)
         passages = read_source(part.source, part.tally, part.text_field, limit=limit, seed=seed)
-        part.characters = pool.add(part.number, passages, part.tally, distinct=distinct)
+        part.characters = pool.add(part.number, split_long_chats(passages, encoder), part.tally, distinct=distinct)
     weighted = any(part.source.weight for part in parts)
     weights = [(part.source.weight or 1) if weighted and part.characters else part.characters for part in parts]
     for part, weight in zip(parts, weights, strict=True):
-        part.share = weight / sum(weights)
+        part.fraction = weight / sum(weights)
     return parts
 
 
@@ -174,15 +188,18 @@ def _build(
     wanted = max(tokens, min(_VARIETY * tokens, _VARIETY_TOKENS))
     held, files = [], []
     with open_pool(folder) as pool:
-        for part in _fill(pool, parts, wanted, recipe.seed, distinct=True):
-            held += hold_out(pool, part, encoder, part.share * HELD_OUT_TOKENS, int(part.share * 2 * length), trained)
-            files.append(write_training(pool, part, encoder, part.share * wanted, recipe.seed, folder))
-    evaluation, files = separate(Passages(np.array(held, np.int32)).absent_from(trained.files), files)
+        for part in _fill(pool, parts, encoder, wanted, recipe.seed, distinct=True):
+            held += hold_out(
+                pool, part, encoder, part.fraction * HELD_OUT_TOKENS, int(part.fraction * 2 * length), trained
+            )
+            files.append(write_training(pool, part, encoder, part.fraction * wanted, recipe.seed, folder))
+    evaluation, files = decontaminate(SpanIndex(np.array(held, np.int32)).absent_from(trained.files), files)
     summary = [
         line
         for part, file in zip(parts, files, strict=True)
-        for line in describe(part, len(file), part.share * tokens, mixed=len(parts) > 1)
+        for line in describe(part, len(file), part.fraction * tokens, mixed=len(parts) > 1)
     ]
+    summary += describe_unembedded(encoder)
     if len(evaluation) >= max(LEAST_TOKENS, min(length, len(held)) / 4):
         summary.append(_held_out_line(len(evaluation), len(held)))
     elif write_text is not None:
@@ -192,7 +209,7 @@ def _build(
         summary.append(f"{_NONE_TO_SPARE}, so evaluation uses the teacher's own text.")
     else:
         raise UserError(f"{_NONE_TO_SPARE}. Pass more with --data.")
-    _save(folder, evaluation, files, [part.share for part in parts], encoder, summary)
+    _save(folder, evaluation, files, [part.fraction for part in parts], encoder, summary)
 
 
 def _held_out_line(kept: int, before: int) -> str:
@@ -201,19 +218,24 @@ def _held_out_line(kept: int, before: int) -> str:
 
 
 def _save(
-    folder: Path, evaluation: Tokens, files: list[TokenFile], shares: list[float], encoder: Encoder, summary: list[str]
+    folder: Path,
+    evaluation: Tokens,
+    files: list[TokenFile],
+    fractions: list[float],
+    encoder: Encoder,
+    summary: list[str],
 ) -> None:
     total = sum(map(len, files))
-    sizes = {file: max(1, round(share * total)) for file, share in zip(files, shares, strict=True) if len(file)}
-    digest = hashlib.sha256(repr(list(sizes.values())).encode())
-    for block in (block for file in sizes for block in file.blocks(2**20)):
-        digest.update(block.tobytes())
+    sizes = {file: max(1, round(part * total)) for file, part in zip(files, fractions, strict=True) if len(file)}
+    if not sizes:
+        raise UserError("The data gives no tokens to train on. Pass more with --data.")
     manifest = {
         "format": FORMAT,
         "files": [file.path.name for file in sizes],
         "sizes": list(sizes.values()),
         "opening": encoder.opening,
-        "fingerprint": digest.hexdigest()[:16],
+        "fingerprint": fingerprint_of(list(sizes), list(sizes.values())),
+        "follows_links": True,
         "summary": summary,
     }
     (folder / HELD_OUT).write_bytes(evaluation.tobytes())
@@ -230,12 +252,13 @@ def _unseen(parts: list[Part], encoder: Encoder, tokens: int, trained: Trained) 
     texts = []
     summary: list[str] = []
     with open_pool(None) as pool:
-        for part in _fill(pool, parts, tokens, seed=0, distinct=False):
-            sample = dict(_sample_unseen(pool, part, encoder, part.share * tokens, trained))
+        for part in _fill(pool, parts, encoder, tokens, seed=0, distinct=False):
+            sample = dict(_sample_unseen(pool, part, encoder, part.fraction * tokens, trained))
             texts += [sample[number] for number in sorted(sample)]
             summary += describe(part, sum(map(len, sample.values())))
+    summary += describe_unembedded(encoder)
     joined = np.concatenate([np.empty(0, np.int32), *texts])
-    unseen = Passages(joined).absent_from(trained.files) if trained.files else joined
+    unseen = SpanIndex(joined).absent_from(trained.files) if trained.files else joined
     if len(unseen) < len(joined):
         summary.append(f"Left out {short_count(len(joined) - len(unseen))} tokens in passages that training saw.")
     return unseen, summary
@@ -255,32 +278,3 @@ def _sample_unseen(
         yield entry.number, np.array(ids, np.int32)
         if (tokens := tokens - len(ids)) <= 0:
             return
-
-
-def describe(part: Part, tokens: int, budget: float = 0, mixed: bool = False) -> Iterator[str]:
-    """`tokens` were taken from the source, and training will read `budget` of its tokens."""
-    tally = part.tally
-    read = f"{'' if tally.complete else 'a sample of '}{_counted(tally.rows, 'row')}"
-    if len(part.source.files) > 1:
-        read += f" in {len(part.source.files) - len(tally.strays):,} files"
-    if fields := +tally.fields:
-        read += f" ({', '.join(name for name, _ in fields.most_common())})"
-    line = f"{part.source.name}: {read}, {short_count(tokens)} tokens taken"
-    if mixed:
-        line += f", {part.share:.0%} of the mix"
-    yield plain(line + ".")
-    if 0 < 1.05 * tokens < budget:
-        yield f"  The run needs {short_count(budget)} tokens of it, so it is repeated {budget / tokens:.1f} times."
-    for reason, count in tally.skipped.most_common():
-        first = f" (first: {tally.first_skipped[reason]})" if reason in tally.first_skipped else ""
-        yield plain(f"  Skipped {_counted(count, 'row')}: {reason}{first}.")
-    for stray in tally.strays[:3]:
-        yield plain(f"  Skipped the file {stray}")
-    if len(tally.strays) > 3:
-        yield f"  Skipped {_counted(len(tally.strays) - 3, 'more such file')}."
-    if part.sample:
-        yield f"  Sample: {plain(part.sample, limit=160)}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

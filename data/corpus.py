@@ -1,5 +1,6 @@
 """Tokenised text: what training reads, and what is held out from it."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ HELD_OUT = "held-out.tokens"
 
 @dataclass(frozen=True)
 class Corpus:
-    """Training text is one stream in which each source fills its share, repeated or cut short as that takes."""
+    """Training text is one stream in which each source fills its fraction, repeated or cut short to fit."""
 
     evaluation: Tokens
     """Text that no training in this folder has seen, joined by the end token."""
@@ -36,12 +37,20 @@ class Corpus:
 
     @classmethod
     def load(cls, folder: Path) -> "Corpus":
-        stored = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
-        if stored["format"] != FORMAT:
-            raise UserError(f"{folder} has format {stored['format']} and we read {FORMAT}. Upgrade linconvert.")
-        files = [TokenFile(folder / name) for name in stored["files"]]
-        evaluation = TokenFile(folder / HELD_OUT).read()
-        return cls(evaluation, stored["opening"], files, stored["sizes"], stored["fingerprint"], stored["summary"])
+        """Raises `UserError` unless the files are the ones that were written."""
+        advice = "Delete that folder, and it is made again."
+        try:
+            stored = json.loads((folder / MANIFEST).read_bytes())
+            if stored["format"] != FORMAT:
+                raise UserError(f"{folder} has format {stored['format']} and we read {FORMAT}. Upgrade linconvert.")
+            files, sizes = [TokenFile(folder / name) for name in stored["files"]], list(stored["sizes"])
+            evaluation = TokenFile(folder / HELD_OUT).read()
+            corpus = cls(evaluation, stored["opening"], files, sizes, stored["fingerprint"], stored["summary"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"The tokens in {folder} are damaged ({error}). {advice}") from error
+        if not len(evaluation) or corpus.fingerprint != fingerprint_of(files, sizes):
+            raise UserError(f"The tokens in {folder} have changed since they were written. {advice}")
+        return corpus
 
     @property
     def size(self) -> int:
@@ -66,3 +75,12 @@ class Corpus:
         windows = self.evaluation[starts[:, None] + np.arange(width)]
         opening = np.tile(np.array(self.opening, np.int64), (count, 1))
         return torch.from_numpy(np.concatenate([opening, windows], axis=1))
+
+
+def fingerprint_of(files: Sequence[TokenFile], sizes: Sequence[int]) -> str:
+    """A hash of the training tokens and their mix. Checkpoints store it, so its formula must stay."""
+    digest = hashlib.sha256(repr(list(sizes)).encode())
+    for file in files:
+        for block in file.blocks(2**20):
+            digest.update(block.tobytes())
+    return digest.hexdigest()[:16]

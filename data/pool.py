@@ -10,13 +10,16 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from linconvert.data.sources import Passage, Tally
+from linconvert.data.readers.files import PIECE
+from linconvert.data.sources import Passage, Tally, text_passages
 from linconvert.data.tokens import Encoder
 
 RUN = 2**13
 """Neighbouring rows stay together up to this many characters: in some data sets a row is one line of an article."""
 _BATCH_CHARACTERS = 2**20
 _BATCH_ROWS = 2048
+_TURN_CHARACTERS = 32
+"""About what a chat template adds to each turn."""
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -41,14 +44,17 @@ def passage_key(passage: Passage) -> int:
 
 
 class Pool:
-    """A run's rank is the key of its first passage, so the order of ranks is random and depends on the text alone."""
+    """Passages in SQLite, in runs of neighbours.
+
+    A run's rank is the hash of its first passage, so the order of ranks is random and depends on the text alone.
+    """
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self.database = database
         database.executescript(_SCHEMA)
 
     def add(self, source: int, passages: Iterable[Passage], tally: Tally, *, distinct: bool = True) -> int:
-        """Returns the characters that were kept."""
+        """Stores the passages of source number `source`, without duplicates if `distinct`. Returns their characters."""
         kept, rank, run = 0, 0, RUN
         for passage in passages:
             key, size = passage_key(passage), len(passage.text)
@@ -71,6 +77,7 @@ class Pool:
 
 @contextmanager
 def open_pool(parent: Path | None) -> Iterator[Pool]:
+    """An empty pool in a temporary folder under `parent`."""
     with (
         tempfile.TemporaryDirectory(dir=parent) as folder,
         closing(sqlite3.connect(Path(folder, "pool.sqlite"))) as database,
@@ -81,6 +88,22 @@ def open_pool(parent: Path | None) -> Iterator[Pool]:
             if error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
                 raise OSError(errno.ENOSPC, str(error), folder) from error
             raise
+
+
+def split_long_chats(passages: Iterable[Passage], encoder: Encoder) -> Iterator[Passage]:
+    """Renders long conversations into pieces of text, since tokenising takes hundreds of bytes a character."""
+    for passage in passages:
+        if isinstance(passage.content, str) or _size(passage) <= PIECE:
+            yield passage
+        else:
+            yield from text_passages(encoder.render(passage.content))
+
+
+def _size(passage: Passage) -> int:
+    """The characters that the tokenizer will be given."""
+    if isinstance(passage.content, str):
+        return len(passage.content)
+    return len(passage.text) + _TURN_CHARACTERS * len(passage.content) + len(str(passage.content[0].get("tools", "")))
 
 
 def tokenised(entries: Iterable[Entry], encoder: Encoder, wanted: float) -> Iterator[tuple[Entry, list[int]]]:
@@ -99,7 +122,7 @@ def _take(entries: Iterator[Entry], characters: float) -> list[Entry]:
     batch = []
     for entry in entries:
         batch.append(entry)
-        characters -= len(entry.passage.text)
+        characters -= _size(entry.passage)
         if characters <= 0 or len(batch) == _BATCH_ROWS:
             break
     return batch

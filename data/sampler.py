@@ -1,4 +1,4 @@
-"""A step's rows, as a pure function of (seed, step, row): resumed runs and any number of ranks see the same data."""
+"""A step's sequences, as a pure function of (seed, step, index): a resumed run and every rank see the same data."""
 
 import math
 import random
@@ -22,6 +22,8 @@ _GROUP = 4
 
 
 class Sampler:
+    """Slices of a corpus. A fraction of them get needles, and another ends in quotes of its own text."""
+
     def __init__(
         self,
         corpus: Corpus,
@@ -29,12 +31,13 @@ class Sampler:
         seed: int,
         fact_share: float = Recipe.fact_share,
         repeat_share: float = Recipe.repeat_share,
+        vocab_size: int | None = None,
     ) -> None:
         self.corpus, self.seed, self.fact_share, self.repeat_share = corpus, seed, fact_share, repeat_share
-        self.planter = Planter(Encoder(tokenizer))
+        self.planter = Planter(Encoder(tokenizer, vocab_size))
 
     def batch(self, step: int, length: int, count: int, rows: range | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-        """ids (int64) and loss weights (float32), both [len(rows), length], of a step that has `count` rows in all.
+        """ids (int64) and loss weights (float32), both [len(rows), length], for those `rows` of a batch of `count`.
 
         weights[t] belongs to the prediction made at t: `ANSWER_WEIGHT` if token t + 1 is in an answer, else 1.
         """
@@ -43,18 +46,18 @@ class Sampler:
         opening = list(self.corpus.opening)
         for index, row in enumerate(rows):
             text = self.corpus.read(self._start(step, row, length, count), length - len(opening)).tolist()
-            chance, answers = random.Random(f"{self.seed} row {step} {row}"), list[range]()
+            rng, answers = random.Random(f"{self.seed} row {step} {row}"), list[range]()
             if (kind := self.kind(step, row, count)) == "facts":
-                text, answers = self.planter.with_facts(text, chance)
+                text, answers = self.planter.with_facts(text, rng)
             elif kind == "repeat":
-                text = self.planter.with_quotes(text, chance)
+                text = self.planter.with_quotes(text, rng)
             ids[index] = opening + text
             for answer in answers:
                 weights[index, len(opening) + answer.start - 1 : len(opening) + answer.stop - 1] = ANSWER_WEIGHT
         return torch.from_numpy(ids), torch.from_numpy(weights)
 
     def kind(self, step: int, row: int, count: int) -> Literal["facts", "repeat", "text"]:
-        """Each four rows in turn take one draw from each quarter of [0, 1), so the shares hold in the shortest run.
+        """Stratified: every four sequences draw once from each quarter of [0, 1), so the mix holds in short runs.
 
         Their order is shuffled, or a schedule of lengths with a period would give one length all the facts.
         """
@@ -64,7 +67,7 @@ class Sampler:
         return "facts" if draw < self.fact_share else "repeat" if draw >= 1 - self.repeat_share else "text"
 
     def _start(self, step: int, row: int, length: int, count: int) -> int:
-        """A step's rows lie evenly around the corpus, and steps of one shape visit every slice before any twice."""
+        """A step's sequences lie evenly around the corpus. Steps of one shape visit every slice before any twice."""
         slices = max(1, self.corpus.size // (length * count))
         stride = round(slices * _GOLDEN)
         while math.gcd(stride, slices) != 1:

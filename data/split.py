@@ -1,7 +1,4 @@
-"""From sources to token files: a held-out part, and a training part that shares no passage with it.
-
-Passages that two token sequences share, however their rows were cut, titled or repeated.
-"""
+"""The held-out split, and decontamination: training and evaluation share no passage, however rows were cut."""
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,12 +12,20 @@ from linconvert.data.pool import Entry, Pool, tokenised
 from linconvert.data.sources import Source, Tally
 from linconvert.data.tokens import Encoder, TokenFile, Tokens
 
-HELD_OUT_SHARE = 0.1
+HELD_OUT_FRACTION = 0.1
+SPAN = 48
+"""This many equal tokens in a row are the same passage. Fewer happen by chance: idioms, templates, indentation."""
+_BLOCK = 2**17
+_BASE = 0x9E3779B97F4A7C15
+_FILTER_BITS = 24
+
+Hashes = NDArray[np.uint64]
+Mask = NDArray[np.bool_]
 
 
 @dataclass
 class Part:
-    """One source on its way through."""
+    """One source of the mix, and how far its preparation has come."""
 
     number: int
     source: Source
@@ -28,12 +33,14 @@ class Part:
     tally: Tally = field(default_factory=Tally)
     characters: int = 0
     """In the pool, so without duplicates."""
-    share: float = 0.0
+    fraction: float = 0.0
+    """Of the training tokens."""
     taken: set[int] = field(default_factory=set)
     """The numbers of the entries that are held out."""
     remainder: list[int] = field(default_factory=list)
     """The tokens for training of an entry that is only partly held out."""
     sample: str = ""
+    """Its first text, for the summary."""
 
 
 class Trained:
@@ -58,22 +65,23 @@ def hold_out(pool: Pool, part: Part, encoder: Encoder, tokens: float, least: int
     held: list[int] = []
     characters = 0
     fresh = (entry for entry in pool.sample(part.number) if entry not in trained)
-    for entry, ids in tokenised(fresh, encoder, min(tokens, HELD_OUT_SHARE * part.characters / 4)):
+    for entry, ids in tokenised(fresh, encoder, min(tokens, HELD_OUT_FRACTION * part.characters / 4)):
         part.taken.add(entry.number)
         size, room = len(entry.passage.text), part.characters / 4 - characters
         if size > room:
-            needed = max(HELD_OUT_SHARE * part.characters - characters, (least - len(held)) * size / len(ids))
+            needed = max(HELD_OUT_FRACTION * part.characters - characters, (least - len(held)) * size / len(ids))
             cut = len(ids) - int(len(ids) * min(room, needed) / size)
             part.remainder = ids[:cut]
             return held + ids[cut:]
         held += ids
         characters += size
-        if len(held) >= tokens or (characters >= HELD_OUT_SHARE * part.characters and len(held) >= least):
+        if len(held) >= tokens or (characters >= HELD_OUT_FRACTION * part.characters and len(held) >= least):
             break
     return held
 
 
 def write_training(pool: Pool, part: Part, encoder: Encoder, tokens: float, seed: int, folder: Path) -> TokenFile:
+    """Tokenises about `tokens` of what is not held out into a file in `folder`, with the passages' keys beside it."""
     path = folder / f"train-{part.number}.tokens"
     entries = pool.sample(part.number, random.Random(seed).getrandbits(63))
     written = 0
@@ -88,21 +96,21 @@ def write_training(pool: Pool, part: Part, encoder: Encoder, tokens: float, seed
     return TokenFile(path)
 
 
-def separate(held: Tokens, files: Sequence[TokenFile]) -> tuple[Tokens, list[TokenFile]]:
+def decontaminate(held: Tokens, files: Sequence[TokenFile]) -> tuple[Tokens, list[TokenFile]]:
     """Remove the passages that both sides have from one of them.
 
     They leave the held-out side, since they are mostly boilerplate that training should see. Where the data repeats
     itself so much that little would be left, they leave the training side, if that can spare them.
     """
-    passages = Passages(held)
-    unseen = passages.absent_from(files)
+    index = SpanIndex(held)
+    unseen = index.absent_from(files)
     if len(unseen) >= len(held) / 2:
         return unseen, list(files)
-    if any(sum(map(len, passages.removed_from(file))) < len(file) / 2 for file in files):
+    if any(sum(map(len, index.removed_from(file))) < len(file) / 2 for file in files):
         return unseen, list(files)
-    files = [_rewrite(file, passages.removed_from(file)) for file in files]
+    files = [_rewrite(file, index.removed_from(file)) for file in files]
     # Closing a gap can join two short matches into a long one.
-    return passages.absent_from(files), files
+    return index.absent_from(files), files
 
 
 def _rewrite(file: TokenFile, blocks: Iterator[Tokens]) -> TokenFile:
@@ -111,16 +119,6 @@ def _rewrite(file: TokenFile, blocks: Iterator[Tokens]) -> TokenFile:
         for block in blocks:
             stream.write(block.tobytes())
     return TokenFile(partial.replace(file.path))
-
-
-SPAN = 48
-"""This many equal tokens in a row are the same passage. Fewer happen by chance: idioms, templates, indentation."""
-_BLOCK = 2**17
-_BASE = 0x9E3779B97F4A7C15
-_SIEVE_BITS = 24
-
-Hashes = NDArray[np.uint64]
-Mask = NDArray[np.bool_]
 
 
 def span_hashes(tokens: Tokens) -> Hashes:
@@ -135,15 +133,15 @@ def span_hashes(tokens: Tokens) -> Hashes:
     return hashes * np.uint64(_BASE)
 
 
-class Passages:
+class SpanIndex:
     """The spans of a sequence that fits in memory, to be looked for in files of any size."""
 
     def __init__(self, tokens: Tokens) -> None:
         self.tokens = tokens
         self.hashes, self.order = np.unique(span_hashes(tokens), return_inverse=True)
-        # Nearly every span is rejected here, which is far quicker than searching for it.
-        self.sieve = np.zeros(2**_SIEVE_BITS, bool)
-        self.sieve[self.hashes >> np.uint64(64 - _SIEVE_BITS)] = True
+        # A Bloom filter with one hash: it rejects nearly every span, far more quickly than a search would.
+        self.filter = np.zeros(2**_FILTER_BITS, bool)
+        self.filter[self.hashes >> np.uint64(64 - _FILTER_BITS)] = True
 
     def absent_from(self, files: Iterable[TokenFile]) -> Tokens:
         """Our tokens, less every passage that occurs in one of `files`."""
@@ -164,7 +162,7 @@ class Passages:
     def _matches(self, tokens: Tokens) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """Where in `tokens` one of our spans starts, and which of `self.hashes` it is."""
         hashes = span_hashes(tokens)
-        starts = np.flatnonzero(self.sieve[hashes >> np.uint64(64 - _SIEVE_BITS)])
+        starts = np.flatnonzero(self.filter[hashes >> np.uint64(64 - _FILTER_BITS)])
         which = np.searchsorted(self.hashes, hashes[starts]).clip(max=len(self.hashes) - 1)
         equal = self.hashes[which] == hashes[starts]
         return starts[equal], which[equal]

@@ -191,10 +191,11 @@ def _open_data(
     tokenizer = load_tokenizer(folder)
     writer = teacher_writer(teacher, tokenizer, recipe.seed, plan.device, plan.dtype)
     length = min(length for _, length in plan.schedule.shapes)
-    corpus = open_corpus(recipe, tokenizer, work_dir(folder), tokens, writer, length=length, quiet=quiet)
-    return corpus, Sampler(
-        corpus, tokenizer, recipe.seed, fact_share=recipe.fact_share, repeat_share=recipe.repeat_share
+    size = teacher.config.vocab_size
+    corpus = open_corpus(
+        recipe, tokenizer, work_dir(folder), tokens, writer, length=length, quiet=quiet, vocab_size=size
     )
+    return corpus, Sampler(corpus, tokenizer, recipe.seed, recipe.fact_share, recipe.repeat_share, size)
 
 
 def _begin(folder: Path, run: Run, resumed: bool) -> None:

@@ -115,7 +115,8 @@ def evaluate(
         checkpoint, tokenizer = find_teacher(folder, teacher), load_tokenizer(folder)
         if corpus is None:
             write_text = teacher_writer(checkpoint, tokenizer, recipe.seed, device, dtype)
-            corpus = open_evaluation(recipe, tokenizer, folder / WORK, write_text, length=length)
+            size = checkpoint.config.vocab_size
+            corpus = open_evaluation(recipe, tokenizer, folder / WORK, write_text, length=length, vocab_size=size)
         preset = PRESETS["gpu" if device.type == "cuda" else "cpu", "quick" if quick else "full"]
         windows = corpus.held_out(length, preset.windows)
         lengths = {min(int(multiple * length), max(spec.context, length)) for multiple in preset.recall_lengths}

@@ -16,9 +16,11 @@ from safetensors.torch import load_file
 from typer.main import get_command
 
 from linconvert.cli import app
+from linconvert.common.errors import UserError
 from linconvert.convert.load import load_student
 from linconvert.convert.provenance import saved_recipe
 from linconvert.convert.recipe import read_recipe
+from linconvert.convert.remote_code import require_whole_code
 from linconvert.convert.swap import swap
 from linconvert.distill import resume
 from linconvert.distill.bench import bench
@@ -131,3 +133,10 @@ def test_released_calls_still_fit(released):
         assert {p[0] for p in old if p[1] == "KEYWORD_ONLY"} <= set(inspect.signature(found).parameters), path
         required = [{p[0] for p in parameters if not (p[2] or p[1].startswith("VAR"))} for parameters in (old, new)]
         assert required[1] <= required[0], path
+
+
+def test_a_released_export_passes_the_checks_before_a_push():
+    require_whole_code(Path("gated"))
+    Path("gated/mixer_gates.py").unlink()
+    with pytest.raises(UserError, match=r"mixer_gates\.py .* is missing"):
+        require_whole_code(Path("gated"))

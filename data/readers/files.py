@@ -12,19 +12,19 @@ from typing import IO, cast
 
 from linconvert.common.errors import UserError
 from linconvert.common.text import NotText, decode
-from linconvert.data.readers.json import read_json, split_lines
-from linconvert.data.readers.records import Row
-from linconvert.data.readers.tables import read_delimited, read_parquet
+from linconvert.data.readers.fields import Row
+from linconvert.data.readers.json import looks_like_json, read_json, split_lines
+from linconvert.data.readers.tables import looks_like_table, read_arrow, read_delimited, read_parquet
 
 PIECE = 2**17
 """A longer text is handled in pieces of at most this many characters."""
 
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-_JSON = (".json", ".jsonl", ".ndjson")
+_JSON = (".json", ".jsonl", ".jsonlines", ".jl", ".ndjson", ".ldjson")
 _DELIMITED = (".csv", ".tsv", ".tab")
-SUFFIXES = (*_COMPRESSED, *_JSON, *_DELIMITED, ".parquet", ".txt", ".md")
-
-_LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_ARROW = (".arrow", ".feather")
+_COPIES = (".bak", ".old", ".orig", ".part", ".tmp", ".copy")
+SUFFIXES = (*_COMPRESSED, *_JSON, *_DELIMITED, *_ARROW, ".parquet", ".txt", ".md")
 
 
 class Piece(str):
@@ -34,7 +34,8 @@ class Piece(str):
 
 
 def read_file(path: Path, text_field: str | None) -> Iterator[Row]:
-    suffix = (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+    """A structured file's records, or a text file's `Piece`s. The content decides the format where it can."""
+    suffix = _format_suffix(path.name)
     try:
         with path.open("rb") as raw:
             magic = raw.peek(64)
@@ -42,6 +43,9 @@ def read_file(path: Path, text_field: str | None) -> Iterator[Row]:
                 raise UserError(f"{path}: a Git LFS pointer, not the data. Run git lfs pull.")
             if magic.startswith(b"PAR1\x15") or suffix == ".parquet":
                 yield from read_parquet(path, text_field)
+                return
+            if magic.startswith(b"ARROW1\0") or suffix in _ARROW:
+                yield from read_arrow(path, text_field)
                 return
             with _decompressed(raw, magic) as stream:
                 yield from _read_text_format(decode(stream, str(path)), str(path), suffix, text_field)
@@ -66,6 +70,12 @@ def pieces(chunks: Iterable[str]) -> Iterator[Piece]:
     yield last
 
 
+def _format_suffix(name: str) -> str:
+    """The extension that names the format, as in "a.csv (1).gz", "a.jsonl.1" or "train.jsonl-00000-of-00002"."""
+    suffixes = re.findall(r"\.[a-z][a-z0-9]*", name.lower())
+    return next((suffix for suffix in reversed(suffixes) if suffix not in (*_COMPRESSED, *_COPIES)), "")
+
+
 def _decompressed(raw: IO[bytes], magic: bytes) -> IO[bytes]:
     if magic.startswith(b"\x1f\x8b"):
         return cast(IO[bytes], gzip.GzipFile(fileobj=raw))
@@ -86,10 +96,10 @@ def _read_text_format(chunks: Iterator[str], name: str, suffix: str, text_field:
         raise NotText(f"{name}: an archive. Unpack it and pass the folder.")
     head = next(chunks, "")
     chunks = itertools.chain([head], chunks)
-    if suffix in _DELIMITED:
-        return read_delimited(split_lines(chunks, name), name, text_field)
-    if suffix in _JSON or (suffix in ("", ".txt") and _LOOKS_LIKE_JSON.match(head)):
+    if suffix in _JSON or looks_like_json(head):
         return read_json(chunks, name, text_field)
+    if suffix in _DELIMITED or (suffix != ".md" and looks_like_table(head, text_field)):
+        return read_delimited(split_lines(chunks, name), name, text_field)
     return (Row(piece, name) for piece in pieces(_trimmed(chunks)))
 
 

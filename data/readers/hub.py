@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from linconvert.common.errors import UserError
-from linconvert.data.readers.records import Row
+from linconvert.data.readers.fields import Row
 
 _SHARDS_AT_ONCE = 4
 
@@ -19,6 +19,7 @@ class HubData(NamedTuple):
 
 
 def read_hub(data: HubData, seed: int) -> Iterator[Row]:
+    """The rows of a data set, streamed. `seed` chooses the shard that comes first."""
     try:
         import datasets
     except ImportError:
@@ -28,7 +29,7 @@ def read_hub(data: HubData, seed: int) -> Iterator[Row]:
         stream = _pick_split(splits, data)
         # Images and sounds beside the text would need libraries of their own to decode.
         stream = stream.decode(False) if stream.features else stream
-        for number, value in enumerate(_spread(stream, seed), 1):
+        for number, value in enumerate(_interleaved(stream, seed), 1):
             yield Row(value, f"{data.id}, row {number}")
     except (UserError, MemoryError):
         raise
@@ -45,8 +46,8 @@ def _pick_split(splits: Any, data: HubData) -> Any:
     return splits[split]
 
 
-def _spread(stream: Any, seed: int) -> Iterator[Any]:
-    """Runs of rows from several parts in turn: a data set is often sorted, and we read only its beginning."""
+def _interleaved(stream: Any, seed: int) -> Iterator[Any]:
+    """Runs of rows from several shards in turn: a data set is often sorted, and we read only its beginning."""
     count = min(stream.num_shards, _SHARDS_AT_ONCE)
     parts = [iter(stream.shard(count, (seed + index) % count)) for index in range(count)]
     while parts:

@@ -7,14 +7,24 @@ from collections.abc import Iterator
 from typing import Any
 
 from linconvert.common.errors import UserError
-from linconvert.data.readers import records
-from linconvert.data.readers.records import Malformed, Row, field_name, is_message, text_fields, too_deep, too_long
+from linconvert.data.readers import fields
+from linconvert.data.readers.chats import is_message
+from linconvert.data.readers.fields import Malformed, Row, field_name, too_deep, too_long
+from linconvert.data.readers.records import text_fields
 
 # Not strict: raw tabs inside strings are common and mean what they say.
 _DECODER = json.JSONDecoder(strict=False)
 _CONTENT = re.compile(r"\S")
 # Comments, and the fence around what was copied from a chat or a README. No JSON value starts like these.
-_REMARKS = ("#", "//", "```")
+_COMMENTS = ("#", "//", "```")
+_CHAT_START = re.compile(r'\[\s*\{\s*"(role|from|content|value)"', re.IGNORECASE)
+_ROLE = re.compile(r'"(role|from)"\s*:\s*"(system|user|human)"', re.IGNORECASE)
+_JSON_START = re.compile(r'\s*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:')
+
+
+def looks_like_json(head: str) -> bool:
+    """Whether a text starts with a JSON object, or with an array of them."""
+    return _JSON_START.match(head) is not None
 
 
 def split_lines(chunks: Iterator[str], name: str) -> Iterator[str]:
@@ -23,7 +33,7 @@ def split_lines(chunks: Iterator[str], name: str) -> Iterator[str]:
     size, number = 0, 1
     for chunk in chunks:
         *ended, rest = chunk.split("\n")
-        if size + len(ended[0] if ended else rest) > records.MAX_ROW:
+        if size + len(ended[0] if ended else rest) > fields.MAX_ROW:
             raise too_long(f"{name}, line {number}")
         for line in ended:
             yield "".join([*pending, line, "\n"])
@@ -35,6 +45,7 @@ def split_lines(chunks: Iterator[str], name: str) -> Iterator[str]:
 
 
 def read_json(chunks: Iterator[str], name: str, text_field: str | None) -> Iterator[Row]:
+    """The rows of a file's text. A bad line of JSON Lines is one `Malformed` row; bad JSON refuses the file."""
     head = next(chunks, "")
     chunks = itertools.chain([head], chunks)
     rows = _read_values(_Buffer(chunks, name)) if _spans_lines(head) else _read_lines(chunks, name)
@@ -43,18 +54,21 @@ def read_json(chunks: Iterator[str], name: str, text_field: str | None) -> Itera
 
 
 def _spans_lines(head: str) -> bool:
-    """An array, or an object that its first line leaves open and its second does not follow with another."""
-    lines = (line for line in head.split("\n", 200) if line.strip() and not line.lstrip().startswith(_REMARKS))
+    """Whether a file's values may span lines. Its second line decides where the first could be a row cut short."""
+    lines = (line for line in head.split("\n", 200) if line.strip() and not line.lstrip().startswith(_COMMENTS))
     first, second, *_ = [*lines, "", ""]
-    return first.lstrip().startswith("[") or (
-        first.lstrip().startswith("{") and not first.rstrip(" ,").endswith("}") and second[:1] not in ("{", "")
-    )
+    first = first.strip()
+    # An array of documents may begin {"content": ...} too, but no line after it then begins the same way.
+    if _CHAT_START.match(first) and (_CHAT_START.match(second) or _ROLE.search(first)):
+        return second[:1] not in ("[", "") and not first.endswith("]")
+    is_open_object = first.startswith("{") and not first.rstrip(" ,").endswith("}")
+    return first.startswith("[") or (is_open_object and second[:1] not in ("{", ""))
 
 
 def _read_lines(chunks: Iterator[str], name: str) -> Iterator[Row]:
     for number, line in enumerate(split_lines(chunks, name), 1):
         where = f"{name}, line {number}"
-        if not (line := line.strip().strip("\x1a\x1e").removesuffix(",")) or line.startswith(_REMARKS):
+        if not (line := line.strip().strip("\x1a\x1e").removesuffix(",")) or line.startswith(_COMMENTS):
             continue
         try:
             value = _DECODER.decode(line)
@@ -112,7 +126,7 @@ def _is_table(value: object, text_field: str | None) -> bool:
 
 def _shallow(value: Any, where: str) -> Any:
     level = [value]
-    for _ in range(records.MAX_DEPTH + 1):
+    for _ in range(fields.MAX_DEPTH + 1):
         if not (containers := [item for item in level if isinstance(item, list | dict)]):
             return value
         level = [inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)]
@@ -137,7 +151,7 @@ class _Buffer:
         return f"{self.name}, line {self.line}"
 
     def peek(self) -> str:
-        """The next character outside white space and remarks, or "" at the end."""
+        """The next character outside white space and comments, or "" at the end."""
         while True:
             match = _CONTENT.search(self.text, self.at)
             self._advance(match.start() if match else len(self.text))
@@ -168,7 +182,7 @@ class _Buffer:
                 if not (cut_off and self._grow()):
                     raise UserError(f"{self.name}, line {line}: not valid JSON ({_cause(error)}).") from None
                 continue
-            if end - self.at > records.MAX_ROW:
+            if end - self.at > fields.MAX_ROW:
                 raise too_long(where)
             if end < len(self.text) or not self._grow():  # A number may go on in the next chunk.
                 self._advance(end)
@@ -181,9 +195,9 @@ class _Buffer:
     def _grow(self) -> bool:
         """Double the unread text, so that a long row is parsed only a few times."""
         parts, size = [self.text[self.at :]], len(self.text) - self.at
-        if size > records.MAX_ROW:
+        if size > fields.MAX_ROW:
             raise too_long(self.where)
-        goal = min(2 * size, records.MAX_ROW)
+        goal = min(2 * size, fields.MAX_ROW)
         while size <= goal and (chunk := next(self.chunks, "")):
             parts.append(chunk)
             size += len(chunk)

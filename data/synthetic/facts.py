@@ -1,4 +1,4 @@
-"""Rows that make a model look far back: facts that are asked for later, and passages that are quoted again."""
+"""Sequences that make a model look far back: needles (facts that are asked for later), and repeated passages."""
 
 import itertools
 import math
@@ -12,9 +12,9 @@ from linconvert.data.synthetic.wordings import OWN_SHARE, Fact, Query, ask, look
 from linconvert.data.tokens import ChatForm, Encoder
 
 CHAT_SHARE = 0.6
-"""Of the rows with facts, if the tokenizer has a template."""
+"""Of the sequences with needles, if the tokenizer has a template."""
 PLANTED_SHARE = 0.45
-"""The most of a row that facts and questions take."""
+"""The most of a sequence that facts and questions take."""
 QUOTED_SHARE = 0.25
 
 _TOKENS_PER_FACT = 160
@@ -31,7 +31,7 @@ _BOUNDARY_SEARCH = 48
 _QUOTE_CUES = ("\n\n", "\n\nTo quote from above: ", "\n\nAs it said earlier:\n", "\n\n> ", "\n\nOnce more: ")
 
 
-class _Planted(NamedTuple):
+class _Needle(NamedTuple):
     statement: list[int]
     question: list[int]
     """With its answer, and empty for a fact that only distracts."""
@@ -52,7 +52,7 @@ class _Insert(NamedTuple):
 
 
 class Planter:
-    """Every method returns exactly as many tokens as it is given."""
+    """Inserts needles or quotes into a text. Every method returns exactly as many tokens as it is given."""
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
@@ -61,35 +61,35 @@ class Planter:
         self._ends_sentence = cache(lambda token: encoder.decode([token]).endswith(("\n", ".", "?", "!", "。")))
         self._blank = cache(lambda token: not encoder.decode([token]).strip())
 
-    def with_facts(self, text: list[int], chance: Random) -> tuple[list[int], list[range]]:
+    def with_facts(self, text: list[int], rng: Random) -> tuple[list[int], list[range]]:
         """`text` with facts at any depth and questions at its end, and where their answers stand."""
         # An end token between fact and question tells the teacher to forget, and would break a chat's turn.
         text = [self._gap[-1] if token in self._special else token for token in text]
-        draw = Draw(chance, self.encoder, text)
-        chat = self.encoder.chat_form if chance.random() < CHAT_SHARE else None
+        draw = Draw(rng, self.encoder, text)
+        chat = self.encoder.chat_form if rng.random() < CHAT_SHARE else None
         facts = _draw_facts(draw, len(text), _OWN_IN_CHATS if chat else OWN_SHARE)
         for form in (chat, None) if chat else (None,):
             opening, closing = self._frame(form)
             queries = [ask(fact, draw, chat=form is not None) for fact in facts]
-            candidates, conversation = self._encode(facts, queries, form, chance), False
-            if form is not None and (conversation := chance.random() < _CONVERSATIONS):
+            candidates, conversation = self._encode(facts, queries, form, rng), False
+            if form is not None and (conversation := rng.random() < _CONVERSATIONS):
                 candidates = [self._maybe_confirmed(*pair, form, draw) for pair in zip(candidates, facts, strict=True)]
-            if planted := _select(candidates, PLANTED_SHARE * len(text) - len(opening) - len(closing), chance):
-                return self._assemble(text, planted, form, conversation, chance)
+            if planted := _select(candidates, PLANTED_SHARE * len(text) - len(opening) - len(closing), rng):
+                return self._assemble(text, planted, form, conversation, rng)
         fact = terse_fact(draw)
-        planted = _select(self._encode([fact], [restate(fact)], None, chance), 0.9 * len(text), chance)
-        return self._assemble(text, planted, None, False, chance)
+        planted = _select(self._encode([fact], [restate(fact)], None, rng), 0.9 * len(text), rng)
+        return self._assemble(text, planted, None, False, rng)
 
-    def with_quotes(self, text: list[int], chance: Random) -> list[int]:
+    def with_quotes(self, text: list[int], rng: Random) -> list[int]:
         """`text`, ending in passages from all over it. Their first words are the only cue to the rest.
 
-        Nothing marks these passages when they are first read, so a priority must hold whatever is hard to guess.
+        Nothing marks these passages when they are first read, so the retention score must favour the unpredictable.
         """
         body = text[: len(text) - int(QUOTED_SHARE * len(text))]
-        cue, quotes = chance.choice(self._cues), list[int]()
+        cue, quotes = rng.choice(self._cues), list[int]()
         while len(body) + len(quotes) < len(text):
-            size = min(chance.randint(16, 64), len(body) // 2)
-            start = self._boundary(body, chance.randrange(len(body) - size), len(body) - size)
+            size = min(rng.randint(16, 64), len(body) // 2)
+            start = self._boundary(body, rng.randrange(len(body) - size), len(body) - size)
             quotes += cue + [token for token in body[start : start + size] if token not in self._special]
         return (body + quotes)[: len(text)]
 
@@ -100,12 +100,12 @@ class Planter:
         return self.encoder.opened(opening)[len(self.encoder.opening) :], closing
 
     def _encode(
-        self, facts: Sequence[Fact], queries: Sequence[Query], form: ChatForm | None, chance: Random
-    ) -> list[_Planted]:
+        self, facts: Sequence[Fact], queries: Sequence[Query], form: ChatForm | None, rng: Random
+    ) -> list[_Needle]:
         """Sentences are tokenised whole, and the value is found by tokenising their beginnings too."""
         texts = []
         for number, (fact, query) in enumerate(zip(facts, queries, strict=True)):
-            before, after = chance.choice([(" ", ""), ("\n", "\n"), ("\n\n", "\n\n")])
+            before, after = rng.choice([(" ", ""), ("\n", "\n"), ("\n\n", "\n\n")])
             lead = "\n\n" + query.lead
             if form is not None:
                 lead = (form.to_user if number else "") + query.question + form.to_assistant + query.lead
@@ -113,21 +113,21 @@ class Planter:
             texts += [before + _stated(fact, after), lead.rstrip(" "), answered, answered + query.tail]
         encoded = self.encoder.encode(texts)
         return [
-            _Planted(statement, whole, range(_shared_prefix(lead, whole), self._reach(answered, whole) + 1))
+            _Needle(statement, whole, range(_shared_prefix(lead, whole), self._covering(answered, whole) + 1))
             for statement, lead, answered, whole in zip(*(encoded[start::4] for start in range(4)), strict=True)
         ]
 
-    def _maybe_confirmed(self, planted: _Planted, fact: Fact, form: ChatForm, draw: Draw) -> _Planted:
-        if draw.chance.random() < _CONFIRMED:
+    def _maybe_confirmed(self, planted: _Needle, fact: Fact, form: ChatForm, draw: Draw) -> _Needle:
+        if draw.rng.random() < _CONFIRMED:
             _, lead, value, tail = ask(fact, draw, chat=True)
             sequel = form.to_assistant + lead + value + tail + form.to_user
         elif fact.subject:
             return planted
         else:
-            sequel = draw.chance.choice(["", "\n"])
+            sequel = draw.rng.choice(["", "\n"])
         return planted._replace(statement=self.encoder.encode([_stated(fact, sequel)])[0], by_user=True)
 
-    def _reach(self, beginning: list[int], whole: list[int]) -> int:
+    def _covering(self, beginning: list[int], whole: list[int]) -> int:
         """How many tokens of `whole` cover the text of `beginning`, whose last ones may have merged with the rest."""
         count = _shared_prefix(beginning, whole)
         if count < len(beginning):
@@ -137,13 +137,13 @@ class Planter:
         return count
 
     def _assemble(
-        self, text: list[int], planted: list[_Planted], form: ChatForm | None, conversation: bool, chance: Random
+        self, text: list[int], planted: list[_Needle], form: ChatForm | None, conversation: bool, rng: Random
     ) -> tuple[list[int], list[range]]:
         opening, closing = self._frame(form)
         spare = len(text) - len(opening + closing) - sum(len(fact.statement + fact.question) for fact in planted)
-        statements = [_Insert(_depth(chance), fact.statement) for fact in planted if not fact.by_user]
-        chance.shuffle(statements)
-        turns = self._turns(form, planted, spare if conversation else 0, chance) if form else []
+        statements = [_Insert(_depth(rng), fact.statement) for fact in planted if not fact.by_user]
+        rng.shuffle(statements)
+        turns = self._turns(form, planted, spare if conversation else 0, rng) if form else []
         inserts = [insert.tokens for insert in statements + turns]
         filler = text[: spare + sum(len(fact.statement) for fact in planted) - sum(map(len, inserts))]
         places = [self._boundary(filler, int(fact.depth * len(filler)), len(filler)) for fact in statements]
@@ -159,20 +159,20 @@ class Planter:
                 row += fact.question
         return row + closing, answers
 
-    def _turns(self, form: ChatForm, planted: list[_Planted], spare: int, chance: Random) -> list[_Insert]:
+    def _turns(self, form: ChatForm, planted: list[_Needle], spare: int, rng: Random) -> list[_Insert]:
         """Changes of speaker, which take up to an eighth of `spare`, and between them the user's facts.
 
         They are in order, and the last one leads to the first question.
         """
         to_assistant, to_user = self.encoder.encode([form.to_assistant, form.to_user])
-        count = math.ceil(chance.random() * (spare // (8 * len(to_assistant + to_user) + 1)))
-        question_alone = count > 0 and chance.random() < 0.5
+        count = math.ceil(rng.random() * (spare // (8 * len(to_assistant + to_user) + 1)))
+        question_alone = count > 0 and rng.random() < 0.5
         # Depths count exchanges at first.
-        turns = [_Insert(exchange + chance.uniform(0.1, 0.6), to_assistant, True) for exchange in range(count)]
+        turns = [_Insert(exchange + rng.uniform(0.1, 0.6), to_assistant, True) for exchange in range(count)]
         turns += [_Insert(exchange + 1, to_user, True) for exchange in range(count)]
         last = count - question_alone
-        turns += [_Insert(round(_depth(chance) * last), fact.statement) for fact in planted if fact.by_user]
-        whole = count if question_alone else count + chance.uniform(0.1, 1)
+        turns += [_Insert(round(_depth(rng) * last), fact.statement) for fact in planted if fact.by_user]
+        whole = count if question_alone else count + rng.uniform(0.1, 1)
         turns += [] if question_alone else [_Insert(whole, self._paragraph)]
         return [turn._replace(depth=turn.depth / whole) for turn in sorted(turns, key=lambda turn: turn.depth)]
 
@@ -199,25 +199,25 @@ def _stated(fact: Fact, sequel: str) -> str:
     return fact.statement + sequel
 
 
-def _depth(chance: Random) -> float:
+def _depth(rng: Random) -> float:
     """A fact at the very start is what users test first, and chance alone would rarely put one there."""
-    return 0.0 if chance.random() < 0.05 else chance.random()
+    return 0.0 if rng.random() < 0.05 else rng.random()
 
 
 def _draw_facts(draw: Draw, length: int, own: float) -> list[Fact]:
     """No two have the same subject and attribute, so every question has one answer."""
     facts = [new_fact(draw, own)]
     for _ in range(draw.between(0, min(_MOST_FACTS - 1, math.ceil(length / _TOKENS_PER_FACT)))):
-        alike = draw.chance.random() < _LOOK_ALIKES
-        facts.append(look_alike(draw.chance.choice(facts), draw) if alike else new_fact(draw, own))
+        alike = draw.rng.random() < _LOOK_ALIKES
+        facts.append(look_alike(draw.rng.choice(facts), draw) if alike else new_fact(draw, own))
     return list({(fact.subject.lower(), fact.attribute): fact for fact in facts}.values())
 
 
-def _select(candidates: list[_Planted], room: float, chance: Random) -> list[_Planted]:
+def _select(candidates: list[_Needle], room: float, rng: Random) -> list[_Needle]:
     """As many as fit. The first must, and is always asked for: in a chat its question ends the open turn."""
-    chosen: list[_Planted] = []
+    chosen: list[_Needle] = []
     for fact in candidates:
-        fact = fact._replace(question=[]) if chosen and chance.random() < _UNASKED else fact
+        fact = fact._replace(question=[]) if chosen and rng.random() < _UNASKED else fact
         if (size := len(fact.statement) + len(fact.question)) <= room:
             chosen.append(fact)
             room -= size

@@ -1,4 +1,4 @@
-"""The values of planted facts. A priority learns to hold what it has been asked for, so they are of every sort.
+"""The values of needles. The retention score learns to hold what has been asked for, so they are of every sort.
 
 E-mail addresses, URLs, coordinates and licence plates are never planted: evaluation measures with them whether
 recall carries over to kinds that training did not see.
@@ -32,33 +32,33 @@ _UNITS = "kg|grams|litres|miles|km|metres|feet|hours|days|percent|volts|MB|dolla
 
 
 class Draw:
-    """Random material: made up, from the row's own text, and from the vocabulary."""
+    """Random material: made up, from the sequence's own text, and from the vocabulary."""
 
-    def __init__(self, chance: Random, encoder: Encoder, text: list[int]) -> None:
-        self.chance, self.encoder, self.text = chance, encoder, text
+    def __init__(self, rng: Random, encoder: Encoder, text: list[int]) -> None:
+        self.rng, self.encoder, self.text = rng, encoder, text
 
     def one(self, choices: str, separator: str = " ") -> str:
-        return self.chance.choice(choices.split(separator))
+        return self.rng.choice(choices.split(separator))
 
     def between(self, low: int, high: int) -> int:
-        return self.chance.randint(low, high)
+        return self.rng.randint(low, high)
 
     def several(self, make: Callable[[], str], low: int, high: int, joint: str = " ") -> str:
         return joint.join(make() for _ in range(self.between(low, high)))
 
     def characters(self, alphabet: str, low: int, high: int) -> str:
-        return "".join(self.chance.choices(alphabet, k=self.between(low, high)))
+        return "".join(self.rng.choices(alphabet, k=self.between(low, high)))
 
     def digits(self, low: int, high: int) -> str:
         return self.characters(string.digits, low, high)
 
     def invented(self) -> str:
         syllables = self.several(lambda: self.one(_ONSETS) + self.one(_VOWELS), 1, 3, "")
-        return syllables + self.one(_CODAS) * (len(syllables) < 4 or self.chance.random() < 0.5)
+        return syllables + self.one(_CODAS) * (len(syllables) < 4 or self.rng.random() < 0.5)
 
     def token(self) -> str:
         for _ in range(8):
-            text = self.encoder.decode([self.chance.randrange(self.encoder.vocabulary)])
+            text = self.encoder.decode([self.rng.randrange(self.encoder.vocabulary)])
             if text.strip() and text.isprintable() and not _RESERVED.search(text):
                 return text
         return self.invented()
@@ -71,19 +71,19 @@ class Draw:
 
     def span(self, low: int, high: int) -> str:
         """Consecutive words of the text."""
-        start = self.chance.randrange(max(1, len(self.text) - 32))
+        start = self.rng.randrange(max(1, len(self.text) - 32))
         words = self.encoder.decode(self.text[start : start + 32]).split()[1:-1]
         span = " ".join(words[: self.between(low, high)]).strip(string.punctuation + "“”‘’ ")[:100]  # noqa: RUF001
         return span if span and not _RESERVED.search(span) else self.several(self.vocabulary_word, low, high)
 
     def word(self) -> str:
-        draw = self.chance.random()
+        draw = self.rng.random()
         if draw < 0.25 and (words := _WORD.findall(self.span(4, 8))):
-            return str(self.chance.choice(words))
+            return str(self.rng.choice(words))
         return self.one(_EVERYDAY) if draw < 0.45 else self.vocabulary_word() if draw < 0.9 else self.invented()
 
     def proper(self) -> str:
-        return (self.invented() if self.chance.random() < 0.6 else self.vocabulary_word()).capitalize()
+        return (self.invented() if self.rng.random() < 0.6 else self.vocabulary_word()).capitalize()
 
     def variable(self) -> str:
         return self.several(self.word, 1, 2, "_").lower()
@@ -91,12 +91,12 @@ class Draw:
 
 def _number(draw: Draw) -> str:
     number = draw.between(10, 10 ** draw.between(2, 9))
-    return draw.chance.choice([str(number), str(number), f"{number:,}", draw.digits(4, 12)])
+    return draw.rng.choice([str(number), str(number), f"{number:,}", draw.digits(4, 12)])
 
 
 def _amount(draw: Draw) -> str:
-    amount = f"{draw.between(1, 10 ** draw.between(1, 4))}" + draw.chance.choice(["", f".{draw.digits(1, 2)}"])
-    return draw.one("$ £ €") + amount if draw.chance.random() < 0.3 else f"{amount} {draw.one(_UNITS, '|')}"
+    amount = f"{draw.between(1, 10 ** draw.between(1, 4))}" + draw.rng.choice(["", f".{draw.digits(1, 2)}"])
+    return draw.one("$ £ €") + amount if draw.rng.random() < 0.3 else f"{amount} {draw.one(_UNITS, '|')}"
 
 
 def _grouped(draw: Draw) -> str:
@@ -107,12 +107,12 @@ def _date(draw: Draw) -> str:
     year, month = draw.between(1400, 2099), draw.between(1, 12)
     day, name = draw.between(1, calendar.monthrange(year, month)[1]), _MONTHS.split()[month - 1]
     forms = [f"{year}-{month:02}-{day:02}", f"{day} {name} {year}", f"{name} {day}, {year}", f"{month}/{day}/{year}"]
-    return draw.chance.choice([*forms, f"{name} {year}", f"{draw.one(_DAYS)}, {name[:3]} {day}"])
+    return draw.rng.choice([*forms, f"{name} {year}", f"{draw.one(_DAYS)}, {name[:3]} {day}"])
 
 
 def _time(draw: Draw) -> str:
     clock = f"{draw.between(1, 12)}:{draw.between(0, 59):02}{draw.one('| am| pm| p.m.', '|')}"
-    return draw.chance.choice([clock, f"{draw.one(_DAYS)} at {clock}"])
+    return draw.rng.choice([clock, f"{draw.one(_DAYS)} at {clock}"])
 
 
 def _person(draw: Draw) -> str:
@@ -121,7 +121,7 @@ def _person(draw: Draw) -> str:
 
 def _place(draw: Draw) -> str:
     street = f"{draw.between(1, 999)} {draw.proper()} {draw.one('Street Road Lane Avenue Square')}"
-    return draw.chance.choice([street, draw.proper(), f"{draw.one('Port Lake New Mount Fort')} {draw.proper()}"])
+    return draw.rng.choice([street, draw.proper(), f"{draw.one('Port Lake New Mount Fort')} {draw.proper()}"])
 
 
 def _identifier(draw: Draw) -> str:
@@ -129,12 +129,12 @@ def _identifier(draw: Draw) -> str:
         lambda: draw.characters("0123456789abcdef", 6, 20),
         lambda: draw.characters(string.ascii_letters + string.digits, 9, 16),
         lambda: draw.characters(string.ascii_uppercase, 4, 8),
-        lambda: str(uuid.UUID(int=draw.chance.getrandbits(128), version=4)),
+        lambda: str(uuid.UUID(int=draw.rng.getrandbits(128), version=4)),
         lambda: draw.word().lower() + draw.one("-|_|#|", "|") + draw.digits(2, 6),
         lambda: draw.several(lambda: draw.word().capitalize(), 2, 3, ""),
         lambda: "v" + draw.several(lambda: str(draw.between(0, 40)), 2, 3, "."),
     ]
-    return draw.chance.choice(makers)()
+    return draw.rng.choice(makers)()
 
 
 def _path(draw: Draw) -> str:
@@ -144,7 +144,7 @@ def _path(draw: Draw) -> str:
 def _code(draw: Draw) -> str:
     a, b, c, n = draw.variable(), draw.variable(), draw.variable(), draw.between(0, 999)
     forms = [f"{a}({b}, {n})", f"{a} = {b} {draw.one('+ - * / %')} {n}", f"{a}.{b}[{n}]", f"{a} --{b}={n}"]
-    return draw.chance.choice([*forms, f'{{"{a}": {n}, "{b}": "{c}"}}', f"SELECT {a} FROM {b} WHERE {c} > {n}"])
+    return draw.rng.choice([*forms, f'{{"{a}": {n}, "{b}": "{c}"}}', f"SELECT {a} FROM {b} WHERE {c} > {n}"])
 
 
 class Kind(NamedTuple):

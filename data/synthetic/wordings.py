@@ -1,4 +1,4 @@
-"""How a planted fact is stated and asked for. {a} is what the value is, {s} whose it is, and {v} the value."""
+"""How a needle is stated and asked for. {a} is what the value is, {s} whose it is, and {v} the value."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,8 @@ from linconvert.data.synthetic.values import KINDS, Draw, make_value
 
 OWN_SHARE = 0.1
 
-# Most do not announce themselves, or the priority would learn to wait for "remember". In some the value comes first.
+# Most do not announce themselves, or the retention score would learn to wait for "remember".
+# In some the value comes first.
 _STATEMENTS = (
     "The {a} of {s} is {v}.",
     "The {a} for {s} is {v}.",
@@ -111,44 +112,44 @@ class Query(NamedTuple):
 
 def new_fact(draw: Draw, own: float = OWN_SHARE) -> Fact:
     """`own` is the chance that the speaker states it of themselves."""
-    kind = draw.chance.choices(list(KINDS), [kind.weight for kind in KINDS.values()])[0]
+    kind = draw.rng.choices(list(KINDS), [kind.weight for kind in KINDS.values()])[0]
     # A label that does not suit the value, or means nothing, keeps the labels from becoming the cue.
-    labels = KINDS[kind if draw.chance.random() < 0.8 else draw.chance.choice(list(KINDS))].labels
-    attribute = draw.one(_QUALIFIERS, "|") + (draw.one(labels, ",") if draw.chance.random() < 0.9 else draw.word())
-    if draw.chance.random() < own:
-        return Fact(kind, attribute, "", make_value(kind, draw), draw.chance.choice(_OWN_STATEMENTS))
-    return Fact(kind, attribute, _subject(draw), make_value(kind, draw), draw.chance.choice(_STATEMENTS))
+    labels = KINDS[kind if draw.rng.random() < 0.8 else draw.rng.choice(list(KINDS))].labels
+    attribute = draw.one(_QUALIFIERS, "|") + (draw.one(labels, ",") if draw.rng.random() < 0.9 else draw.word())
+    if draw.rng.random() < own:
+        return Fact(kind, attribute, "", make_value(kind, draw), draw.rng.choice(_OWN_STATEMENTS))
+    return Fact(kind, attribute, _subject(draw), make_value(kind, draw), draw.rng.choice(_STATEMENTS))
 
 
 def look_alike(fact: Fact, draw: Draw) -> Fact:
     """The same wording and kind of value, for another subject or, less often, another attribute."""
     other = fact._replace(value=make_value(fact.kind, draw))
-    if fact.subject and draw.chance.random() < 0.75:
+    if fact.subject and draw.rng.random() < 0.75:
         return other._replace(subject=_subject(draw))
     return other._replace(attribute=draw.one(KINDS[fact.kind].labels, ","))
 
 
 def terse_fact(draw: Draw) -> Fact:
-    """For rows of a few dozen tokens."""
-    value = draw.chance.choice([draw.digits(3, 5), draw.word()[:6]])
+    """For sequences of a few dozen tokens."""
+    value = draw.rng.choice([draw.digits(3, 5), draw.word()[:6]])
     return Fact("word", draw.one("key code name tag"), draw.characters("ABCDEFGH", 1, 1), value, "{s} {a}: {v}")
 
 
 def ask(fact: Fact, draw: Draw, *, chat: bool) -> Query:
     """In plain form the question is part of the lead. Often there is none, and the statement just begins again."""
-    question = fact.fill(draw.chance.choice(_QUESTIONS if fact.subject else _OWN_QUESTIONS))
+    question = fact.fill(draw.rng.choice(_QUESTIONS if fact.subject else _OWN_QUESTIONS))
     answers = _ANSWERS if fact.subject else _OWN_ANSWERS
-    short = draw.chance.random() < (0.3 if chat else 0.1)
-    query = _cued(fact, draw.chance.choice(_SHORT_ANSWERS if short else answers))
+    short = draw.rng.random() < (0.3 if chat else 0.1)
+    query = _cued(fact, draw.rng.choice(_SHORT_ANSWERS if short else answers))
     if chat:
         return query._replace(question=question)
-    if not short and draw.chance.random() < 0.5:
+    if not short and draw.rng.random() < 0.5:
         # A statement that gives the value before its subject cannot be its own cue.
         cues = max(fact.wording.find("{s}"), fact.wording.find("{a}")) < fact.wording.find("{v}")
         query = restate(fact) if cues else query
-        if draw.chance.random() < 0.6:
+        if draw.rng.random() < 0.6:
             return query
-    return query._replace(lead=draw.chance.choice(_EXCHANGES).format(question, query.lead))
+    return query._replace(lead=draw.rng.choice(_EXCHANGES).format(question, query.lead))
 
 
 def restate(fact: Fact) -> Query:
@@ -170,4 +171,4 @@ def _subject(draw: Draw) -> str:
         lambda: draw.several(draw.word, 2, 2, "-"),
         lambda: f"the {draw.word()}",
     )
-    return draw.chance.choice(makers)()
+    return draw.rng.choice(makers)()

@@ -70,25 +70,25 @@ _FOLLOW_UPS = (
 )
 
 
-def opening(chance: Random) -> str:
-    return _fill(chance.choice(_OPENINGS), chance)
+def opening(rng: Random) -> str:
+    return _fill(rng.choice(_OPENINGS), rng)
 
 
-def requests(chance: Random) -> list[str]:
+def requests(rng: Random) -> list[str]:
     """A user's turns: enough that even a curt teacher fills a long text."""
-    turns = [chance.choice(_REQUESTS), *chance.sample(_FOLLOW_UPS, 8), *chance.sample(_REQUESTS, 8)]
-    return [_fill(turn, chance) for turn in turns]
+    turns = [rng.choice(_REQUESTS), *rng.sample(_FOLLOW_UPS, 8), *rng.sample(_REQUESTS, 8)]
+    return [_fill(turn, rng) for turn in turns]
 
 
-def _fill(wording: str, chance: Random) -> str:
-    topic, other = chance.sample(_TOPICS.split(","), 2)
+def _fill(wording: str, rng: Random) -> str:
+    topic, other = rng.sample(_TOPICS.split(","), 2)
     return wording.format(
         topic=topic,
         Topic=topic[0].upper() + topic[1:],
         other=other,
-        person=chance.choice(_PEOPLE.split(",")),
-        task=chance.choice(_TASKS.split(",")),
-        language=chance.choice(["Python", "Python", "JavaScript", "C", "Java"]),
-        year=chance.randint(1500, 2020),
-        number=chance.randint(3, 20),
+        person=rng.choice(_PEOPLE.split(",")),
+        task=rng.choice(_TASKS.split(",")),
+        language=rng.choice(["Python", "Python", "JavaScript", "C", "Java"]),
+        year=rng.randint(1500, 2020),
+        number=rng.randint(3, 20),
     )

@@ -2,11 +2,14 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub import constants
 
+from linconvert.common.errors import Failure, UserError
+from linconvert.convert.hub import push
 from linconvert.convert.load import find_teacher
 from support.converting import BRIEF, SHAPE_FLAGS, contents, edit_json, linconvert, logits, refusal, swap_tiny
 from support.hub import TOKEN
@@ -108,7 +111,9 @@ def test_a_push_sends_the_model_and_nothing_of_this_machine(hub, teacher, tmp_pa
 
     repo = hub.repos["someone/tiny"]
     assert repo.private
-    assert set(repo.files) == ours >= {"adapters/adapter_model.safetensors", "plots/perplexity.png", "mixer.py"}
+    assert (
+        set(repo.files) == ours >= {"adapters/adapter_model.safetensors", "plots/perplexity.png", "linconvert_model.py"}
+    )
     text = json.loads(data.read_text().splitlines()[0])["text"][:30]
     for secret in (str(tmp_path), "private-diary", TOKEN, text):
         assert not [name for name, content in repo.files.items() if secret.encode() in content]
@@ -120,7 +125,7 @@ def test_a_push_sends_the_model_and_nothing_of_this_machine(hub, teacher, tmp_pa
 def test_a_failed_push_is_repeated_without_sending_the_weights_twice(hub, student):
     hub.failures["/blobs/"] = 418
     assert "repeat `linconvert push`" in linconvert("push", student, "someone/tiny", status=1).stderr
-    hub.failures["/commit/"] = 500
+    hub.failures["/commit/"] = 418
     linconvert("push", student, "someone/tiny", status=1)
     assert hub.repos["someone/tiny"].files == {}
     hub.requests.clear()
@@ -154,3 +159,87 @@ def test_a_missing_token_is_found_before_the_work(hub, here, llama, monkeypatch)
     monkeypatch.setenv("HF_TOKEN", "hf_expired")
     assert "hf auth login" in refusal("convert", llama, "--push-to-hub", "someone/tiny", *SHAPE_FLAGS)
     assert not list(here.iterdir())
+
+
+def test_missing_write_access_is_found_before_the_work(hub, here, llama):
+    hub.publish("other/tiny", here, writable=False)
+    assert "may not write to other/tiny" in refusal("swap", llama, "--push-to-hub", "other/tiny", *SHAPE_FLAGS)
+    assert not list(here.iterdir())
+
+
+def test_a_busy_hub_is_tried_again_and_named(hub, student, monkeypatch):
+    monkeypatch.setattr("linconvert.convert.hub.RETRY_SECONDS", (0, 0))
+    for status, name in [(429, "rate limit was reached .429"), (503, "server error .503")]:
+        hub.failures["/commit/"] = [status] * 3
+        with pytest.raises(Failure, match=name):
+            push(student, "someone/tiny")
+    hub.failures |= {"/repos/create": [429, 500], "/auth-check": 502, "/commit/": [503, 429]}
+    push(student, "someone/tiny")
+    assert "model.safetensors" in hub.repos["someone/tiny"].files
+    assert not hub.failures
+
+
+def _cut(path):
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:-1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("tokenizer.json", Path.unlink, "no tokenizer"),
+        ("tokenizer.json", _cut, "no tokenizer"),
+        ("tokenizer_config.json", Path.unlink, "no tokenizer"),
+        ("chat_template.jinja", _cut, "chat template"),
+        ("generation_config.json", _cut, "not valid JSON"),
+        ("modeling_student.py", Path.unlink, "is missing"),
+        ("linconvert_kernels.py", Path.unlink, "is missing"),
+        ("linconvert_torch.py", _cut, "cut short"),
+        ("linconvert_torch.py", lambda path: path.write_text("# Nothing.\n"), "does not define"),
+        ("linconvert_model.py", lambda path: path.write_text(path.read_text() + "<<<<<<< HEAD\n"), "not valid Python"),
+        ("config.json", lambda path: edit_json(path, auto_map=None), "auto_map"),
+        ("README.md", lambda path: path.write_text("Zoë", encoding="cp1252"), "not UTF-8"),
+    ],
+)
+def test_a_damaged_model_never_reaches_the_hub(name, damage, message, hub, student):
+    damage(student / name)
+    with pytest.raises(UserError, match=message):
+        push(student, "someone/tiny")
+    assert not hub.requests
+
+
+def test_a_push_removes_all_that_a_loader_or_an_engine_would_prefer(hub, student):
+    old = (
+        "mixer.py pytorch_model.bin pytorch_model.bin.index.json consolidated.safetensors params.json tekken.json "
+        "tokenizer.model.v3 adapter_config.json adapter_model.safetensors hf_quant_config.json q4/old.gguf onnx/m.onnx"
+    )
+    others = {".gitattributes", "handler.py", "scripts/train.py", "training_args.bin", "results.json", "logo.png"}
+    push(student, "someone/tiny")
+    ours = set(hub.repos["someone/tiny"].files)
+    hub.repos["someone/tiny"].files.update(dict.fromkeys([*old.split(), *others], b"old"))
+    push(student, "someone/tiny")
+    assert set(hub.repos["someone/tiny"].files) == ours | others
+
+
+def test_no_form_of_local_path_is_published(hub, teacher, tmp_path):
+    paths = [
+        "/SECRET",
+        "~SECRET/a",
+        "C:/SECRET",
+        "\\\\host\\SECRET",
+        "s3://SECRET/a",
+        "run --out=/SECRET",
+        ["a", "/SECRET"],
+    ]
+    private = {f"a{i}": path for i, path in enumerate(paths)} | {"output_dir": "SECRET/run"}
+    public = {"site": "https://example.org/a/b", "base": "owner/name", "stop_strings": ["/think"], "ratio": "1/2"}
+    nested = {"stages": [{"data": "/SECRET", "steps": 3}], "weights": {"/SECRET/a": 1}}
+    edit_json(teacher / "config.json", **private, **public, **nested)
+    out = swap_tiny(teacher, tmp_path / "out")
+    assert "SECRET" not in (out / "config.json").read_text()
+    # As in a folder that an earlier version wrote.
+    for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
+        edit_json(out / name, **private)
+    push(out, "someone/tiny")
+    files = hub.repos["someone/tiny"].files
+    assert not [name for name, content in files.items() if b"SECRET" in content]
+    assert json.loads(files["config.json"]).items() >= (public | {"stages": [{"steps": 3}]}).items()

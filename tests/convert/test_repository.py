@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import shutil
 
 import pytest
 import yaml
@@ -120,6 +121,29 @@ def test_what_the_user_wrote_in_the_card_is_kept(student):
     card.write_text("All my own.")
     write_card(student)
     assert card.read_text() == "All my own."
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_a_card_that_is_not_utf_8_is_left_alone(encoding, student, tmp_path, capsys):
+    content = ((student / "README.md").read_text() + "By Zoë\n").encode(encoding)
+    (student / "README.md").write_bytes(content)
+    write_card(student)
+    write_card(student, stage=shutil.copytree(student, tmp_path / "stage", ignore=shutil.ignore_patterns("*.md")))
+    assert (student / "README.md").read_bytes() == (tmp_path / "stage/README.md").read_bytes() == content
+    assert "is not UTF-8" in capsys.readouterr().err
+
+
+def test_a_card_keeps_its_byte_order_mark_and_line_ends(student):
+    content = (student / "README.md").read_text().replace("\n", "\r\n").encode("utf-8-sig")
+    (student / "README.md").write_bytes(content.replace(b"## Use", b"## Stale"))
+    write_card(student)
+    assert (student / "README.md").read_bytes() == content
+
+
+def test_the_card_of_pure_linear_attention_describes_no_window(llama, tmp_path):
+    card = (swap_tiny(llama, tmp_path / "out", window=0) / "README.md").read_text().lower()
+    assert "pure linear attention" in card
+    assert not re.search("window|sinks|held", card)
 
 
 @pytest.fixture

@@ -9,10 +9,8 @@ import pytest
 from linconvert import data
 from linconvert.common.errors import UserError
 from linconvert.convert.recipe import Recipe
-from linconvert.data import Corpus, check_sources, open_corpus, open_evaluation
-from linconvert.data import pool as data_pool
-from linconvert.data import split as data_overlap
-from linconvert.data.split import SPAN, Passages
+from linconvert.data import Corpus, check_sources, open_corpus, open_evaluation, pool, split
+from linconvert.data.split import SPAN, SpanIndex
 from linconvert.data.tokens import Encoder, TokenFile
 from support.texts import prose, write_rows
 from support.tiny import make_tokenizer
@@ -73,11 +71,11 @@ def test_data_that_only_repeats_is_evaluated_on_the_teachers_text(tmp_path):
 
 
 def test_overlap_is_found_across_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(data_overlap, "_BLOCK", 64)
+    monkeypatch.setattr(split, "_BLOCK", 64)
     ours, theirs = np.arange(500, dtype=np.int32), np.arange(1000, 1500, dtype=np.int32)
     theirs[40 : 40 + SPAN], theirs[200 : 199 + SPAN] = ours[100 : 100 + SPAN], ours[300 : 299 + SPAN]
     theirs.tofile(tmp_path / "theirs")
-    passages, file = Passages(ours), TokenFile(tmp_path / "theirs")
+    passages, file = SpanIndex(ours), TokenFile(tmp_path / "theirs")
     assert passages.absent_from([file]).tolist() == np.delete(ours, range(100, 100 + SPAN)).tolist()
     assert np.concatenate(list(passages.removed_from(file))).tolist() == np.delete(theirs, range(40, 88)).tolist()
 
@@ -93,7 +91,7 @@ def test_a_small_budget_samples_all_of_a_sorted_file_and_tokenises_little(tmp_pa
     encoded, encode = [], Encoder.encode
     monkeypatch.setattr(Encoder, "encode", lambda self, texts: encoded.extend(texts) or encode(self, texts))
     monkeypatch.setattr(data, "HELD_OUT_TOKENS", 1000)
-    monkeypatch.setattr(data_pool, "RUN", 1)
+    monkeypatch.setattr(pool, "RUN", 1)
     source = write_rows(tmp_path / "a.jsonl", [f"{i} {prose(i, 20)}" for i in range(4000)])
     rows = training_text(corpus_of(tmp_path, source, tokens=1000)).split(END)[:-1]
     assert {int(row.split()[0]) // 1000 for row in rows} == {0, 1, 2, 3}

@@ -12,8 +12,7 @@ import pytest
 
 from linconvert.common import text as text_module
 from linconvert.common.errors import UserError
-from linconvert.data.readers import files as read_files
-from linconvert.data.readers import records as read_rows
+from linconvert.data.readers import fields, files
 from linconvert.data.readers.hub import HubData
 from linconvert.data.sources import Tally, parse_source, read_source
 from support.texts import prose, write_rows
@@ -151,7 +150,7 @@ def test_a_long_text_comes_in_pieces_that_join_up(tmp_path):
         assert "".join(passage.content for passage in passages) == text
         assert [(p.first, p.last) for p in passages] == [(True, False), (False, False), (False, True)]
         assert tally.rows == 1
-        assert max(len(passage.content) for passage in passages) <= read_files.PIECE
+        assert max(len(passage.content) for passage in passages) <= files.PIECE
 
 
 @pytest.mark.parametrize(
@@ -194,7 +193,7 @@ def test_what_cannot_be_read_is_refused_with_its_place_and_cause(read, name, con
     ("name", "start"), [("a.jsonl", '{"text": "a"}\n{"text": "'), ("a.json", '[\n"'), ("a.csv", 'text\n"')]
 )
 def test_a_row_beyond_the_limit_is_refused_before_its_end_is_read(read, monkeypatch, name, start):
-    monkeypatch.setattr(read_rows, "MAX_ROW", 10_000)
+    monkeypatch.setattr(fields, "MAX_ROW", 10_000)
     monkeypatch.setattr(text_module, "CHUNK", 1000)
     damaged_at_its_end = gzip.compress((start + prose(0, 40_000)).encode())[:-20]
     with pytest.raises(UserError, match="line 2: a row of more than 10,000 characters"):
@@ -209,7 +208,7 @@ def test_a_few_bad_rows_are_skipped_and_counted(read):
 
 
 def test_folders_and_patterns(tmp_path):
-    files = {
+    written = {
         "b/2.md": b"two",
         "a [1].txt": b"one",
         "logo.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\x01",
@@ -218,11 +217,11 @@ def test_folders_and_patterns(tmp_path):
         "model/README.md": b"a conversion",
         "model/.linconvert/lock": b"",
     }
-    for name, content in files.items():
+    for name, content in written.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(content)
     assert contents(tmp_path, tally=(tally := Tally())) == ["one", "two"]
-    assert len(tally.strays) == 2
+    assert len(tally.skipped_files) == 4
     assert contents(tmp_path / "**" / "2.*") == ["two"]
     assert contents(tmp_path / "a [1].txt") == ["one"]
 

@@ -10,8 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from linconvert.data import Corpus
 from linconvert.data.sampler import ANSWER_WEIGHT, Sampler
-from linconvert.data.synthetic import facts
-from linconvert.data.synthetic import wordings as facts_wordings
+from linconvert.data.synthetic import facts, wordings
 from linconvert.data.synthetic.values import KINDS, Draw, make_value
 from linconvert.data.tokens import Encoder, TokenFile
 from support.texts import prose
@@ -137,7 +136,7 @@ def test_only_the_user_states_facts_of_their_own(turns):
 
 
 def test_a_value_does_not_run_into_the_text_after_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(facts_wordings, "make_value", lambda kind, draw: "7070")
+    monkeypatch.setattr(wordings, "make_value", lambda kind, draw: "7070")
     tokenizer = make_tokenizer()
     rows = Sampler(corpus_of(tokenizer.encode("letters" * 999), tmp_path), tokenizer, 0, 1, 0)
     text = "\n".join(tokenizer.batch_decode(rows.batch(0, 2048, 60)[0]))

@@ -30,6 +30,7 @@ class Repo:
     """Each commit's files, oldest first."""
     private: bool = False
     gated: bool = False
+    writable: bool = True
 
     @property
     def head(self):
@@ -50,7 +51,7 @@ class Repo:
 
 
 class Hub(ThreadingHTTPServer):
-    """`requests` lists every (method, path). `failures` maps a part of a path to the status that it gets, once."""
+    """`requests` lists every (method, path). `failures` maps a part of a path to its status, or a list of them."""
 
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -104,12 +105,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _route(self, path):
         if failing := next((part for part in self.server.failures if part in path), None):
-            raise Refusal(self.server.failures.pop(failing))
+            statuses = self.server.failures.pop(failing)
+            status, *later = statuses if isinstance(statuses, list) else [statuses]
+            self.server.failures |= {failing: later} if later else {}
+            raise Refusal(status)
         if self.command == "POST" and path != "/api/validate-yaml" and not self._signed_in():
             raise Refusal(401)
         routes = {
             "/api/repos/create": self._create,
             "/api/validate-yaml": dict,
+            f"/api/models/{_REPO}/auth-check/write": self._may_write,
             f"/api/models/{_REPO}/preupload/main": self._preupload,
             f"/{_REPO}.git/info/lfs/objects/batch": self._batch,
             r"/blobs/(\w+)": self._put,
@@ -133,6 +138,11 @@ class _Handler(BaseHTTPRequestHandler):
             raise Refusal(404, "RepoNotFound")
         return repo
 
+    def _may_write(self, repo_id):
+        if not (self._signed_in() and self._repo(repo_id).writable):
+            raise Refusal(403)
+        return {}
+
     def _create(self):
         asked = json.loads(self.body)
         repo_id = f"{asked.get('organization') or USER}/{asked['name']}"
@@ -146,7 +156,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _preupload(self, _):
         paths = [file["path"] for file in json.loads(self.body)["files"]]
-        modes = {path: "lfs" if path.endswith((".safetensors", ".png")) else "regular" for path in paths}
+        modes = {path: "lfs" if path.endswith((".safetensors", ".gguf", ".png")) else "regular" for path in paths}
         return {"files": [{"path": path, "uploadMode": mode, "shouldIgnore": False} for path, mode in modes.items()]}
 
     def _batch(self, _):
@@ -163,6 +173,7 @@ class _Handler(BaseHTTPRequestHandler):
         return {}
 
     def _commit(self, repo_id):
+        self._may_write(repo_id)
         repo = self._repo(repo_id)
         files = dict(repo.files)
         for line in map(json.loads, self.body.splitlines()):

@@ -4,6 +4,9 @@ import json
 import random
 from pathlib import Path
 
+from linconvert.data.sources import Tally, parse_source, read_source
+from linconvert.data.summary import omissions
+
 
 def prose(seed, words=60, letters="abcdefghijklmnopqrstuvwxyz"):
     chance = random.Random(seed)
@@ -16,3 +19,10 @@ def write_rows(path, rows):
     rows = ({"text": row} if isinstance(row, str) else row for row in rows)
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
+
+
+def read_documents(path):
+    """A source's documents, and what the user is told was left out."""
+    tally = Tally()
+    documents = [passage.content for passage in read_source(parse_source(str(path)), tally, None)]
+    return documents, "\n".join(omissions(tally))
