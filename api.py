@@ -1,195 +1,296 @@
-"""What the commands do between their flags and the library: settle the recipe, refuse early, resume.
+"""The Python API. Each command is the function of its name, and each flag the keyword of its name.
 
-Each function imports what needs torch only after its cheap checks, so that a typo is answered at once.
+Values are spelled as on the command line (`tokens="4M"`) or given as Python values. Results are returned, messages go
+to stderr, and what can be foreseen raises `UserError` or `Failure`. Importing this module imports no torch.
 """
 
 import os
-import shlex
-from collections.abc import Mapping
-from dataclasses import replace
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from linconvert.common.errors import UserError
-from linconvert.common.files import user_path
-from linconvert.common.metrics import check_trackers
-from linconvert.common.terminal import say
-from linconvert.convert.commit import is_interrupted, writing
-from linconvert.convert.folder import (
-    default_folder,
-    is_converted,
-    is_finished,
-    output_folder,
-    read_state,
-    require_converted,
-    teacher_record,
-    update_state,
+from linconvert.common.errors import Failure, UserError, translating_errors
+from linconvert.common.files import cache_folder, user_path
+from linconvert.common.progress import Callback, Update, notify, reporting_to
+from linconvert.common.version import __version__
+from linconvert.convert.folder import default_folder, is_hub_id, require_converted
+from linconvert.convert.recipe import Recipe
+from linconvert.data.in_memory import Sources, as_sources, save_rows
+from linconvert.workflow import (
+    RecipeSource,
+    Result,
+    evaluation_recipe,
+    make_recipe,
+    run_convert,
+    run_distill,
+    run_swap,
+    training_recipe,
 )
-from linconvert.convert.provenance import require_same_shape, saved_recipe
-from linconvert.convert.recipe import Recipe, read_recipe, recipe_text, with_settings
-from linconvert.data import check_sources
-from linconvert.data.sources import parse_source
 
-Flags = Mapping[str, object]
-"""Values as typed, by the recipe's field names; "recipe" is a file of them."""
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+__all__ = [
+    "Failure",
+    "Recipe",
+    "Result",
+    "Sources",
+    "Update",
+    "UserError",
+    "__version__",
+    "bench",
+    "convert",
+    "distill",
+    "evaluate",
+    "load",
+    "load_tokenizer",
+    "push",
+    "swap",
+]
 
-def make_recipe(flags: Flags, base: Recipe | None = None) -> Recipe:
-    """`base`, overridden by the recipe file, overridden by the flags."""
-    recipe = base or Recipe()
-    if flags.get("recipe") is not None:
-        recipe = read_recipe(Path(str(flags["recipe"])), recipe)
-    # A recipe's revision belongs to its own model, not to another that the command names.
-    if recipe.model and flags.get("model") not in (None, recipe.model):
-        recipe = replace(recipe, revision=None)
-    return with_settings(recipe, {name: value for name, value in flags.items() if name in Recipe.__dataclass_fields__})
+PathLike = str | os.PathLike[str]
+Model: TypeAlias = "PathLike | PreTrainedModel"
+Data = PathLike | Iterable[Any]
+"""One source or a list of them, as for --data. Or rows: a `datasets.Dataset`, or any iterable of strings or chats."""
 
-
-def evaluation_recipe(folder: Path, flags: Flags) -> Recipe:
-    """The folder's recipe without what describes its training text, which is no text to evaluate on."""
-    require_converted(folder)
-    return make_recipe(flags, replace(saved_recipe(folder), data=(), text_field=None, seq_len=None))
-
-
-def _training_recipe(folder: Path, flags: Flags) -> Recipe:
-    """The recipe for more work on a conversion. Its teacher and its shape are already decided."""
-    require_converted(folder)
-    saved = saved_recipe(folder)
-    recipe = _anchored(make_recipe(flags, saved))
-    # A text field belongs to its data. An unfinished run keeps it, since its files may only have moved.
-    if recipe.data and set(saved.data).isdisjoint(recipe.data) and (recipe.restart or is_finished(folder)):
-        recipe = replace(recipe, text_field=make_recipe(flags).text_field)
-    return _with_teacher_of(folder, recipe)
+# How much of an endless iterable is read when no `tokens` says.
+_USUAL_TOKENS = 20_000_000
 
 
-def _with_teacher_of(folder: Path, recipe: Recipe) -> Recipe:
-    saved = saved_recipe(folder)
-    return replace(recipe, model=saved.model, revision=saved.revision)
+def convert(
+    model: "Model | None" = None,
+    *,
+    to: str | None = None,
+    out: PathLike | None = None,
+    data: Data | None = None,
+    tokens: int | str | None = None,
+    tokenizer: "PreTrainedTokenizerBase | None" = None,
+    recipe: RecipeSource = None,
+    progress: Callback | None = None,
+    **settings: Any,
+) -> Result:
+    """Swaps, distils and evaluates `model`. The same call resumes a stopped run.
+
+    Args:
+        model: a Hub id, a folder, or a loaded model with its `tokenizer`. It may also come from the recipe.
+        to: the kind of layer.
+        out: the folder to write; by default ./<model name>-<kind>.
+        data: the text to train on; by default the teacher writes its own.
+        tokens: how many to train on, such as "4M".
+        recipe: a file of settings, or a `Recipe`. Keywords override it.
+        progress: called with an `Update` as the work goes on, in place of the progress bar.
+        settings: any other flag or recipe key, such as `window=64`.
+    """
+    with _running(progress) as scope:
+        settings |= {"model": model, "to": to, "out": out, "data": data, "tokens": tokens}
+        return run_convert(make_recipe(_on_disk(settings, recipe, scope, tokenizer), recipe))
 
 
-def run_swap(flags: Flags) -> None:
-    recipe = _anchored(make_recipe(flags))
-    out = output_folder(recipe)
-    _require_one_process()
-    _check_swap(recipe, out)
-    if not recipe.dry_run:
-        _swap(recipe, out)
-        say(f"Wrote {out}. Next: linconvert distill {shlex.quote(str(out))}")
-        _push(out, recipe)
+def swap(
+    model: "Model | None" = None,
+    *,
+    to: str | None = None,
+    out: PathLike | None = None,
+    tokenizer: "PreTrainedTokenizerBase | None" = None,
+    recipe: RecipeSource = None,
+    progress: Callback | None = None,
+    **settings: Any,
+) -> Result:
+    """Replaces the attention of `model` with untrained mixers, on the CPU. The arguments are those of `convert`."""
+    with _running(progress) as scope:
+        settings |= {"model": model, "to": to, "out": out}
+        return run_swap(make_recipe(_on_disk(settings, recipe, scope, tokenizer), recipe))
 
 
-def run_distill(folder: Path | None, flags: Flags) -> None:
-    folder = folder or default_folder()
-    _distill(folder, _training_recipe(folder, flags))
+def distill(
+    folder: PathLike | None = None,
+    *,
+    data: Data | None = None,
+    tokens: int | str | None = None,
+    teacher: "Model | None" = None,
+    out: PathLike | None = None,
+    revision: str | None = None,
+    recipe: RecipeSource = None,
+    progress: Callback | None = None,
+    **settings: Any,
+) -> Result:
+    """Trains a conversion to match its teacher, from its saved recipe. The same call resumes a stopped run.
+
+    Args:
+        folder: by default the current folder, or the only unfinished conversion in it. A Hub id, at `revision`, is
+            first copied to `out`, by default ./<its name>.
+        teacher: where the teacher is, if it is not where `swap` found it.
+    """
+    with _running(progress) as scope:
+        settings = _on_disk(settings | {"data": data, "tokens": tokens, "teacher": teacher}, recipe, scope)
+        if folder is None or not is_hub_id(folder):
+            if out is not None or revision is not None:
+                raise UserError("--out and --revision are for a conversion on the Hub. A folder is distilled in place.")
+            local = default_folder() if folder is None else user_path(folder)
+            return run_distill(local, training_recipe(local, settings, recipe))
+
+        from linconvert.convert.download import copy_out, find_conversion
+
+        copy = user_path(out or Path(folder).name)
+        if make_recipe(settings, recipe).dry_run:
+            snapshot = find_conversion(str(folder), revision).folder
+            return run_distill(snapshot, training_recipe(snapshot, settings, recipe), copy)
+        copy_out(str(folder), revision, copy)
+        return run_distill(copy, training_recipe(copy, settings, recipe))
 
 
-def run_convert(flags: Flags) -> None:
-    recipe = _anchored(make_recipe(flags))
-    out = output_folder(recipe)
-    _require_one_process()
-    if _resumes(out, recipe):
-        require_same_shape(out, recipe)
-        say(f"{out} is already swapped, and its distillation goes on.")
-    else:
-        _check_swap(recipe, out, training=True)
-        if recipe.dry_run:
-            return
-        _swap(recipe, out)
-        update_state(out, request=recipe_text(recipe))
-    _distill(out, _with_teacher_of(out, recipe))
+def evaluate(
+    folder: PathLike,
+    *,
+    data: Data | None = None,
+    texts: int | None = None,
+    tasks: str | Sequence[str] = (),
+    include_path: PathLike | None = None,
+    limit: int | None = None,
+    keep_card: bool = False,
+    teacher: "Model | None" = None,
+    revision: str | None = None,
+    recipe: RecipeSource = None,
+    progress: Callback | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Compares a conversion, in a folder or on the Hub, with its teacher. Returns what `evaluation.json` holds.
+
+    Args:
+        data: the text to measure on; by default that held out from the last run, or else the teacher's own.
+        texts: recall texts for each length; 0 leaves recall out.
+        tasks: lm-eval tasks, from its own or from `include_path`, each on `limit` examples.
+        keep_card: leaves the folder as it is. Otherwise the results go on its card.
+        settings: `seq_len`, `text_field`, `device`, `dtype` and `seed`.
+    """
+    with _running(progress) as scope:
+        settings = _on_disk(settings | {"data": data, "teacher": teacher}, recipe, scope)
+        local = _local_folder(folder, revision)
+        settled = evaluation_recipe(local, settings, recipe)
+
+        from linconvert.evaluate import evaluate
+
+        return evaluate(
+            local,
+            settled,
+            teacher=settled.teacher,
+            length=settled.seq_len,
+            texts=texts,
+            tasks=tasks.replace(",", " ").split() if isinstance(tasks, str) else tasks,
+            include_path=None if include_path is None else user_path(include_path),
+            limit=limit,
+            publish=not keep_card and not is_hub_id(folder),
+        )
 
 
-def _anchored(recipe: Recipe) -> Recipe:
-    """With local data named by absolute paths, so that the saved recipe works from any folder."""
-    data = [given if parse_source(given).hub else str(user_path(given).absolute()) for given in recipe.data]
-    return replace(recipe, data=tuple(data))
+def load(
+    folder: PathLike,
+    *,
+    device: "str | torch.device | None" = None,
+    dtype: "str | torch.dtype | None" = None,
+    revision: str | None = None,
+) -> "PreTrainedModel":
+    """A conversion, from a folder or the Hub, on the installed runtime. None of its own code is run.
+
+    By default it is on the best device here, in the dtype that suits that. Weights that do not fit are offloaded.
+    """
+    with _running():
+        local = _local_folder(folder, revision)
+
+        from linconvert.common.devices import pick_device, pick_dtype
+        from linconvert.convert.load import load_student
+
+        place = pick_device(str(device or "auto"))
+        return load_student(local, place, pick_dtype(str(dtype or "auto"), place)).requires_grad_()
 
 
-def _require_one_process() -> None:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UserError("Run `linconvert swap` in one process, then start `linconvert distill` with the launcher.")
+def load_tokenizer(folder: PathLike, *, revision: str | None = None) -> "PreTrainedTokenizerBase":
+    """A conversion's tokenizer. Unlike `AutoTokenizer`, this never asks to run the model's code."""
+    with _running():
+        local = _local_folder(folder, revision)
+
+        from linconvert.convert.tokenizer import load_tokenizer
+
+        return load_tokenizer(local)
 
 
-def _resumes(out: Path, recipe: Recipe) -> bool:
-    """Whether `out` is this conversion, stopped part of the way."""
-    if is_interrupted(out) and not recipe.dry_run:
-        with writing(out):
-            pass
-    if not is_converted(out) or is_finished(out):
-        return False
-    state, record = read_state(out), teacher_record(out)
-    if recipe.overwrite:
-        # The very same command goes on, rather than lose the run that it started.
-        return state.get("request") == recipe_text(recipe) and not recipe.restart
-    if (teacher := user_path(str(recipe.model))).is_dir():
-        return state.get("teacher") == str(teacher.resolve())
-    if recipe.model != record["id"] or recipe.revision is None:
-        return bool(recipe.model == record["id"])
-
-    from linconvert.convert.source import Source
-
-    return bool(Source.resolve(record["id"], recipe.revision).revision == record["revision"])
-
-
-def _check_swap(recipe: Recipe, out: Path, training: bool = False) -> None:
-    """Whatever can be refused before weights are downloaded. A dry run prints the plan."""
-    check_sources(recipe)
-    check_trackers(recipe.report_to)
-
-    from linconvert.common.devices import parse_device, pick_device, pick_dtype
-    from linconvert.convert.swap import check_disk, check_output, plan_swap
-    from linconvert.distill.plan import check_plan, heads_to_choose, print_plan
-
-    # `swap` only records the device, which may be another machine's.
-    parse_device(recipe.device)
-    pick_dtype(recipe.dtype, pick_device(recipe.device if training else "cpu"))
-    teacher, spec = plan_swap(recipe)
-    heads_to_choose(recipe, spec)
-    if recipe.dry_run:
-        print_plan(recipe, teacher.config, spec, out)
-        return
-    working = check_plan(recipe, teacher.config, spec).working_bytes if training else 0
-    check_output(out, teacher, recipe.overwrite)
-    # Distilling keeps the swapped weights until the new ones are whole.
-    check_disk(out, teacher, copies=2 if training else 1, working=working)
-    _prepare_push(recipe, teacher.source.id)
-
-
-def _swap(recipe: Recipe, out: Path) -> None:
-    from linconvert.convert.swap import swap
-
-    swap(recipe, out)
-
-
-def _distill(folder: Path, recipe: Recipe) -> None:
-    check_sources(recipe)
-
-    from linconvert.convert.config import read_spec, teacher_config
-    from linconvert.distill.plan import print_plan
-    from linconvert.distill.run import distill
-
-    first = int(os.environ.get("RANK", "0")) == 0
-    if recipe.dry_run:
-        if first:
-            print_plan(recipe, teacher_config(folder), read_spec(folder), folder)
-        return
-    if first:
-        _prepare_push(recipe, teacher_record(folder)["id"])
-    distill(folder, recipe, recipe.teacher)
-    if first:
-        say(f"Done. Try it: linconvert chat {shlex.quote(str(folder))}")
-        _push(folder, recipe)
-
-
-def _prepare_push(recipe: Recipe, teacher: str | None) -> None:
-    """A missing token should not show only after hours of training."""
-    if recipe.push_to_hub is not None:
-        from linconvert.convert.hub import prepare_repository
-
-        prepare_repository(recipe.push_to_hub, teacher, recipe.private, overwrite=False)
-
-
-def _push(folder: Path, recipe: Recipe) -> None:
-    if recipe.push_to_hub is not None:
+def push(
+    folder: PathLike, repo_id: str, *, private: bool = False, overwrite: bool = False, progress: Callback | None = None
+) -> str:
+    """Uploads a conversion in one commit, and returns the repository's URL. Working files stay here."""
+    with _running(progress):
         from linconvert.convert.hub import push
 
-        print(push(folder, recipe.push_to_hub, recipe.private))
+        notify("push", 0, 1, "commits")
+        url = push(user_path(folder), repo_id, private, overwrite)
+        notify("push", 1, 1, "commits")
+        return url
+
+
+def bench(
+    model: PathLike,
+    *,
+    lengths: str | Iterable[int] = (),
+    compile: bool = False,
+    out: PathLike | None = None,
+    device: "str | torch.device | None" = None,
+    dtype: "str | torch.dtype | None" = None,
+    revision: str | None = None,
+    progress: Callback | None = None,
+) -> dict[str, Any]:
+    """Times a conversion, or a named shape, against its teacher. Returns what `bench.json` in `out` holds."""
+    with _running(progress):
+        from linconvert.evaluate.bench import bench, parse_lengths
+
+        spelled = lengths if isinstance(lengths, str) else ",".join(map(str, lengths))
+        return bench(
+            os.fspath(model) if is_hub_id(model) else str(user_path(model)),
+            parse_lengths(spelled) if spelled else (),
+            str(device or "auto"),
+            str(dtype or "auto"),
+            compile,
+            None if out is None else user_path(out),
+            revision=revision,
+        )
+
+
+@contextmanager
+def _running(progress: Callback | None = None) -> Iterator[ExitStack]:
+    """The frame of every call. What enters the stack lasts until the call ends."""
+    with translating_errors(), reporting_to(progress), ExitStack() as scope:
+        yield scope
+
+
+def _local_folder(folder: PathLike, revision: str | None) -> Path:
+    if not is_hub_id(folder):
+        require_converted(user_path(folder))
+        return user_path(folder)
+
+    from linconvert.convert.download import download, find_conversion
+
+    return download(find_conversion(str(folder), revision))
+
+
+def _on_disk(settings: dict[str, Any], recipe: RecipeSource, scope: ExitStack, tokenizer: Any = None) -> dict[str, Any]:
+    """`settings` with paths in place of loaded models and of rows, which are saved to the cache."""
+    objects = {name: settings[name] for name in ("model", "teacher", "data") if settings.get(name) is not None}
+    plain = {name: value for name, value in settings.items() if name not in objects}
+    # A mistake in the other settings is refused before anything is saved.
+    draft = make_recipe(plain, recipe)
+    root = Path(scope.enter_context(tempfile.TemporaryDirectory())) if draft.dry_run else cache_folder()
+    is_loaded = not isinstance(objects.get("model", ""), str | os.PathLike)
+    if is_loaded != (tokenizer is not None):
+        raise UserError("A loaded model needs tokenizer=, and a Hub id or a folder brings its own.")
+    for name, value in objects.items():
+        if name == "data":
+            plain[name] = as_sources(value) or save_rows(value, root / "data", draft.tokens or _USUAL_TOKENS)
+        elif isinstance(value, str | os.PathLike):
+            plain[name] = os.fspath(value)
+        else:
+            from linconvert.convert.in_memory import save_teacher
+
+            plain[name] = save_teacher(value, tokenizer, root / "teachers", weights=not draft.dry_run)
+    return plain

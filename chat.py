@@ -3,19 +3,20 @@
 import re
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from jinja2 import TemplateError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
-from linconvert.common.devices import pick_device, pick_dtype
 from linconvert.common.errors import UserError
 from linconvert.common.terminal import console, plain, say
 from linconvert.convert.families import student_family
-from linconvert.convert.load import load_student, load_tokenizer
-from linconvert.convert.recipe import Recipe
+from linconvert.convert.recipe import LONGEST_SEQUENCE
+
+# Below the first, dividing the logits can overflow, and sampling is greedy anyway.
+_COLDEST, _HOTTEST = 1e-4, 100
+_NOT_TEXT = "The message is not valid UTF-8. Check the terminal's encoding."
 
 
 class _Printer(TextStreamer):
@@ -38,6 +39,7 @@ class Conversation:
         self.cached: list[int] = []
 
     def answer(self, prompt: str) -> str:
+        """Streams the answer to stdout, and returns it."""
         _require_text(prompt)
         self.messages.append({"role": "user", "content": prompt})
         ids = self._encode(prompt)
@@ -45,14 +47,23 @@ class Conversation:
         continues = len(ids) > len(self.cached) and ids[: len(self.cached)] == self.cached
         # Offloaded weights stand on the meta device, and their hooks fetch the input from wherever it is.
         inputs = torch.tensor([ids], device="cpu" if self.model.device.type == "meta" else self.model.device)
-        result = self.model.generate(
-            inputs,
-            attention_mask=torch.ones_like(inputs),
-            past_key_values=self.cache if continues else None,
-            streamer=_Printer(self.tokenizer, skip_prompt=True, skip_special_tokens=True),
-            return_dict_in_generate=True,
-            **self.generation | {"max_new_tokens": self._room(len(ids))},
-        )
+        try:
+            result = self.model.generate(
+                inputs,
+                attention_mask=torch.ones_like(inputs),
+                past_key_values=self.cache if continues else None,
+                streamer=_Printer(self.tokenizer, skip_prompt=True, skip_special_tokens=True),
+                return_dict_in_generate=True,
+                **self.generation | {"max_new_tokens": self._room(len(ids))},
+            )
+        except (ValueError, RuntimeError) as error:
+            # transformers checks the model's own sampling settings only here, and torch their result.
+            if not re.search(r"(has to|must) be|probability tensor", str(error)):
+                raise
+            raise UserError(
+                f"Sampling failed: {' '.join(str(error).split())}. Check the model's generation_config.json, or pass "
+                "--temperature 0 or --dtype float32."
+            ) from error
         sequence = result.sequences[0].tolist()
         self.cache, self.cached = result.past_key_values, sequence[:-1]
         text: str = self.tokenizer.decode(sequence[len(ids) :], skip_special_tokens=True)
@@ -78,24 +89,34 @@ class Conversation:
             raise UserError(f"The model's chat template refuses this conversation: {error}.") from error
 
 
-def chat(
-    folder: Path, recipe: Recipe, prompt: str | None, system: str | None, max_new_tokens: int, temperature: float | None
-) -> None:
-    """Answer `prompt`, or else every line of stdin. Without a `temperature`, the model's own settings hold."""
+def generation_settings(max_new_tokens: int, temperature: float | None) -> dict[str, Any]:
+    """Keywords for `generate`. Without a `temperature`, the model's own sampling settings hold."""
+    if not 1 <= max_new_tokens <= LONGEST_SEQUENCE:
+        raise UserError(f"--max-new-tokens must be between 1 and {LONGEST_SEQUENCE:,}, not {max_new_tokens}.")
+    settings: dict[str, Any] = {"max_new_tokens": max_new_tokens, "num_beams": 1}
+    if temperature is None:
+        return settings
+    if not 0 <= temperature <= _HOTTEST:
+        raise UserError(f"--temperature must be between 0 and {_HOTTEST}, not {temperature}.")
+    return settings | (
+        {"do_sample": False} if temperature < _COLDEST else {"do_sample": True, "temperature": temperature}
+    )
+
+
+def check_input(tokenizer: PreTrainedTokenizerBase, prompt: str | None, system: str | None) -> None:
+    """Refuses what the model could not be asked, before it is loaded."""
     if prompt is not None and not prompt.strip():
         raise UserError("--prompt is empty.")
     _require_text(f"{system}{prompt}")
-    device, tokenizer = pick_device(recipe.device), load_tokenizer(folder)
     if system and not tokenizer.chat_template:
-        raise UserError(f"{folder} has no chat template, so it takes no --system.")
-    if not tokenizer.chat_template:
+        raise UserError("This model has no chat template, so it takes no --system.")
+
+
+def run(conversation: Conversation, prompt: str | None, seed: int) -> None:
+    """Answers `prompt`, or else every line of stdin."""
+    if not conversation.tokenizer.chat_template:
         say("This model has no chat template, so it continues your text.")
-    generation: dict[str, Any] = {"max_new_tokens": max_new_tokens, "num_beams": 1}
-    if temperature is not None:
-        generation |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    model = load_student(folder, device, pick_dtype(recipe.dtype, device))
-    conversation = Conversation(model, tokenizer, system, **generation)
-    torch.manual_seed(recipe.seed)
+    torch.manual_seed(seed)
     for line in _prompts() if prompt is None else [prompt]:
         conversation.answer(line)
 
@@ -103,7 +124,7 @@ def chat(
 def _require_text(typed: str) -> None:
     """Python turns bytes that it cannot decode into surrogates, which a tokenizer rejects."""
     if re.search("[\ud800-\udfff]", typed):
-        raise UserError("The message is not valid UTF-8. Check the terminal's encoding.")
+        raise UserError(_NOT_TEXT)
 
 
 def _prompts() -> Iterator[str]:
@@ -112,7 +133,11 @@ def _prompts() -> Iterator[str]:
     while True:
         if sys.stdin.isatty():
             console.print("> ", end="", style="bold")
-        if not (line := sys.stdin.readline()):
+        try:
+            line = sys.stdin.readline()
+        except UnicodeDecodeError as error:
+            raise UserError(_NOT_TEXT) from error
+        if not line:
             return
         if line.strip():
             yield line.rstrip("\r\n")

@@ -1,19 +1,25 @@
-"""The command line: parse, call, print. Commands import their work late, so that --help needs no torch."""
+"""The command line: parse, call the API, print. Commands import it late, so that --help needs no torch."""
 
-import errno
 import json
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Context, Option
 
-from linconvert.common.errors import Failure, UserError
+from linconvert.common.errors import Failure, UserError, translating_errors
+from linconvert.common.launcher import is_main_process
+from linconvert.common.terminal import plain, say
+from linconvert.common.version import __version__
+
+if TYPE_CHECKING:
+    from linconvert.api import Result
 
 app = typer.Typer(
     help="Convert a Hugging Face language model to gated or log-linear attention with a fixed-size cache.",
@@ -38,22 +44,28 @@ def _switch(name: str, text: str) -> Any:
 Text = str | None
 Switch = bool | None
 Model = Annotated[Text, Argument(metavar="MODEL", help="An id on the Hub, or a folder.", show_default=False)]
-Folder = Annotated[Path, Argument(metavar="DIR", help="A converted model.", show_default=False)]
+Folder = Annotated[str, Argument(metavar="DIR", help="A converted model.", show_default=False)]
+Conversion = Annotated[str, Argument(metavar="DIR", help="A converted model: its folder, or its id on the Hub.")]
 Out = Annotated[Text, _value("DIR", "Where to write.  [default: ./<model name>-<kind>]")]
 To = Annotated[Text, _value("gated|loglinear", "The kind of attention.  [default: gated]")]
 Window = Annotated[Text, _value("N", "Recent tokens under softmax; 0 is pure linear attention.  [default: 128]")]
 Sinks = Annotated[Text, _value("N", "First tokens under softmax.  [default: 4]")]
 Hold = Annotated[Text, _value("N", "Older tokens that each KV head holds under softmax.  [default: 384]")]
-Keep = Annotated[Text, _value("SHARE", "Share of KV heads that keep full softmax.  [default: 0]")]
+Keep = Annotated[Text, _value("SHARE", "Fraction of KV heads that keep full softmax.  [default: 0]")]
 KeepLayers = Annotated[Text, _value("I,J", "Layers that keep full softmax, counted from 0.")]
 Decay = Annotated[Text, _value("scalar|key|constant|none", "How the state forgets.  [default: scalar]")]
 Revision = Annotated[Text, _value("REF", "The model's branch, tag or commit on the Hub.")]
 Data = Annotated[list[str] | None, _value("SRC", "A file, folder, glob or Hub data set, as SRC[:WEIGHT]. Repeatable.")]
 TextField = Annotated[Text, _value("NAME", "The field of each row that holds its text.")]
 Tokens = Annotated[Text, _value("N", "Tokens to train on, such as 64k or 20M.  [default: suits the device]")]
-SeqLen = Annotated[Text, _value("N", "Tokens in a row of text.")]
+SeqLen = Annotated[Text, _value("N", "Tokens in a sequence.")]
 StepTokens = Annotated[Text, _value("N", "Tokens in an optimiser step.")]
-LayerwiseShare = Annotated[Text, _value("SHARE", "Share of the tokens that the layerwise stage gets.")]
+LayerwiseShare = Annotated[Text, _value("SHARE", "Fraction of the tokens that the layerwise stage gets.")]
+LoraRank = Annotated[Text, _value("N", "The rank of the adapters.  [default: 16]")]
+LayerwiseLr = Annotated[Text, _value("RATE", "The mixers' peak learning rate in the layerwise stage.")]
+LayerwiseLoraLr = Annotated[Text, _value("RATE", "The adapters' peak learning rate in the layerwise stage.")]
+EndToEndLr = Annotated[Text, _value("RATE", "The mixers' peak learning rate in the end-to-end stage.")]
+EndToEndLoraLr = Annotated[Text, _value("RATE", "The adapters' peak learning rate in the end-to-end stage.")]
 Placement = Annotated[Text, _value("auto|resident|streamed|sharded", "Where the weights are while training.")]
 MaxMemory = Annotated[Text, _value("SIZE", "A cap on the device's memory, such as 24GB.")]
 ActivationMemory = Annotated[Text, _value("SIZE", "Host memory for activations when streamed.  [default: 4GB]")]
@@ -67,51 +79,57 @@ ShardSize = Annotated[Text, _value("SIZE", "The largest weight file.  [default: 
 RecipeFile = Annotated[Path | None, _value("FILE", "A YAML, JSON or TOML file of settings. Flags override it.")]
 Trust = Annotated[Switch, _switch("--trust-remote-code", "Let swap run the teacher's own tokenizer and model code.")]
 Overwrite = Annotated[Switch, _switch("--overwrite", "Replace a conversion that is in the output folder.")]
-DryRun = Annotated[Switch, _switch("--dry-run", "Print the plan, from the config alone, and write nothing.")]
+DryRun = Annotated[Switch, _switch("--dry-run", "Print the plan and its time, also for a GPU that is not here.")]
 PushToHub = Annotated[Text, _value("REPO_ID", "Push the result to this repository.")]
 Private = Annotated[Switch, _switch("--private", "Make the repository private.")]
 Json = Annotated[bool, _switch("--json", "Print one JSON object on stdout, and nothing else.")]
 
 
 def _command(name: str) -> Callable[[Callable[..., None]], None]:
-    """Register a command whose foreseen errors take one line: status 2 for the user's mistakes, 1 for others."""
+    """Registers a command whose foreseen errors take one line: status 2 for the user's mistakes, 1 for others."""
 
     def register(command: Callable[..., None]) -> None:
         @app.command(name)
         @wraps(command)
         def reporting(**arguments: Any) -> None:
             try:
-                command(**arguments)
-            except Exception as error:
-                if (verdict := _verdict(error)) is None:
-                    raise
-                from linconvert.common.terminal import plain, say
-
-                say(f"Error: {plain(verdict[1], limit=2000)}", style="red")
-                raise typer.Exit(verdict[0]) from None
+                with translating_errors():
+                    command(**arguments)
+                    sys.stdout.flush()
+            except (UserError, Failure) as error:
+                say(f"Error: {plain(error, limit=2000)}", style="red")
+                raise typer.Exit(2 if isinstance(error, UserError) else 1) from None
 
     return register
 
 
-def _verdict(error: Exception) -> tuple[int, str] | None:
-    if isinstance(error, UserError | Failure):
-        return 2 if isinstance(error, UserError) else 1, str(error)
-    code = error.errno if isinstance(error, OSError) else None
-    # safetensors and torch report a full disk in their own errors' text.
-    if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "No space left on device" in str(error):
-        return 1, f"The disk is full ({error}). Nothing is lost: free some space and repeat the command."
-    if isinstance(error, OSError) and code in (errno.EACCES, errno.EROFS, errno.ENAMETOOLONG):
-        return 2, f"{error.filename}: {error.strerror}."
-    if type(error).__name__ == "OutOfMemoryError":
-        return 1, "The GPU is out of memory. Use shorter text (--seq-len), or --device cpu."
-    return None
+def _keywords(context: Context) -> dict[str, Any]:
+    """The flags that were given, as the API's keywords."""
+    from linconvert.api import Sources
+
+    given = {name: value for name, value in context.params.items() if value not in (None, (), []) and name != "as_json"}
+    return given | ({"data": Sources(given["data"])} if "data" in given else {})
+
+
+def _show(result: "Result", next_step: str) -> None:
+    """Prints a result on stdout, and on stderr `next_step`, in which {} is the folder."""
+    if not is_main_process():
+        return
+    if result.plan is not None:
+        print("\n".join(map(plain, result.plan.lines)))
+        return
+    if result.report is not None:
+        from linconvert.evaluate.report import print_report
+
+        print_report(result.report)
+    say(next_step.replace("{}", shlex.quote(str(result.folder))))
+    if result.url is not None:
+        print(result.url)
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"linconvert {version('linconvert')}")
+        print(f"linconvert {__version__}")
         raise typer.Exit
 
 
@@ -142,6 +160,11 @@ def convert(
     seq_len: SeqLen = None,
     step_tokens: StepTokens = None,
     layerwise_share: LayerwiseShare = None,
+    lora_rank: LoraRank = None,
+    layerwise_lr: LayerwiseLr = None,
+    layerwise_lora_lr: LayerwiseLoraLr = None,
+    end_to_end_lr: EndToEndLr = None,
+    end_to_end_lora_lr: EndToEndLoraLr = None,
     placement: Placement = None,
     max_memory: MaxMemory = None,
     activation_memory: ActivationMemory = None,
@@ -150,6 +173,7 @@ def convert(
     dtype: Dtype = None,
     seed: Seed = None,
     revision: Revision = None,
+    teacher: Teacher = None,
     max_shard_size: ShardSize = None,
     recipe: RecipeFile = None,
     trust_remote_code: Trust = None,
@@ -160,9 +184,9 @@ def convert(
     private: Private = None,
 ) -> None:
     """Swap, distil and evaluate. The same command resumes a stopped run."""
-    from linconvert.api import run_convert
+    from linconvert import api
 
-    run_convert(context.params)
+    _show(api.convert(**_keywords(context)), "Done. Try it: linconvert chat {}")
 
 
 @_command("swap")
@@ -194,23 +218,30 @@ def swap(
 
     This runs on the CPU. --seq-len, --device and --dtype are recorded for `distill`.
     """
-    from linconvert.api import run_swap
+    from linconvert import api
 
-    run_swap(context.params)
+    _show(api.swap(**_keywords(context)), "Wrote {}. Next: linconvert distill {}")
 
 
 @_command("distill")
 def distill(
     context: Context,
     folder: Annotated[
-        Path | None, Argument(metavar="[DIR]", help="[default: here, or the only unfinished conversion here]")
+        Text, Argument(metavar="[DIR]", help="A folder or a Hub id.  [default: here, or the only unfinished one here]")
     ] = None,
+    out: Annotated[Text, _value("DIR", "Where to copy a conversion from the Hub.  [default: ./<its name>]")] = None,
+    revision: Revision = None,
     data: Data = None,
     tokens: Tokens = None,
     text_field: TextField = None,
     seq_len: SeqLen = None,
     step_tokens: StepTokens = None,
     layerwise_share: LayerwiseShare = None,
+    lora_rank: LoraRank = None,
+    layerwise_lr: LayerwiseLr = None,
+    layerwise_lora_lr: LayerwiseLoraLr = None,
+    end_to_end_lr: EndToEndLr = None,
+    end_to_end_lora_lr: EndToEndLoraLr = None,
     placement: Placement = None,
     max_memory: MaxMemory = None,
     activation_memory: ActivationMemory = None,
@@ -228,15 +259,15 @@ def distill(
     private: Private = None,
 ) -> None:
     """Train a swapped model to match its teacher. The same command resumes a stopped run."""
-    from linconvert.api import run_distill
+    from linconvert import api
 
-    run_distill(folder, context.params)
+    _show(api.distill(**_keywords(context)), "Done. Try it: linconvert chat {}")
 
 
 @_command("eval")
 def evaluate(
     context: Context,
-    folder: Folder,
+    folder: Conversion,
     data: Data = None,
     as_json: Json = False,
     text_field: TextField = None,
@@ -245,6 +276,8 @@ def evaluate(
     tasks: Annotated[str, _value("A,B", "Also run these lm-eval tasks.")] = "",
     include_path: Annotated[Path | None, _value("DIR", "A folder of lm-eval task files.")] = None,
     limit: Annotated[int | None, _value("N", "Examples of each lm-eval task.")] = None,
+    keep_card: Annotated[bool, _switch("--keep-card", "Only print the results: leave the card's as they are.")] = False,
+    revision: Revision = None,
     device: Device = None,
     dtype: Dtype = None,
     seed: Seed = None,
@@ -253,43 +286,37 @@ def evaluate(
     trust_remote_code: Trust = None,
 ) -> None:
     """Compare a model's quality and cache size with its teacher's."""
-    from linconvert.api import evaluation_recipe
+    from linconvert import api
 
-    settings = evaluation_recipe(folder, context.params)
     with redirect_stdout(sys.stderr):
-        from linconvert.evaluate import evaluate
+        report = api.evaluate(**_keywords(context))
         from linconvert.evaluate.report import print_report
-
-        names = tasks.replace(",", " ").split()
-        options: dict[str, Any] = {"texts": texts, "tasks": names, "include_path": include_path, "limit": limit}
-        report = evaluate(folder, settings, teacher=settings.teacher, length=settings.seq_len, **options)
     (_print_json if as_json else print_report)(report)
 
 
 @_command("chat")
 def chat(
-    context: Context,
-    folder: Folder,
+    folder: Conversion,
     prompt: Annotated[Text, _value("TEXT", "Answer this and stop, instead of reading lines from stdin.")] = None,
     system: Annotated[Text, _value("TEXT", "A system message.")] = None,
-    max_new_tokens: Annotated[int, Option(metavar="N", min=1, help="The longest answer.")] = 512,
-    temperature: Annotated[
-        float | None, Option(metavar="T", min=0, help="0 is greedy.  [default: the model's]")
-    ] = None,
+    max_new_tokens: Annotated[int, Option(metavar="N", help="The longest answer.")] = 512,
+    temperature: Annotated[float | None, Option(metavar="T", help="0 is greedy.  [default: the model's]")] = None,
     device: Device = None,
     dtype: Dtype = None,
     seed: Seed = None,
+    revision: Revision = None,
     trust_remote_code: Trust = None,
 ) -> None:
     """Talk to a converted model."""
-    from linconvert.api import make_recipe
-    from linconvert.convert.folder import require_converted
+    from linconvert import api
+    from linconvert.chat import Conversation, check_input, generation_settings, run
+    from linconvert.workflow import make_recipe
 
-    require_converted(folder)
-    recipe = make_recipe(context.params)
-    from linconvert.chat import chat
-
-    chat(folder, recipe, prompt, system, max_new_tokens, temperature)
+    recipe, generation = make_recipe({"seed": seed}), generation_settings(max_new_tokens, temperature)
+    tokenizer = api.load_tokenizer(folder, revision=revision)
+    check_input(tokenizer, prompt, system)
+    model = api.load(folder, device=device, dtype=dtype, revision=revision)
+    run(Conversation(model, tokenizer, system, **generation), prompt, recipe.seed)
 
 
 @_command("push")
@@ -302,26 +329,29 @@ def push(
     ] = False,
 ) -> None:
     """Upload a model to the Hub. Its working files stay here."""
-    from linconvert.convert.hub import push
+    from linconvert import api
 
-    print(push(folder, repo_id, bool(private), overwrite))
+    print(api.push(folder, repo_id, private=bool(private), overwrite=overwrite))
 
 
 @_command("bench")
 def bench(
-    model: Annotated[str, Argument(metavar="DIR", help="A converted model, or a shape such as llama-3-8b.")],
+    context: Context,
+    model: Annotated[str, Argument(metavar="DIR", help="A conversion's folder or Hub id, or a shape: llama-3-8b.")],
     lengths: Annotated[Text, _value("N,N", "Text lengths, such as 2k,32k.")] = None,
     as_json: Json = False,
     compile: Annotated[bool, _switch("--compile", "Also try torch.compile on both models.")] = False,
     out: Annotated[Path | None, _value("DIR", "Where to write the plot and the figures.")] = None,
     device: Device = None,
     dtype: Dtype = None,
+    revision: Revision = None,
 ) -> None:
     """Time a model against its teacher. Shows prefill, decoding and peak memory, by length."""
-    with redirect_stdout(sys.stderr):
-        from linconvert.evaluate.bench import bench, parse_lengths, print_results
+    from linconvert import api
 
-        results = bench(model, parse_lengths(lengths) if lengths else (), device, dtype, compile, out)
+    with redirect_stdout(sys.stderr):
+        results = api.bench(**_keywords(context))
+        from linconvert.evaluate.bench import print_results
     (_print_json if as_json else print_results)(results)
 
 

@@ -14,7 +14,7 @@ from linconvert.common.errors import UserError
 from linconvert.common.terminal import short_bytes
 
 
-def user_path(typed: str | Path) -> Path:
+def user_path(typed: str | os.PathLike[str]) -> Path:
     """With a leading ~ expanded. `Path.expanduser` would raise at a name such as ~notes.txt."""
     text = os.path.expanduser(typed)  # noqa: PTH111
     # Python turns bytes that are not UTF-8 into surrogates, which safetensors and tokenizers reject in a path.

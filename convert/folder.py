@@ -1,5 +1,7 @@
 """A conversion's folder: the names in it, its state among the working files, and its lock."""
 
+import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -58,6 +60,11 @@ def is_converted(folder: Path) -> bool:
         return SPEC_KEY in read_json(folder / CONFIG)
     except (OSError, UserError):
         return False
+
+
+def is_hub_id(given: str | os.PathLike[str]) -> bool:
+    """Whether `given` names a conversion on the Hub: it is a string of the form owner/name, and no local path."""
+    return isinstance(given, str) and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", given)) and not os.path.lexists(given)
 
 
 def require_converted(folder: Path) -> None:

@@ -2,13 +2,16 @@
 
 import difflib
 import math
+import os
 import re
 import types
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import yaml
 
 from linconvert.common.errors import UserError
 from linconvert.common.files import write_text
@@ -41,19 +44,19 @@ class Recipe:
     data: tuple[str, ...] = ()
     text_field: str | None = None
     fact_share: float = 0.375
-    """The share of training rows with planted facts."""
+    """The fraction of training sequences with needles."""
     repeat_share: float = 0.125
-    """The share of training rows that quote their own earlier passages."""
+    """The fraction of training sequences that quote their own earlier passages."""
 
     tokens: int | None = None
     seq_len: int | None = None
     seed: int = 0
     step_tokens: int | None = None
-    """Tokens in an optimiser step, over all processes. A step has at least one row for each process."""
+    """Tokens in an optimiser step, over all processes. A step has at least one sequence for each process."""
     lengths: tuple[int, ...] = ()
-    """The row lengths that steps take in turn."""
+    """The sequence lengths that steps take in turn."""
     layerwise_share: float | None = None
-    """The share of the tokens that the layerwise stage gets. The end-to-end stage gets the rest."""
+    """The fraction of the tokens that the layerwise stage gets. The end-to-end stage gets the rest."""
     lora_rank: int = 16
 
     placement: Literal["auto", "resident", "streamed", "sharded"] = "auto"
@@ -78,6 +81,12 @@ class Recipe:
     push_to_hub: str | None = None
     private: bool = False
 
+    # Peak learning rates: the mixers' and the adapters', in each stage. None takes the stage's own.
+    layerwise_lr: float | None = None
+    layerwise_lora_lr: float | None = None
+    end_to_end_lr: float | None = None
+    end_to_end_lora_lr: float | None = None
+
     text_only: bool = False
     """Convert a multimodal teacher's language model alone."""
     unlisted_family: bool = False
@@ -98,13 +107,28 @@ UNSAVED = ("out", "teacher", "trust_remote_code", "overwrite", "restart", "dry_r
 
 _LEAST = {"tokens": 1, "seq_len": 16, "features": 2, "levels": 1, "max_distance": 1}
 _LEAST |= {"step_tokens": 1, "lengths": 16, "lora_rank": 1}
-_MOST = {"keep": 1, "layerwise_share": 1, "fact_share": 1, "repeat_share": 1, "seed": 2**32 - 1}
+LEARNING_RATES = ("layerwise_lr", "layerwise_lora_lr", "end_to_end_lr", "end_to_end_lora_lr")
+LONGEST_SEQUENCE = 2**20
+# Far beyond any use, but short of sizes that could only end in a failed allocation.
+_MOST = {
+    **dict.fromkeys(("keep", "layerwise_share", "fact_share", "repeat_share", *LEARNING_RATES), 1),
+    **dict.fromkeys(("window", "sinks", "hold"), 2**17),
+    **dict.fromkeys(("seq_len", "lengths"), LONGEST_SEQUENCE),
+    **dict.fromkeys(("features", "lora_rank"), 1024),
+    "levels": 32,
+    "priority_slope": 1000,
+    "max_distance": 2**24,
+    "step_tokens": 2**24,
+    "tokens": 10**12,
+    "seed": 2**32 - 1,
+}
 _SIZES = ("max_memory", "activation_memory", "max_shard_size")
 _SUFFIXES = {"": 1, "k": 1000, "m": 1000**2, "b": 1000**3}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 def flag(name: str) -> str:
+    """seq_len as --seq-len."""
     return "--" + name.replace("_", "-")
 
 
@@ -114,10 +138,10 @@ def parse_count(text: str | int) -> int:
     if re.fullmatch(r"[1-9]\d{0,2}([,_ \u00a0\u202f']\d{3})+", spelled):
         spelled = re.sub(r"\D", "", spelled)
     match = re.fullmatch(r"\+?(\d{1,18}(?:\.\d{1,18})?(?:e\+?\d\d?)?) ?([kmb]?)", spelled)
-    if match is None or (count := Decimal(match[1]) * _SUFFIXES[match[2]]) % 1:
+    if match is None or (count := Fraction(match[1]) * _SUFFIXES[match[2]]) % 1:
         raise UserError(f"{str(text)!r} is not a whole number such as 4096, 64k or 20M.")
     if re.fullmatch(r"\d{1,3}\.000", spelled):
-        raise UserError(f"{spelled!r} could mean {count:.0f} or {count:.0f}000. Leave out the point.")
+        raise UserError(f"{spelled!r} could mean {count} or {count}000. Leave out the point.")
     return int(count)
 
 
@@ -132,6 +156,8 @@ def parse_size(text: str) -> int:
 
 def with_settings(recipe: Recipe, settings: Mapping[str, object]) -> Recipe:
     """`recipe` with flags' values, as typed or already parsed. None and () mean that the flag was not given."""
+    if unknown := sorted(settings.keys() - _TYPES.keys()):
+        raise UserError(f'There is no setting "{unknown[0]}". {_suggestion(unknown[0])}')
     given = {name: value for name, value in settings.items() if value not in (None, (), [])}
     return replace(recipe, **{name: _parse_setting(name, value, flag(name)) for name, value in given.items()})
 
@@ -148,9 +174,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         if name == "format":
             continue
         if name not in _TYPES:
-            close = difflib.get_close_matches(name, _TYPES, n=1)
-            hint = f'Did you mean "{close[0]}"?' if close else f"The keys are {', '.join(_TYPES)}."
-            raise UserError(f'{where}: unknown key "{key}". {hint}')
+            raise UserError(f'{where}: unknown key "{key}". {_suggestion(name)}')
         if name in settings:
             raise UserError(f'{where}: "{name}" is set twice. Keep one.')
         settings[name] = _parse_setting(name, value, f"{where}: {name}")
@@ -168,6 +192,7 @@ def read_saved_recipe(path: Path) -> Recipe:
 
 
 def recipe_text(recipe: Recipe) -> str:
+    """The YAML that `read_recipe` reads back, without the settings in `UNSAVED`."""
     saved = {field.name: getattr(recipe, field.name) for field in fields(recipe) if field.name not in UNSAVED}
     return dump_entries({"format": FORMAT} | {name: value for name, value in saved.items() if value is not None})
 
@@ -175,6 +200,21 @@ def recipe_text(recipe: Recipe) -> str:
 def write_recipe(path: Path, recipe: Recipe) -> None:
     """Replace `path` atomically."""
     write_text(path, recipe_text(recipe))
+
+
+def is_same_request(text: str, recipe: Recipe) -> bool:
+    """Whether `recipe` has the settings in `text`, from `recipe_text` of any version. The model may have moved."""
+    try:
+        stored = {name: value for name, value in yaml.safe_load(text).items() if name in _TYPES}
+        asked = with_settings(Recipe(), stored)
+    except (yaml.YAMLError, AttributeError, UserError):
+        return False
+    return recipe_text(replace(asked, model=recipe.model)) == recipe_text(recipe)
+
+
+def _suggestion(name: str) -> str:
+    close = difflib.get_close_matches(name, _TYPES, n=1)
+    return f'Did you mean "{close[0]}"?' if close else f"The keys are {', '.join(_TYPES)}."
 
 
 def _field_name(key: str) -> str:
@@ -191,11 +231,15 @@ def _out_of_range(name: str, value: object) -> str | None:
             parse_size(value)
         except UserError:
             return f"must be a size such as 24GB or 512MiB, not {value!r}"
+    if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
+        return f"must be valid UTF-8 without null characters, not {value!r}"
     if isinstance(value, bool) or not isinstance(value, int | float):
         return None
     least, most = _LEAST.get(name, 0), _MOST.get(name, math.inf)
     if not (least <= value <= most and math.isfinite(value)):
-        bounds = f"at least {least}" if most == math.inf else f"between {least} and {most}"
+        bounds = (
+            f"at least {least}" if (value < least and most > 1) or most == math.inf else f"between {least} and {most:,}"
+        )
         return f"must be {bounds}, not {value}"
     return f"must be even, not {value}" if name == "features" and value % 2 else None
 
@@ -231,11 +275,11 @@ def _parse(kind: Any, value: object, default: object = None) -> Any:
         return _TRUTH[_parse_choice(text, tuple(_TRUTH))]
     if kind is int:
         return -parse_count(text[1:]) if re.match(r"-\d", text) else parse_count(text)
-    return _parse_number(text) if kind is float else str(value)
+    return _parse_number(text) if kind is float else str(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
 def _items(value: object, split: bool) -> list[object]:
-    items = [item for item in value if item is not None] if isinstance(value, list | tuple) else [value]
+    items = [item for item in value if item is not None] if isinstance(value, list | tuple | range) else [value]
     if not split:
         return items
     return [part for item in items for part in re.split(r"[,;\s]+", str(item)) if part.lower() not in ("", "none")]

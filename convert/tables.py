@@ -54,7 +54,8 @@ def _quality(report: Report) -> Table:
         ]
         for label, figures in models_in(report).items()
     ]
-    title = f"{report['windows']} x {report['length']:,} tokens that the student did not train on, {report['dtype']}"
+    claim = "that the student did not train on" if report.get("held_out") else "that may overlap the training text"
+    title = f"{report['windows']} x {report['length']:,} tokens {claim}, {report['dtype']}"
     return Table(title, header, rows)
 
 

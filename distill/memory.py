@@ -64,6 +64,11 @@ def capacity(device: torch.device, max_memory: str | None, local_processes: int 
     return int(min(available, parse_size(max_memory)) if max_memory else available)
 
 
+def runs_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a plan counts on the Triton kernels. A GPU without an index is one that a dry run only plans for."""
+    return device == torch.device("cuda") or use_triton("auto", device, dtype)
+
+
 def host_memory() -> int:
     """The machine's or the container's total. It ignores what is free now, so that a resumed run plans the same."""
     limits = [int(psutil.virtual_memory().total)]
@@ -113,7 +118,7 @@ class Footprint:
         width = (width or 4 * spec.hidden_size) * (getattr(text, "num_experts_per_tok", None) or 1)
         # A hybrid's recurrent blocks count with the softmax layer beside them.
         depth = -(-text.num_hidden_layers // len(blocks))
-        scores = 0 if use_triton("auto", device, dtype) else get_method(spec.kind).eager_bytes(spec)
+        scores = 0 if runs_kernels(device, dtype) else get_method(spec.kind).eager_bytes(spec)
         return cls(
             parameters=parameters,
             layers=len(blocks),

@@ -21,6 +21,11 @@ class Rates(NamedTuple):
     auxiliary: float
     lora: float
 
+    def overridden(self, mixer: float | None, lora: float | None) -> "Rates":
+        """With the rates that a recipe sets. The auxiliary rate keeps its ratio to the mixers'."""
+        rates = self if lora is None else self._replace(lora=lora)
+        return rates if mixer is None else rates._replace(mixer=mixer, auxiliary=mixer * self.auxiliary / self.mixer)
+
 
 def loss_scale(dtype: torch.dtype) -> Tensor:
     """The factor on a loss that keeps its gradients from underflowing in `dtype`."""

@@ -1,8 +1,7 @@
 """What a run will do and where its weights will be, worked out from the teacher's config alone."""
 
 import math
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -11,16 +10,14 @@ from transformers import PreTrainedConfig
 from linconvert.common.devices import pick_device, pick_dtype
 from linconvert.common.errors import UserError
 from linconvert.common.launcher import local_world_size, world_size
-from linconvert.common.terminal import plain, short_bytes, short_count
+from linconvert.common.terminal import short_bytes, short_count
 from linconvert.convert.recipe import Recipe, parse_size
-from linconvert.distill.memory import Checkpointing, Footprint, MicroBatchConfig, capacity, host_memory
+from linconvert.distill.memory import Checkpointing, Footprint, MicroBatchConfig, capacity, host_memory, runs_kernels
 from linconvert.distill.parallel import launched_with_fsdp
-from linconvert.distill.resume import History, read_history
+from linconvert.distill.resume import History
 from linconvert.distill.schedule import Schedule, Stage, default_layerwise_share, make_schedule, step_shapes
 from linconvert.distill.streams import LAYERWISE_STREAMS
-from linconvert.linattn.common.backend import use_triton
 from linconvert.linattn.mixer import mixer_class
-from linconvert.linattn.modeling.cache import cache_bytes, teacher_cache_bytes
 from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
 
@@ -103,7 +100,7 @@ class TrainingPlan:
         return 2 * self.footprint.trained * self.footprint.layers + 16 * self.schedule.total_tokens
 
     def describe(self) -> list[str]:
-        path = "Triton kernels" if use_triton("auto", self.device, self.dtype) else "the torch path"
+        path = "Triton kernels" if runs_kernels(self.device, self.dtype) else "the torch path"
         processes = f", {self.processes} processes" if self.processes > 1 else ""
         lengths = ", ".join(str(length) for length in sorted({length for _, length in self.schedule.shapes}))
         dtype = str(self.dtype).removeprefix("torch.")
@@ -185,7 +182,7 @@ def make_plan(
         buffer=min(parse_size(recipe.activation_memory), host_memory() // (4 * local_world_size())),
         streamed=too_large or placement == "sharded" if recipe.placement == "auto" else recipe.placement != "resident",
         placement=placement,
-        graphs=recipe.cuda_graphs and processes == 1 and use_triton("auto", device, dtype),
+        graphs=recipe.cuda_graphs and processes == 1 and runs_kernels(device, dtype),
         notes=tuple(notes),
     )
 
@@ -230,32 +227,3 @@ def check_plan(recipe: Recipe, config: PreTrainedConfig, spec: Spec, history: Hi
     device = pick_device(recipe.device)
     available = capacity(device, recipe.max_memory, local_world_size())
     return make_plan(recipe, config, spec, device, available, history or History())
-
-
-def print_plan(recipe: Recipe, config: PreTrainedConfig, spec: Spec, folder: Path) -> None:
-    """What `--dry-run` shows. Nothing is downloaded or written."""
-    plan = check_plan(recipe, config, spec, read_history(folder))
-    stored = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
-    added = plan.footprint.trained * plan.footprint.layers // 16
-    weights = plan.footprint.parameters * stored.itemsize + 4 * added
-    student = _with_any_heads_kept(spec, heads_to_choose(recipe, spec))
-    lines = [
-        f"Parameters: {short_count(plan.footprint.parameters)}, and {short_count(added)} in mixers and adapters",
-        f"Cache of one sequence in {str(stored).removeprefix('torch.')}, teacher -> student:",
-    ]
-    for length in sorted({min(2048, spec.context), spec.context, max(131072, spec.context)}):
-        before, after = teacher_cache_bytes(spec, length, stored), cache_bytes(student, length, stored)
-        lines.append(f"  at {length:,} tokens: {short_bytes(before, 1000)} -> {short_bytes(after, 1000)}")
-    lines.append(
-        f"Disk: {short_bytes(weights, 1000)} for {folder}, as much again while it is replaced, "
-        f"and {short_bytes(plan.working_bytes, 1000)} of working files"
-    )
-    print("\n".join(map(plain, lines + plan.describe())))
-
-
-def _with_any_heads_kept(spec: Spec, count: int) -> Spec:
-    """A spec with the cache that head selection will leave, whichever heads it chooses."""
-    layers = list(spec.layers)
-    for layer, head in [(i, head) for i in range(len(layers)) for head in spec.mixed_heads(i)][:count]:
-        layers[layer] = replace(layers[layer], kept=(*layers[layer].kept, head))
-    return replace(spec, layers=tuple(layers))

@@ -14,7 +14,7 @@ from torch import Tensor
 from linconvert.common.errors import UserError
 from linconvert.common.files import replacing
 from linconvert.convert.folder import STATE, WORK, damaged, read_state, update_state
-from linconvert.convert.recipe import Recipe
+from linconvert.convert.recipe import LEARNING_RATES, Recipe
 from linconvert.distill.schedule import Schedule
 
 FORMAT = 1
@@ -24,6 +24,7 @@ NAME = "checkpoint.safetensors"
 _DECISIVE = (
     *("keep", "text_field", "fact_share", "repeat_share", "tokens", "seq_len", "seed"),
     *("step_tokens", "lengths", "layerwise_share", "lora_rank"),
+    *LEARNING_RATES,
 )
 
 

@@ -1,8 +1,10 @@
 """`linconvert eval`, and the report that closes `distill`."""
 
 import gc
+import itertools
 import math
 import os
+import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -16,12 +18,14 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from linconvert.common.devices import pick_device, pick_dtype
 from linconvert.common.errors import UserError
 from linconvert.common.files import replacing, write_json
+from linconvert.common.progress import notify
 from linconvert.common.terminal import say, warn
 from linconvert.convert.card import write_card
 from linconvert.convert.commit import writing
 from linconvert.convert.families import family_of
-from linconvert.convert.folder import WORK, require_converted
+from linconvert.convert.folder import CARD, WORK, require_converted
 from linconvert.convert.load import find_teacher, load_student, load_teacher, load_tokenizer, read_spec, teacher_config
+from linconvert.convert.provenance import training_text_is_recorded
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.shards import require_weights
 from linconvert.convert.tables import PLOTS, REPORT_NAME, Report, label_of
@@ -38,6 +42,8 @@ from linconvert.linattn.spec import Spec
 FORMAT = 1
 LENGTH = 2048
 SHORTEST = 16
+MOST_TEXTS = 100_000
+EARLIER_REPORTS = f"{WORK}/evaluations"
 
 
 @dataclass(frozen=True)
@@ -92,23 +98,24 @@ def evaluate(
     tasks: Sequence[str] = (),
     include_path: Path | None = None,
     limit: int | None = None,
+    publish: bool = True,
 ) -> Report:
     """Compares the model in `folder` with its teacher and a plain window, and puts the result on its card.
 
     `quick` leaves out recall, the error by layer and the student without its state. `texts` is the number of recall
-    texts for each length. The other arguments are the flags of `linconvert eval`.
+    texts for each length. Without `publish`, nothing is written. The rest are flags of `linconvert eval`.
     """
     require_converted(folder)
     spec, device = read_spec(folder), pick_device(recipe.device)
     dtype, length = pick_dtype(recipe.dtype, device), _check_length(folder, spec, length)
-    if texts is not None and texts < 0:
-        raise UserError(f"--texts cannot be negative, but is {texts}.")
+    if texts is not None and not 0 <= texts <= MOST_TEXTS:
+        raise UserError(f"--texts cannot be negative or above {MOST_TEXTS:,}, but is {texts}.")
     if not tasks and (include_path or limit is not None):
         raise UserError("--include-path and --limit are for lm-eval. Name its tasks with --tasks.")
     if corpus is None:
         check_sources(recipe)
     benchmarks = Tasks(tasks, include_path, limit) if tasks else None
-    writable = os.access(folder, os.W_OK)
+    writable = publish and os.access(folder, os.W_OK)
 
     with writing(folder) if writable else nullcontext():
         require_weights(folder)
@@ -126,10 +133,11 @@ def evaluate(
         outputs = _run_variants(inputs, lambda: load_teacher(checkpoint, device, dtype), teacher_variants(spec, dtype))
         students = student_variants(spec, dtype)[: 1 if quick else None]
         outputs |= _run_variants(inputs, lambda: load_student(folder, device, dtype), students)
-        report = _score(inputs, outputs, spec, dtype)
+        checkpoint.require_unchanged()
+        report = _score(inputs, outputs, spec, dtype) | {"held_out": training_text_is_recorded(folder)}
         if writable:
             _publish(folder, report)
-        else:
+        elif publish:
             warn(f"{folder} is read-only, so it gets no plots and its card stays as it is.")
     return report
 
@@ -157,7 +165,10 @@ def _run_variants(
 ) -> dict[str, EvalOutputs]:
     """Loads one model for all its variants, and leaves the device empty."""
     model = load()
-    outputs = {variant.name: _run(inputs, model, variant) for variant in variants}
+    outputs: dict[str, EvalOutputs] = {}
+    for variant in variants:
+        outputs[variant.name] = _run(inputs, model, variant)
+        notify(f"evaluating the {variants[0].name}", len(outputs), len(variants), "variants")
     del model
     # Hooks tie the modules into cycles.
     gc.collect()
@@ -203,8 +214,21 @@ def _score(inputs: EvalInputs, outputs: dict[str, EvalOutputs], spec: Spec, dtyp
     return report
 
 
+def _keep_earlier_report(folder: Path) -> None:
+    """It may have taken hours, or have been measured on other text."""
+    if not (folder / REPORT_NAME).is_file():
+        return
+    kept = next(path for n in itertools.count(1) if not (path := folder / EARLIER_REPORTS / str(n)).exists())
+    for name in (REPORT_NAME, CARD, *PLOTS):
+        if (folder / name).is_file():
+            with replacing(kept / name) as temporary:
+                shutil.copyfile(folder / name, temporary)
+    say(f"These results replace those on the model card, which are kept in {kept}. --keep-card would leave them.")
+
+
 def _publish(folder: Path, report: Report) -> None:
     plots = draw_plots(report)
+    _keep_earlier_report(folder)
     for name in PLOTS:
         if name in plots:
             with replacing(folder / name) as temporary:

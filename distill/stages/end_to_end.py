@@ -30,8 +30,9 @@ class EndToEnd(Trainer):
     def __init__(self, job: Job, stage: Stage) -> None:
         super().__init__(job, stage)
         load_full_model(job)
+        rates = RATES.overridden(job.recipe.end_to_end_lr, job.recipe.end_to_end_lora_lr)
         self._optimizer = Adam(
-            self.student.trainable(), self.student.rate_group, RATES, job.damping, self.student.dtype, CLIP
+            self.student.trainable(), self.student.rate_group, rates, job.damping, self.student.dtype, CLIP
         )
         self._optimizer.to(self.student.device)
         self._accumulator = full_model_accumulator(job, self._forward_backward)

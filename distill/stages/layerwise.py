@@ -53,8 +53,9 @@ class Layerwise(Trainer):
 
     def _optimizer(self, layers: range) -> Adam | None:
         parameters = self.student.trainable([layer for layer in layers if layer in self._converted])
+        rates = RATES.overridden(self.job.recipe.layerwise_lr, self.job.recipe.layerwise_lora_lr)
         return (
-            Adam(parameters, self.student.rate_group, RATES, self.job.damping, self.student.dtype)
+            Adam(parameters, self.student.rate_group, rates, self.job.damping, self.student.dtype)
             if parameters
             else None
         )

@@ -17,7 +17,9 @@ from linconvert.common.devices import free_memory, pick_device, pick_dtype
 from linconvert.common.errors import UserError
 from linconvert.common.files import write_json
 from linconvert.common.terminal import say, warn
+from linconvert.convert.download import find_conversion
 from linconvert.convert.families import family_of, make_spec
+from linconvert.convert.folder import is_hub_id
 from linconvert.convert.load import read_spec, teacher_config
 from linconvert.convert.multimodal import language_model
 from linconvert.data.teacher.cache import static_decoding
@@ -33,6 +35,7 @@ FORMAT = 1
 KINDS = ("gated", "loglinear")
 GPU_LENGTHS = (1024, 2048, 8192, 32768, 131072)
 CPU_LENGTHS = (512, 2048, 8192)
+LONGEST = 2**22
 BATCH_LENGTH = 32768
 """The largest batch is timed at the longest length up to this."""
 
@@ -51,6 +54,8 @@ def parse_lengths(text: str) -> tuple[int, ...]:
         if not (match := re.fullmatch(r"([1-9][0-9]{0,8})([kK]?)", part.strip())):
             raise UserError(f"--lengths {text}: expected positive lengths such as 512,2k,32k, not {part!r}.")
         lengths.add(int(match[1]) * (1024 if match[2] else 1))
+    if max(lengths) > LONGEST:
+        raise UserError(f"--lengths {text}: the limit is {LONGEST:,} tokens.")
     return tuple(sorted(lengths))
 
 
@@ -61,11 +66,13 @@ def bench(
     dtype: str | None = None,
     compile: bool = False,
     out: Path | None = None,
+    *,
+    revision: str | None = None,
 ) -> Results:
-    """Times the converted folder `model`, or both kinds at a named shape. Writes bench.json and bench.png to `out`."""
+    """Times a conversion's folder or Hub id, or both kinds at a named shape. Writes bench.json and .png to `out`."""
     place = pick_device(device)
     precision = pick_dtype(dtype, place)
-    name, config, specs = _subjects(model)
+    name, config, specs = _subjects(model, revision)
     lengths = tuple(sorted(lengths or (GPU_LENGTHS if place.type == "cuda" else CPU_LENGTHS)))
     lengths = _within_positions(lengths, config)
     out = out or Path(f"{name}-bench")
@@ -95,11 +102,14 @@ def bench(
     return results
 
 
-def _subjects(model: str) -> tuple[str, PreTrainedConfig, list[Spec]]:
+def _subjects(model: str, revision: str | None) -> tuple[str, PreTrainedConfig, list[Spec]]:
     folder = Path(model)
     if model.lower() in SHAPES and not folder.is_dir():
         config = LlamaConfig(**SHAPES[model.lower()])
         return model.lower(), config, [make_spec(config, kind) for kind in KINDS]
+    if is_hub_id(model):
+        snapshot = find_conversion(model, revision).folder
+        return folder.name, teacher_config(snapshot), [read_spec(snapshot)]
     if not folder.is_dir():
         raise UserError(f"{model} is neither a converted folder nor a named shape ({', '.join(SHAPES)}).")
     teacher = teacher_config(folder)

@@ -11,6 +11,7 @@ from linconvert.common.errors import UserError
 from linconvert.convert.families import make_spec
 from linconvert.convert.recipe import Recipe
 from linconvert.distill import memory, plan
+from linconvert.distill.dry_run import estimate
 from linconvert.distill.memory import Checkpointing
 from linconvert.distill.resume import History
 from linconvert.distill.schedule import Stage, step_shapes
@@ -127,12 +128,25 @@ def test_the_rate_warms_up_holds_and_falls():
     assert rates == pytest.approx([0.2, 1, 1, 0.5, 0.02])
 
 
-def test_a_dry_run_needs_only_the_config_and_writes_nothing(tmp_path, capsys):
-    plan.print_plan(Recipe(device="cpu"), LLAMA_3_8B, SPEC, tmp_path / "out")
-    printed = capsys.readouterr().out
-    for part in ("Parameters: 8B", "at 131,072 tokens: 17.2 GB -> ", "Disk: 16.3 GB", "layerwise: 47 steps"):
+def test_a_dry_run_needs_only_the_config_and_writes_nothing(tmp_path):
+    printed = str(estimate(Recipe(device="cpu"), LLAMA_3_8B, SPEC, tmp_path / "out"))
+    for part in ("Parameters: 8B", "at 131,072 tokens: 17.2 GB -> ", "Disk: 16.3 GB", "layerwise: 47 steps", "Time: "):
         assert part in printed
     assert not list(tmp_path.iterdir())
+
+
+def test_a_dry_run_plans_for_a_gpu_that_is_not_here(tmp_path):
+    def planned(**settings):
+        return estimate(Recipe(device="cuda:99", tokens=4_000_000, **settings), LLAMA_3_8B, SPEC, tmp_path)
+
+    small, large = planned(max_memory="12GB"), planned(max_memory="80GB", layerwise_share=1)
+    assert "cuda in bfloat16 with Triton kernels" in str(small)
+    assert "blocks streamed" in str(small)
+    assert max(small.peak_memory.values()) < 12e9 < large.peak_memory["layerwise"]
+    # The layerwise speeds on an H100 that the estimate was fitted to.
+    assert (4e6 / large.seconds, 4e6 / small.seconds) == pytest.approx((19_800, 11_400), rel=0.15)
+    with pytest.raises(UserError, match="--max-memory"):
+        planned()
 
 
 @pytest.mark.slow
