@@ -75,7 +75,7 @@ def test_flags_override_the_recipe_file_and_the_saved_recipe_repeats_the_swap(he
         (["--keep-layers", "2"], "layer 2"),
         (["--to", "loglinear", "--decay", "key"], "--decay key"),
         (["--tokens", "lots"], "--tokens"),
-        (["--tokens", "1e18"], "Free some space"),
+        (["--tokens", "1e12"], "Free some space"),
         (["--device", "tpu"], "--device"),
         (["--device", "cuda:99"], "--device"),
         (["--dtype", "int4"], "--dtype"),

@@ -108,5 +108,5 @@ def test_outside_text_stays_text_in_the_terminal(capsys):
 
 
 def test_every_key_is_documented():
-    page = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/recipes.md").read_text()
     assert [field.name for field in fields(Recipe) if f"`{field.name}`" not in page] == []

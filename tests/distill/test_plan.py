@@ -10,7 +10,7 @@ from transformers import LlamaConfig
 from linconvert.common.errors import UserError
 from linconvert.convert.families import make_spec
 from linconvert.convert.recipe import Recipe
-from linconvert.distill import memory, plan
+from linconvert.distill import plan
 from linconvert.distill.dry_run import estimate
 from linconvert.distill.memory import Checkpointing
 from linconvert.distill.resume import History
@@ -26,8 +26,6 @@ SPEC = make_spec(LLAMA_3_8B)
 @pytest.fixture
 def on_a_gpu(monkeypatch):
     """Plans Llama-3-8B for a GPU of so many GB."""
-    for module in (memory, plan):
-        monkeypatch.setattr(module, "use_triton", lambda *_: True)
 
     def make(gigabytes, processes=1, history=None, **settings):
         monkeypatch.setenv("WORLD_SIZE", str(processes))
