@@ -186,7 +186,7 @@ def convert(
     """Swap, distil and evaluate. The same command resumes a stopped run."""
     from linconvert import api
 
-    _show(api.convert(**_keywords(context)), "Done. Try it: linconvert chat {}")
+    _show(api.convert(**_keywords(context)), "Try it: linconvert chat {}")
 
 
 @_command("swap")
@@ -261,7 +261,7 @@ def distill(
     """Train a swapped model to match its teacher. The same command resumes a stopped run."""
     from linconvert import api
 
-    _show(api.distill(**_keywords(context)), "Done. Try it: linconvert chat {}")
+    _show(api.distill(**_keywords(context)), "Try it: linconvert chat {}")
 
 
 @_command("eval")

@@ -35,7 +35,7 @@ from linconvert.distill.plan import TrainingPlan, make_plan
 from linconvert.distill.resume import Position
 from linconvert.distill.stages import Job
 from linconvert.distill.student import Student
-from linconvert.evaluate import evaluate
+from linconvert.evaluate import closing_report
 from linconvert.evaluate.report import print_report
 
 METRICS = "metrics.jsonl"
@@ -73,11 +73,12 @@ def train_and_export(folder: Path, recipe: Recipe, *, report: bool = True) -> Re
         student, history, corpus = run.job.student, run.position.history.after(run.position.schedule), run.corpus
         say(f"Exporting to {folder}")
         export(folder, run.teacher, student.spec, student.mixers(), student.adapters(), recipe.max_shard_size)
+        longest = max(length for _, length in run.position.schedule.shapes)
         del run, student
         closing = None
         if report:
             release_memory()
-            closing = evaluate(folder, recipe, teacher=recipe.teacher, corpus=corpus, quick=True)
+            closing = closing_report(folder, recipe, corpus, longest)
         resume.record_finish(folder, history)
     return closing
 

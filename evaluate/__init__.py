@@ -37,7 +37,9 @@ from linconvert.evaluate.recall_facts import KINDS
 from linconvert.evaluate.report import draw_plots
 from linconvert.evaluate.tasks import Tasks
 from linconvert.evaluate.variants import Variant, student_variants, teacher_variants, window_tokens
+from linconvert.evaluate.verdict import verdict
 from linconvert.linattn.spec import Spec
+from linconvert.methods import get_method
 
 FORMAT = 1
 LENGTH = 2048
@@ -59,10 +61,11 @@ class Preset:
 
 PRESETS = {
     ("gpu", "full"): Preset(48, 220, (0.5, 1, 4)),
-    ("gpu", "quick"): Preset(16),
+    ("gpu", "quick"): Preset(16, 0, (1,)),
     ("cpu", "full"): Preset(4, 11, (0.5, 1)),
-    ("cpu", "quick"): Preset(2),
+    ("cpu", "quick"): Preset(2, 0, (1,)),
 }
+CLOSING_RECALL_TEXTS = {"gpu": 55, "cpu": 11}
 
 
 @dataclass(frozen=True)
@@ -102,8 +105,8 @@ def evaluate(
 ) -> Report:
     """Compares the model in `folder` with its teacher and a plain window, and puts the result on its card.
 
-    `quick` leaves out recall, the error by layer and the student without its state. `texts` is the number of recall
-    texts for each length. Without `publish`, nothing is written. The rest are flags of `linconvert eval`.
+    `quick` leaves out the error by layer, the ablations and, unless `texts` is given, recall. `texts` is the number of
+    recall texts for each length. Without `publish`, nothing is written. The rest are flags of `linconvert eval`.
     """
     require_converted(folder)
     spec, device = read_spec(folder), pick_device(recipe.device)
@@ -122,9 +125,9 @@ def evaluate(
         checkpoint, tokenizer = find_teacher(folder, teacher), load_tokenizer(folder)
         if corpus is None:
             write_text = teacher_writer(checkpoint, tokenizer, recipe.seed, device, dtype)
-            size = checkpoint.config.vocab_size
+            size = checkpoint.config.get_text_config().vocab_size
             corpus = open_evaluation(recipe, tokenizer, folder / WORK, write_text, length=length, vocab_size=size)
-        preset = PRESETS["gpu" if device.type == "cuda" else "cpu", "quick" if quick else "full"]
+        preset = PRESETS[_hardware(device), "quick" if quick else "full"]
         windows = corpus.held_out(length, preset.windows)
         lengths = {min(int(multiple * length), max(spec.context, length)) for multiple in preset.recall_lengths}
         probes = _probes(tokenizer, corpus, lengths, preset.recall_texts if texts is None else texts, recipe.seed)
@@ -140,6 +143,16 @@ def evaluate(
         elif publish:
             warn(f"{folder} is read-only, so it gets no plots and its card stays as it is.")
     return report
+
+
+def closing_report(folder: Path, recipe: Recipe, corpus: Corpus, length: int) -> Report:
+    """The quick report with recall, at the `length` of the longest sequence that was trained."""
+    texts, length = CLOSING_RECALL_TEXTS[_hardware(pick_device(recipe.device))], max(length, SHORTEST)
+    return evaluate(folder, recipe, teacher=recipe.teacher, corpus=corpus, quick=True, length=length, texts=texts)
+
+
+def _hardware(device: torch.device) -> str:
+    return "gpu" if device.type == "cuda" else "cpu"
 
 
 def _check_length(folder: Path, spec: Spec, length: int | None) -> int:
@@ -211,7 +224,7 @@ def _score(inputs: EvalInputs, outputs: dict[str, EvalOutputs], spec: Spec, dtyp
         if own is not teacher and own.attention is not None and teacher.attention is not None:
             report[name]["error_by_layer"] = error_by_layer(own.attention, teacher.attention)
     report["window"]["tokens"] = window_tokens(spec, length, dtype)
-    return report
+    return report | {"verdict": verdict(report, get_method(spec.kind).remedy)}
 
 
 def _keep_earlier_report(folder: Path) -> None:

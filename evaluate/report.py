@@ -36,6 +36,8 @@ def print_tables(shown: list[Table]) -> None:
 
 def print_report(report: Report) -> None:
     print_tables(tables(report))
+    if "verdict" in report:
+        print(plain(report["verdict"]))
 
 
 STYLES = {

@@ -56,6 +56,8 @@ class Method:
     """As in "converted to gated linear attention"."""
     options: tuple[str, ...] = ()
     """The recipe keys that shape the layer. Another method's keys are refused."""
+    remedy: str = "more --keep-layers"
+    """What a report suggests when the student falls short: the flag that buys quality with cache."""
 
     def configure(self, teacher: Spec, settings: Mapping[str, Any]) -> Spec:
         """The student's spec, from one that describes its `teacher`. A ValueError names a setting that cannot be."""

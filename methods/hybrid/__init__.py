@@ -18,6 +18,7 @@ from linconvert.methods.base import (
 from linconvert.methods.hybrid.retention import RETENTION_LOSS
 
 _OPTIONS = ("window", "sinks", "hold", "decay", "features", "levels", "max_distance", "priority_slope")
+_REMEDY = "a larger --hold, or --keep 0.1"
 
 
 class Hybrid(Method):
@@ -96,5 +97,5 @@ def _use_state(mixer: Mixer, use: bool) -> None:
 
 WITHOUT_STATE = Ablation(_use_state, cache=("state", "mass", "gates"))
 
-register(Hybrid("gated", "gated linear attention", _OPTIONS))
-register(Hybrid("loglinear", "log-linear attention", _OPTIONS))
+register(Hybrid("gated", "gated linear attention", _OPTIONS, _REMEDY))
+register(Hybrid("loglinear", "log-linear attention", _OPTIONS, _REMEDY))

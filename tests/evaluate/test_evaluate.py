@@ -13,6 +13,7 @@ from linconvert.convert.families import make_spec
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.swap import swap
 from linconvert.convert.tables import LABELS, PLOTS, REPORT_NAME
+from linconvert.distill.run import distill
 from linconvert.evaluate import evaluate
 from linconvert.evaluate.metrics import measure_perplexity, predict
 from linconvert.evaluate.report import print_report
@@ -108,13 +109,23 @@ def test_the_full_report_reaches_the_terminal_and_the_card(conversion, capsys):
 
     print_report(report)
     card = (folder / "README.md").read_text()
-    for shown in (capsys.readouterr().out, card):
+    printed = capsys.readouterr().out
+    assert printed.endswith(report["verdict"] + "\n")
+    for shown in (printed, card):
         assert f"{student['kl']:.4f}" in shown and "licence plates" in shown
     assert all((folder / plot).read_bytes().startswith(b"\x89PNG") and plot in card for plot in PLOTS)
 
     quick = evaluate(folder, recipe, quick=True)
     assert "student_without_state" not in quick and "recall" not in quick["student"]
     assert [plot for plot in PLOTS if (folder / plot).exists()] == ["plots/perplexity.png"]
+
+
+def test_the_closing_report_reads_the_longest_trained_length_with_recall(conversion, tmp_path, capsys):
+    recipe = replace(conversion[1], tokens=320, step_tokens=64, lengths=(64, 256), layerwise_share=1)
+    distill(swap(recipe, tmp_path / "student"), recipe)
+    report = json.loads((tmp_path / "student" / REPORT_NAME).read_text())
+    assert report["length"] == 256 and report["student"]["recall"]["256"]["texts"] >= 11
+    assert capsys.readouterr().out.endswith(report["verdict"] + "\n")
 
 
 def test_a_student_whose_window_covers_the_text_scores_as_its_teacher(conversion, tmp_path):
