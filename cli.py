@@ -78,6 +78,8 @@ Seed = Annotated[Text, _value("N", "The seed of every random choice.  [default: 
 ShardSize = Annotated[Text, _value("SIZE", "The largest weight file.  [default: 5GB]")]
 RecipeFile = Annotated[Path | None, _value("FILE", "A YAML, JSON or TOML file of settings. Flags override it.")]
 Trust = Annotated[Switch, _switch("--trust-remote-code", "Let swap run the teacher's own tokenizer and model code.")]
+TextOnly = Annotated[Switch, _switch("--text-only", "Convert a multimodal model's language model, and drop the rest.")]
+Unlisted = Annotated[Switch, _switch("--unlisted-family", "Try a model type that is not listed as supported.")]
 Overwrite = Annotated[Switch, _switch("--overwrite", "Replace a conversion that is in the output folder.")]
 DryRun = Annotated[Switch, _switch("--dry-run", "Print the plan and its time, also for a GPU that is not here.")]
 PushToHub = Annotated[Text, _value("REPO_ID", "Push the result to this repository.")]
@@ -176,6 +178,8 @@ def convert(
     teacher: Teacher = None,
     max_shard_size: ShardSize = None,
     recipe: RecipeFile = None,
+    text_only: TextOnly = None,
+    unlisted_family: Unlisted = None,
     trust_remote_code: Trust = None,
     overwrite: Overwrite = None,
     restart: Restart = None,
@@ -208,6 +212,8 @@ def swap(
     revision: Revision = None,
     max_shard_size: ShardSize = None,
     recipe: RecipeFile = None,
+    text_only: TextOnly = None,
+    unlisted_family: Unlisted = None,
     trust_remote_code: Trust = None,
     overwrite: Overwrite = None,
     dry_run: DryRun = None,

@@ -1,9 +1,11 @@
 """The self-check: on a text that fits in its sinks and window, a swapped model must equal its teacher.
 
 The teacher is transformers' own model with eager attention, which knows nothing of how we read its family.
-Both run in float32 on the CPU, with one linear map's weights in memory at a time.
+Both run in float32 on the CPU, with one linear map's weights in memory at a time. Whatever the teacher changes only
+after thousands of tokens (a sliding window, a chunk, a scale on queries) is brought forward into the text, in both.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from copy import deepcopy
@@ -14,15 +16,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, Cache, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from linconvert.common.errors import UserError
 from linconvert.convert.blocks import Blocks
 from linconvert.convert.checkpoint import Checkpoint, empty_model
-from linconvert.convert.families import family_of
+from linconvert.convert.families import FAMILIES, family_of, trying_unlisted
 from linconvert.convert.folder import CONFIG
 from linconvert.convert.mixers import new_mixers
+from linconvert.convert.stack import Stack
 from linconvert.convert.stub import student_config
 from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
@@ -53,9 +56,14 @@ class _Trace:
 def check_swap(teacher: Checkpoint, spec: Spec, tokenizer: PreTrainedTokenizerBase, own_code: bool = False) -> float:
     """The largest relative error of any layer's attention; a UserError if rounding does not explain it.
 
-    One row is a text. In the other, each attention gets random input that is large enough for any wrong rotation,
+    One sequence is a text. In the other, each attention gets random input that is large enough for any wrong rotation,
     scale or softcap to show, whatever the weights. With `own_code`, the teacher runs the code in its repository.
     """
+    with trying_unlisted(teacher.config):
+        return _check(teacher, spec, tokenizer, own_code)
+
+
+def _check(teacher: Checkpoint, spec: Spec, tokenizer: PreTrainedTokenizerBase, own_code: bool) -> float:
     length = min(LENGTH, spec.context)
     config, spec = _shortened(teacher.config, spec, length)
     family = family_of(config)
@@ -82,7 +90,37 @@ def check_swap(teacher: Checkpoint, spec: Spec, tokenizer: PreTrainedTokenizerBa
                 reference.get_submodule(path).register_forward_hook(lambda _, __, output: _jitter(output))
         jittered = _trace(teacher, reference, ids, paths, lambda layer, _: expected.inputs[layer])
         _refuse_beyond(errors, _errors(jittered, expected, blocks), teacher.name)
+    if config.model_type not in FAMILIES:
+        _refuse_beyond(_other_paths(teacher, reference, student, ids[:1]), defaultdict(float), teacher.name)
     return max(errors.values())
+
+
+@torch.no_grad()
+def _other_paths(
+    teacher: Checkpoint, reference: PreTrainedModel, student: PreTrainedModel, ids: Tensor
+) -> dict[str, float]:
+    """The logits' errors in decoding, and block by block as in distillation. Tests cover these for listed families."""
+    with Blocks(teacher, reference, "cpu").streaming():
+        expected = reference(ids, use_cache=False).logits[0]
+    with Blocks(teacher, student, "cpu").streaming():
+        prompt = student(ids[:, :-1], use_cache=True)
+        cache = {name: value for name, value in prompt.items() if isinstance(value, Cache)}
+        decoded = student(ids[:, -1:], **cache).logits[0, 0]
+        stack = Stack(student, family_of(teacher.config))
+        hidden = stack.embed(ids)
+        for block in stack.blocks:
+            hidden = block(hidden, **stack.block_kwargs(hidden))
+        blockwise = stack.logits(hidden)[0]
+    return {
+        "a decoding step": _error(decoded, expected[-1]),
+        "the output of its blocks, run one at a time,": median(map(_error, blockwise, expected)),
+    }
+
+
+def looks_untrained(teacher: Checkpoint) -> bool:
+    """Whether the final norm's weights are still all equal, as transformers leaves weights that it did not load."""
+    name = f"{family_of(teacher.config).final_norm}.weight"
+    return name in teacher and len(teacher.read(name).unique()) == 1
 
 
 def _errors(found: _Trace, expected: _Trace, blocks: tuple[int, ...]) -> dict[str, float]:
@@ -99,7 +137,7 @@ def _refuse_beyond(errors: dict[str, float], rounding: dict[str, float], name: s
         if error > max(TOLERANCE, min(4 * rounding[part], _NEVER_ROUNDING)):
             raise UserError(
                 f"{name} cannot be converted: after the swap, {part} is {error:.1%} off the teacher's. "
-                "Its attention does something that linconvert does not reproduce."
+                "It does something that linconvert does not reproduce."
             )
 
 
@@ -165,7 +203,7 @@ def _trace(
 
 
 def _with_probe(teacher: Checkpoint, path: str, x: Tensor) -> Tensor:
-    """x [2, length, hidden] with its second row replaced by noise that the query projection makes `_PROBE` large."""
+    """x [2, length, hidden], with x[1] replaced by noise that the query projection makes `_PROBE` large."""
     weight = teacher.read(f"{path}.{family_of(teacher.config).projections[0]}.weight")
     gain = weight[:256].float().square().mean().mul(x.shape[-1]).sqrt().clamp_min(1e-6)
     noise = torch.randn(x.shape[1:], generator=torch.Generator().manual_seed(0))

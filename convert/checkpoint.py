@@ -246,5 +246,5 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 def _ends(stored: _Stored) -> Tensor:
     (first, first_key, _), (last, last_key, _) = stored.pieces[0], stored.pieces[-1]
-    count = min(_SAMPLE, first.layouts[first_key].shape[-1])
+    count = min((_SAMPLE, *first.layouts[first_key].shape[-1:]))
     return torch.cat([first.read(first_key).flatten()[:count], last.read(last_key).flatten()[-count:]]).float()

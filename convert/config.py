@@ -43,6 +43,9 @@ def _without_dropped(fields: dict[str, Any]) -> dict[str, Any]:
 def parse_config(stored: dict[str, Any], name: str) -> PreTrainedConfig:
     """A teacher's or a student's config. `name` is for messages."""
     if SPEC_KEY not in stored:
+        # Ministral 8B was published under Mistral's type, and AutoConfig tells them apart in this way too.
+        if stored.get("model_type") == "mistral" and stored.get("layer_types"):
+            stored = stored | {"model_type": "ministral"}
         return _teacher_config(stored, name)
     return export_config(_teacher_config(_teacher_fields(stored), name), _spec(stored, name), stored.get(TEACHER_KEY))
 

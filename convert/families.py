@@ -1,7 +1,8 @@
 """The model families that we convert, as rows of data, and the `Spec` that a teacher's config gives."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -117,6 +118,19 @@ def student_family(config: PreTrainedConfig) -> Family:
     return family_named(config.model_type.removeprefix(STUDENT_PREFIX)).for_config(config)
 
 
+@contextmanager
+def trying_unlisted(config: PreTrainedConfig) -> Iterator[None]:
+    """The modules of a family without a row may fail in any way. Turns that into a refusal."""
+    try:
+        yield
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        if config.model_type in FAMILIES:
+            raise
+        raise UserError(
+            f"cannot convert this model: the attention of {config.model_type!r} is not of the usual form ({error!r})."
+        ) from error
+
+
 def finish_logits(config: PreTrainedConfig, logits: Tensor) -> Tensor:
     """The model's logits from its head's output: Granite and Cohere scale them, and Gemma caps them."""
     text = config.get_text_config()
@@ -161,8 +175,10 @@ def make_spec(config: PreTrainedConfig, kind: str = "gated", keep_layers: Iterab
     `keep_layers` counts the teacher's blocks. A sliding layer is also kept if its mixer would take more bytes.
     """
     settings = {name: value for name, value in fields.items() if value is not None}
+    with trying_unlisted(config):
+        teacher = teacher_spec(config)
     try:
-        spec = get_method(kind).configure(teacher_spec(config), settings)
+        spec = get_method(kind).configure(teacher, settings)
     except ValueError as error:
         raise UserError(str(error)) from error
     return spec.keeping(dict.fromkeys(_kept_layers(config, spec, set(keep_layers)), tuple(range(spec.kv_heads))))

@@ -19,6 +19,7 @@ from linconvert.convert.families import family_of
 from linconvert.convert.folder import SPEC_KEY
 from linconvert.convert.source import Source
 
+_TEMPLATE = "chat_template.json"
 # These text models have no class with a head. On text, M-RoPE is plain RoPE, and they equal an older family.
 _SAME_ON_TEXT: dict[str, dict[str, Any]] = {
     "qwen2_vl_text": {"model_type": "qwen2"},
@@ -69,11 +70,16 @@ def _text_fields(config: PreTrainedConfig, tied: bool) -> dict[str, Any]:
     return fields
 
 
+def processor_template(source: Source) -> str | None:
+    """The chat template of a repository that gives it to the processor alone."""
+    return source.json(_TEMPLATE).get("chat_template") if source.has(_TEMPLATE) else None
+
+
 def write_processor(folder: Path, source: Source, model_type: str) -> bool:
     """Copies the settings of the teacher's image, video and audio processors. Returns whether it has any."""
     names = [name for name in PROCESSOR_FILES if source.has(name)]
     for name in names:
         # transformers would otherwise look the class up by the model type, which the student changes.
-        named = {"processor_class": PROCESSOR_MAPPING_NAMES[model_type]} if name != "chat_template.json" else {}
+        named = {"processor_class": PROCESSOR_MAPPING_NAMES[model_type]} if name != _TEMPLATE else {}
         write_json(folder / name, named | without_local(source.json(name)))
     return bool(names)

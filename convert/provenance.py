@@ -21,6 +21,7 @@ SHAPE = (
     "levels",
     "max_distance",
     "priority_slope",
+    "text_only",
 )
 # What describes the machine and not the model.
 _LOCAL = ("device", "report_to", "max_memory", "activation_memory", "placement")

@@ -108,10 +108,12 @@ def infer_family(model_type: str) -> Family:
 
 def _infer(model_type: str) -> Family:
     config, model_class = CONFIG_MAPPING[model_type](), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
+    # Some default configs leave these to the checkpoint. No path depends on them.
+    for name in ("head_dim", "num_key_value_heads"):
+        if getattr(config, name, 0) is None:
+            setattr(config, name, 8)
     with torch.device("meta"):
         model = getattr(transformers, model_class)(config)
-    if not model._supports_attention_backend and not model._supports_flex_attn:
-        raise ValueError("its attention does not go through the attention interface")
     paths = {module: path for path, module in model.named_modules()}
     base = model.get_decoder()
     (blocks,) = (child for child in base.children() if isinstance(child, nn.ModuleList))
@@ -119,11 +121,14 @@ def _infer(model_type: str) -> Family:
     projections = [name for name, _ in _children(attention, "Linear")]
     (output,) = {"o_proj", "out_proj", "dense", "c_proj"}.intersection(projections)
     rotary = _children(base, "RotaryEmbedding")
-    rotate_half = getattr(import_module(type(attention).__module__), "rotate_half", None)
+    code = import_module(type(attention).__module__)
+    if not hasattr(code, "ALL_ATTENTION_FUNCTIONS"):
+        raise ValueError("its attention does not go through the attention interface")
     return Family(
         model_class,
         base=paths[base],
         embeddings=paths[model.get_input_embeddings()],
+        positions=paths.get(getattr(base, "wpe", None)),
         rotary=paths[rotary[0][1]] if rotary else None,
         blocks=paths[blocks],
         final_norm=paths[_children(base, "Norm")[-1][1]],
@@ -131,7 +136,7 @@ def _infer(model_type: str) -> Family:
         attention=name,
         projections=(*(name for name in projections if name != output), output),
         sliding="layer_types" if getattr(config, "layer_types", None) else "everywhere",
-        interleaved=rotate_half is not None and rotate_half(torch.arange(4))[0].item() == -1,
+        interleaved=hasattr(code, "rotate_half") and code.rotate_half(torch.arange(4))[0].item() == -1,
     )
 
 

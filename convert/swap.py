@@ -12,7 +12,7 @@ from linconvert.common.errors import UserError
 from linconvert.common.files import require_disk, write_json
 from linconvert.common.terminal import say, short_count, warn
 from linconvert.convert.card import write_card
-from linconvert.convert.check import check_swap
+from linconvert.convert.check import check_swap, looks_untrained
 from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.commit import is_interrupted_swap, staging
 from linconvert.convert.config import export_config, without_local
@@ -32,7 +32,7 @@ from linconvert.convert.folder import (
 from linconvert.convert.integrity import weights_digest
 from linconvert.convert.licence import licence_warnings, read_licence, write_notices
 from linconvert.convert.mixers import new_mixers
-from linconvert.convert.multimodal import write_processor
+from linconvert.convert.multimodal import processor_template, write_processor
 from linconvert.convert.provenance import SHAPE, save_recipe
 from linconvert.convert.recipe import Recipe, flag, parse_size
 from linconvert.convert.shards import shard_names
@@ -41,6 +41,8 @@ from linconvert.convert.tokenizer import teacher_tokenizer, write_tokenizer
 from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
 from linconvert.methods.engines import vllm_refusal
+
+_ANY_KIND = ("to", "keep_layers", "text_only")
 
 
 def swap(
@@ -80,7 +82,7 @@ def _method_settings(recipe: Recipe) -> dict[str, Any]:
     """What the recipe says about the layer's shape. A setting that this kind of layer would ignore is refused."""
     options = get_method(recipe.to).options
     for name in SHAPE:
-        if name not in (*options, "to", "keep_layers") and getattr(recipe, name) != getattr(Recipe(), name):
+        if name not in (*options, *_ANY_KIND) and getattr(recipe, name) != getattr(Recipe(), name):
             raise UserError(f"{flag(name)} does not apply to --to {recipe.to}. Leave it out.")
     return {name: getattr(recipe, name) for name in options}
 
@@ -117,11 +119,18 @@ def _write(out: Path, teacher: Checkpoint, spec: Spec, recipe: Recipe, check: Ca
     source = teacher.source
     say(f"Swapping the attention of {teacher.name}: {short_count(teacher.parameters)} parameters, to {spec.kind}.")
     tokenizer = teacher_tokenizer(teacher.source_of("tokenizer_config.json"), teacher.config, recipe.trust_remote_code)
+    tokenizer.chat_template = tokenizer.chat_template or processor_template(source)
     record = {"id": source.id, "name": source.name, "revision": source.revision, **read_licence(teacher.base)}
     record |= {"fingerprint": teacher.fingerprint, "digest": weights_digest(teacher)}
 
     error = check_swap(teacher, spec, tokenizer, _runs_own_code(teacher, recipe.trust_remote_code))
     say(f"Self-check passed: on a short text, every layer's attention is within {error:.0e} of the teacher's.")
+
+    if looks_untrained(teacher):
+        warn(
+            f"The weights of {teacher.name} look random: its final norm was never trained. If it was cut out of a "
+            "multimodal model, convert that model itself, with --text-only."
+        )
 
     config = export_config(deepcopy(teacher.config), spec, record)
     config.dtype = teacher.config.dtype or teacher.dtype

@@ -110,9 +110,11 @@ FAMILIES = {
 }
 
 # The tokenizer's own tokens end before these.
-IMAGE_START, IMAGE_END, IMAGE, VIDEO, AUDIO = range(VOCABULARY - 5, VOCABULARY)
+IMAGE_START, IMAGE_END, IMAGE, VIDEO, AUDIO = MEDIA_TOKENS = list(range(VOCABULARY - 5, VOCABULARY))
 _TOWER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _SQUARE = {"image_size": 16, "patch_size": 4}
+_GEMMA4_TOWER = {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 4, "pooling_kernel_size": 2}
+_GEMMA4_TOWER |= {"position_embedding_size": 16, "use_clipped_linears": True}
 _QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
 _QWEN_TOWER |= {"patch_size": 4, "num_position_embeddings": 16}
 _QWEN = {"vision_config": _QWEN_TOWER, "image_token_id": IMAGE, "video_token_id": VIDEO}
@@ -125,7 +127,7 @@ _INDICES = {"boi_token_index": IMAGE_START, "eoi_token_index": IMAGE_END, "image
 MULTIMODAL = {
     "gemma3": _INDICES | {"vision_config": _TOWER | _SQUARE, "mm_tokens_per_image": 4},
     "gemma4": {"image_token_id": IMAGE, "video_token_id": VIDEO, "audio_token_id": AUDIO}
-    | {"vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 4, "pooling_kernel_size": 2}},
+    | {"vision_config": _TOWER | _GEMMA4_TOWER},
     "mistral3": {"image_token_index": IMAGE, "vision_config": _TOWER | _SQUARE | {"head_dim": 8}},
     "qwen3_vl": _QWEN_VL,
     "qwen3_vl_moe": _QWEN_VL,
