@@ -17,7 +17,7 @@ from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.folder import INDEX
 from linconvert.convert.shards import Layout, write_shard
 
-_LLAMA_3 = {
+LLAMA_3 = {
     "vocab_size": 128256,
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
@@ -40,7 +40,7 @@ class RandomTeacher(Checkpoint):
     """A checkpoint whose weights are slices of one stretch of noise in memory. Only its config is in `folder`."""
 
     def __init__(self, folder: Path, shape: str, layers: int | None = None) -> None:
-        fields = _LLAMA_3 | SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
+        fields = LLAMA_3 | SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
         AutoConfig.for_model("llama", **fields).save_pretrained(folder)
         make_tokenizer().save_pretrained(folder)
         super().__init__(folder)

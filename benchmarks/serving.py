@@ -1,117 +1,236 @@
-"""How many long requests fit in vLLM's cache, and how fast they run. The first model is the one to compare with.
+"""A serving engine's throughput on converted models, over that on their teacher, with random weights of a real shape.
 
-.venv-vllm/bin/python benchmarks/serving.py HuggingFaceTB/SmolLM2-135M-Instruct gated loglinear
+python benchmarks/serving.py --engine vllm
 
-Decoding is timed with as many requests as fit. They share one prompt, so that a CPU need read it only once; that
-spares a softmax model memory traffic, and a converted one nothing.
+Each model gets a real server and the whole GPU in turn, and is measured through the openai client.
+
+- Decoding: as many long requests as fit. A converted model's requests share one prompt, which spares the wait for
+  hundreds of prefills and nothing else, since each request gets its own copy of the state. The teacher's do not.
+- Requests a second: distinct prompts that arrive at once. There are no more than fit in the cache together, so that
+  the teacher is not left with a last, half-empty batch.
+- Time to the first token: a request on an idle server.
 """
 
 import argparse
+import asyncio
 import json
-import os
 import random
-import sys
+import shlex
+import statistics
+import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
-os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+import openai
+from scale_models import LLAMA_3, SHAPES
+from tokenizers import Tokenizer, models
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
-import vllm
-
-BLOCK = 128
-"""The prompt ends this far before the full length, where every model can cache a prefix."""
-STEPS = 8
-
-
-@contextmanager
-def started(model: str, options: argparse.Namespace, *, caching: bool) -> Iterator[Any]:
-    engine = vllm.LLM(
-        model,
-        dtype=options.dtype,
-        max_model_len=options.length,
-        kv_cache_memory_bytes=int(options.cache_gib * 2**30),
-        enable_prefix_caching=caching,
-        enforce_eager=not options.compile,
-        max_num_seqs=1024,
-    ).llm_engine
-    try:
-        yield engine
-    finally:
-        engine.engine_core.shutdown()
-        vllm.distributed.cleanup_dist_env_and_memory()
+from linconvert.convert.families import make_spec
+from linconvert.convert.stub import student_config
+from linconvert.methods import method_names
+from linconvert.methods.engines import SGLANG, VLLM, Engine
+from linconvert.serve.server import Server
 
 
-def worst_case(engine: Any) -> float:
-    """vLLM's own count of the full-length requests that fit: the "Maximum concurrency" of its log."""
-    core = engine.engine_core.engine_core
-    count = vllm.v1.core.kv_cache_utils.get_max_concurrency_for_kv_cache_config
-    return float(count(core.vllm_config, core.scheduler.kv_cache_config))
+class Launch(NamedTuple):
+    engine: Engine
+    flags: str
+    teacher_flags: str
+    """The teacher's best settings for throughput. Converted models get the engine's defaults."""
+    running: str
+    """The metric that counts the requests in the batch."""
 
 
-def submit(engine: Any, name: str, prompt: list[int], tokens: int) -> None:
-    sampling = vllm.SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, detokenize=False)
-    engine.add_request(name, {"prompt_token_ids": prompt}, sampling)
+LAUNCHES = {
+    "vllm": Launch(VLLM, "", "--max-num-batched-tokens 16384 --no-enable-prefix-caching", "vllm:num_requests_running"),
+    "sglang": Launch(SGLANG, "--enable-metrics", "--disable-radix-cache", "sglang:num_running_reqs"),
+}
 
 
-def read_seconds(engine: Any, prompt: list[int]) -> float:
-    submit(engine, f"prompt of {len(prompt)}", prompt, 1)
-    start = time.perf_counter()
-    while engine.has_unfinished_requests():
-        engine.step()
-    return time.perf_counter() - start
+class Workload(NamedTuple):
+    prompt: int
+    output: int
+    requests: int
 
 
-def speeds(engine: Any, length: int, requests: int) -> dict[str, float]:
-    prompt = random.Random(0).choices(range(10, 200), k=length - BLOCK + 1)
-    read_seconds(engine, prompt[: -2 * BLOCK : -1])
-    prefill = len(prompt) / read_seconds(engine, prompt)
-    for number in range(requests):
-        submit(engine, str(number), [*prompt[:-1], 10 + number % 190], BLOCK - 2)
-    # The first steps admit the requests, and copy the prefix's state to each.
-    for _ in range(4):
-        engine.step()
-    start = time.perf_counter()
-    counts = [len(engine.step()) for _ in range(STEPS)]
-    return {
-        "running": min(counts),
-        "prefill tokens/s": prefill,
-        "decode tokens/s": sum(counts) / (time.perf_counter() - start),
-    }
+PER_CALL = 32
+"""Requests that share one HTTP call, since the client is slow with hundreds of connections."""
 
 
-def measure(model: str, options: argparse.Namespace) -> dict[str, float]:
-    with started(model, options, caching=False) as engine:
-        figures = {"fit": worst_case(engine)}
-    with started(model, options, caching=True) as engine:
-        figures["fit with prefix caching, at worst"] = worst_case(engine)
-        if not options.fit_only:
-            figures |= speeds(engine, options.length, int(figures["fit"]))
-    print(model, figures, file=sys.stderr)
+class Bench:
+    def __init__(self, server: Server, launch: Launch, vocabulary: int, seconds: float) -> None:
+        self.server, self.launch, self.vocabulary, self.seconds = server, launch, vocabulary, seconds
+        self.client = openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0, timeout=3600)
+        self.random = random.Random(0)
+
+    def prompt(self, length: int) -> list[int]:
+        return self.random.choices(range(1, self.vocabulary), k=length)
+
+    async def complete(self, prompts: Any, tokens: int, **options: Any) -> Any:
+        # In `extra_body` the client does not inspect each token of the prompts.
+        body = {"prompt": prompts, "ignore_eos": True}
+        return await self.client.completions.create(
+            model=self.server.model, prompt="", max_tokens=tokens, extra_body=body, **options
+        )
+
+    async def running(self) -> float:
+        return await asyncio.to_thread(self.server.metric, self.launch.running)
+
+    async def first_token_seconds(self, length: int) -> float:
+        """The better of two, since the first may compile kernels."""
+        times = []
+        for _ in range(2):
+            prompt, start = self.prompt(length), time.perf_counter()
+            await self.complete(prompt, 1)
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    async def requests_a_second(self, workload: Workload) -> float:
+        prompts = [self.prompt(workload.prompt) for _ in range(workload.requests)]
+        size, start = max(1, PER_CALL * 512 // workload.prompt), time.perf_counter()
+        calls = [self.complete(prompts[i : i + size], workload.output) for i in range(0, len(prompts), size)]
+        written = sum(reply.usage.completion_tokens for reply in await asyncio.gather(*calls))
+        if written != workload.requests * workload.output:
+            raise RuntimeError(f"{workload} wrote {written} tokens")
+        return workload.requests / (time.perf_counter() - start)
+
+    async def decoding(self, length: int, tokens: int, shared: bool) -> tuple[float, float]:
+        """The requests that run at once, and the tokens a second that they decode together.
+
+        One request is streamed, and each of its tokens is a step of the whole batch. More join until some must wait.
+        """
+        prompt, steps = self.prompt(length), [0]
+        stream = await self.complete(prompt, tokens, stream=True, logprobs=0)
+        await anext(stream)
+
+        async def count_steps() -> None:
+            async for chunk in stream:
+                steps[0] += len(chunk.choices[0].logprobs.token_logprobs)
+
+        tasks, sent = [asyncio.create_task(count_steps())], 1
+        most, grown = 0.0, time.perf_counter()
+        while time.perf_counter() - grown < self.seconds:
+            if (running := await self.running()) > most:
+                most, grown = running, time.perf_counter()
+            if sent - running < (2 * PER_CALL if shared else 2):
+                call = (
+                    self.complete(prompt, tokens, n=PER_CALL) if shared else self.complete(self.prompt(length), tokens)
+                )
+                tasks.append(asyncio.create_task(call))
+                sent += PER_CALL if shared else 1
+            await asyncio.sleep(0.05)
+
+        counts, first, start = [], steps[0], time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < self.seconds:
+            counts.append(await self.running())
+            await asyncio.sleep(0.2)
+        rate = (steps[0] - first) / elapsed
+        for task in tasks:
+            if task.done():
+                raise RuntimeError(f"a request ended while decoding was timed: {task.exception()}")
+            task.cancel()
+        await stream.close()
+        while await self.running():
+            await asyncio.sleep(0.1)
+        return statistics.mean(counts), statistics.mean(counts) * rate
+
+
+async def measure(bench: Bench, options: argparse.Namespace, context: int, converted: bool) -> dict[str, float]:
+    figures: dict[str, float] = {}
+
+    def record(name: str, value: float) -> None:
+        figures[name] = value
+        print(f"  {name}: {value:,.2f}", flush=True)
+
+    length = min(options.length, context * 4 // 5)
+    workloads = [load for load in options.workloads if load.prompt + load.output <= context and not options.fit_only]
+    for tokens in () if options.fit_only else sorted({length, *(load.prompt for load in workloads)}):
+        record(f"time to the first token at {tokens}, ms", 1000 * await bench.first_token_seconds(tokens))
+    running, rate = await bench.decoding(length, context - length - 8, converted)
+    record(f"requests at once at {length}", running)
+    if not options.fit_only:
+        record(f"decoding at {length}, tokens/s", rate)
+    for load in workloads:
+        fit = running if converted else running * length / (load.prompt + load.output)
+        rate = await bench.requests_a_second(load._replace(requests=min(load.requests, int(fit))))
+        record(f"requests/s, {load.prompt} in and {load.output} out", rate)
     return figures
+
+
+def write_model(folder: Path, fields: dict[str, Any], kind: str) -> None:
+    """A config and a tokenizer. The engine makes up the weights."""
+    config = AutoConfig.for_model("llama", architectures=["LlamaForCausalLM"], **fields)
+    (config if kind == "teacher" else student_config(config, make_spec(config, kind))).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config.vocab_size)}, unk_token="w0"))
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0").save_pretrained(folder)
+
+
+def print_table(results: dict[str, dict[str, float]]) -> None:
+    (first, teacher), *students = results.items()
+    columns = ["", *results, *(f"{name} / {first}" for name, _ in students)]
+    print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+    for row in teacher:
+        ratios = [f"{figures[row] / teacher[row]:.2f} x" for _, figures in students]
+        print("|", " | ".join([row, *(f"{figures[row]:,.1f}" for figures in results.values()), *ratios]), "|")
+
+
+def run(model: str, options: argparse.Namespace, scratch: Path) -> dict[str, float]:
+    launch, name = LAUNCHES[options.engine], Path(model).name
+    if model in ("teacher", *method_names()):
+        fields = LLAMA_3 | SHAPES[options.shape] | {"max_position_embeddings": options.length * 5 // 4}
+        write_model(scratch / name, fields, model)
+        model, flags = str(scratch / name), ["--load-format", "dummy"]
+    else:
+        flags = []
+    config = PreTrainedConfig.get_config_dict(model)[0]
+    converted = "linconvert" in config
+    flags += shlex.split(f"{launch.flags} {'' if converted else launch.teacher_flags} {options.flags}")
+    flags += ["--dtype", options.dtype] if options.dtype else []
+    flags += ["--kv-cache-memory-bytes", str(int(options.cache_gib * 2**30))] if options.cache_gib else []
+    command = [*(word.format(model=model) for word in launch.engine.command.split()), *flags]
+    print(shlex.join(command), flush=True)
+    with Server(command, (options.logs or scratch) / f"{options.engine}-bench-{name}.log") as server:
+        bench = Bench(server.ready(), launch, config["vocab_size"], options.seconds)
+        return asyncio.run(measure(bench, options, config["max_position_embeddings"], converted))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="+", help="the teacher, then its students")
-    parser.add_argument("--length", type=int, default=8192, help=f"a multiple of {BLOCK}")
-    parser.add_argument("--cache-gib", type=float, default=1.0)
-    parser.add_argument("--dtype", default="bfloat16")
-    parser.add_argument("--compile", action="store_true", help="let vLLM compile the models, as it does by default")
-    parser.add_argument("--fit-only", action="store_true", help="time nothing")
+    parser.add_argument(
+        "models",
+        nargs="*",
+        default=["teacher", "gated", "loglinear"],
+        help="the teacher, then its students: folders, or `teacher` and values of --to for random weights",
+    )
+    parser.add_argument("--engine", choices=LAUNCHES, default="vllm")
+    parser.add_argument("--shape", choices=SHAPES, default="8b", help="of the random weights")
+    parser.add_argument("--length", type=int, default=32768, help="for decoding; at most 4/5 of a model's context")
+    parser.add_argument("--seconds", type=float, default=3.0, help="how long decoding is timed")
+    parser.add_argument(
+        "--workloads",
+        nargs="*",
+        type=lambda text: Workload(*map(int, text.split(","))),
+        default=[Workload(8192, 1024, 96), Workload(512, 128, 512)],
+        metavar="IN,OUT,REQUESTS",
+    )
+    parser.add_argument("--cache-gib", type=float, help="in vLLM; by default all the free memory")
+    parser.add_argument("--dtype")
+    parser.add_argument("--compile", action="store_true", help="the default; --flags=--enforce-eager turns it off")
+    parser.add_argument("--fit-only", action="store_true", help="only count the requests that run at once")
+    parser.add_argument("--flags", default="", help="more flags for every server")
+    parser.add_argument("--logs", type=Path, help="a folder for the servers' logs")
     parser.add_argument("--out", type=Path, help="also write the figures as JSON")
     options = parser.parse_args()
 
-    results = {Path(model).name: measure(model, options) for model in options.models}
-    teacher = next(iter(results.values()))
-    print(f"| | {' | '.join(teacher)} |\n|{'---|' * (1 + len(teacher))}")
-    for name, figures in results.items():
-        print(f"| {name} |", *(f"{value:,.1f} ({value / teacher[key]:.1f} x) |" for key, value in figures.items()))
-    if options.out:
-        options.out.write_text(json.dumps(results, indent=2))
+    results = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for model in options.models:
+            results[Path(model).name] = run(model, options, Path(scratch))
+            if options.out:
+                options.out.write_text(json.dumps(results, indent=2), encoding="utf-8")
+    print_table(results)
 
 
 if __name__ == "__main__":

@@ -16,11 +16,10 @@ from linconvert.convert.licence import licence_name, terms_of
 from linconvert.convert.tables import PLOTS, REPORT_NAME, Report, Table, tables
 from linconvert.linattn.spec import STUDENT_PREFIX, Spec
 from linconvert.methods import get_method
-from linconvert.methods.engines import vllm_refusal
+from linconvert.methods.engines import ENGINES
 
 _BEGIN = "<!-- linconvert rewrites this card from here to the next mark. -->"
 _END = "<!-- End of linconvert's part. -->"
-VLLM_RUNS = "It was run on vLLM 0.32.0, on an x86-64 CPU only, and not in vLLM on a GPU."
 
 
 def write_card(folder: Path, report: Report | None = None, *, stage: Path | None = None) -> None:
@@ -145,12 +144,13 @@ def _table(table: Table) -> str:
 
 
 def _serving(name: str, family: str, spec: Spec) -> str:
-    if reason := vllm_refusal(family, spec):
-        vllm = f"vLLM cannot serve this model: {escape(reason)}."
-    else:
-        command = f"```sh\nvllm serve {name} --trust-remote-code\n```"
-        vllm = f"With linconvert installed beside vLLM:\n\n{command}\n\n{VLLM_RUNS}"
-    return f"## Serving\n\n{vllm}\n\nSGLang, llama.cpp and Docker Model Runner cannot load this model yet."
+    parts = ["## Serving", "With linconvert installed beside the engine, which finds it as a plugin:"]
+    for engine in ENGINES:
+        if reason := engine.refusal(family, spec):
+            parts.append(f"{engine.name} cannot serve this model: {escape(reason)}.")
+        else:
+            parts.append(f"```sh\n{engine.command.format(model=name)}\n```")
+    return "\n\n".join(parts)
 
 
 def _provenance(record: dict[str, Any], distilled: bool) -> str:

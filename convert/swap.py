@@ -40,7 +40,7 @@ from linconvert.convert.source import PEFT_CONFIG
 from linconvert.convert.tokenizer import teacher_tokenizer, write_tokenizer
 from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
-from linconvert.methods.engines import vllm_refusal
+from linconvert.methods.engines import ENGINES
 
 _ANY_KIND = ("to", "keep_layers", "text_only")
 
@@ -154,8 +154,9 @@ def _write(out: Path, teacher: Checkpoint, spec: Spec, recipe: Recipe, check: Ca
         warn(f"The export carries the licence of {teacher.base.name}. Check that of the adapter {teacher.name} too.")
     for warning in licence_warnings(out, record, out.resolve().name):
         warn(warning)
-    if reason := vllm_refusal(teacher.config.model_type, spec, recipe.keep):
-        warn(f"vLLM cannot serve this model: {reason}.")
+    for engine in ENGINES:
+        if reason := engine.refusal(teacher.config.model_type, spec):
+            warn(f"{engine.name} cannot serve this model: {reason}.")
 
 
 def _runs_own_code(teacher: Checkpoint, trusted: bool) -> bool:

@@ -1,29 +1,33 @@
-"""The entry point that vLLM calls in each of its processes."""
+"""The entry point that vLLM calls in each of its processes, whatever model it serves."""
+
+import re
+from importlib.metadata import version
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+
+from linconvert.methods.engines import VLLM
+from linconvert.serve.configs import student_types
 
 
 def register() -> None:
-    """Makes vLLM read converted models with the installed code, so that it runs none from their repositories."""
-    from transformers import AutoConfig
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    from vllm import ModelRegistry
-    from vllm.config import CompilationConfig
-    from vllm.model_executor.models.config import MODELS_CONFIG_MAP
-    from vllm.transformers_utils.config import _CONFIG_REGISTRY
+    """Makes vLLM read converted models with the installed code. With a vLLM that cannot, only they fail to load."""
+    installed = version("vllm")
+    if tuple(map(int, re.findall(r"\d+", installed)[:2])) < tuple(map(int, VLLM.oldest.split("."))):
+        _refuse_converted_models(f"vLLM {installed} is too old")
+        return
+    try:
+        from linconvert.serve.vllm.startup import register_models
 
-    from linconvert.linattn.spec import STUDENT_PREFIX
-    from linconvert.methods.engines import VLLM_FAMILIES
-    from linconvert.serve.vllm.configs import CONFIGS, UnservedConfig
-    from linconvert.serve.vllm.startup import MIXER_OPERATOR, Startup
+        register_models()
+    except (ImportError, AttributeError) as error:
+        _refuse_converted_models(f"vLLM {installed} has changed ({error})")
 
-    for config in CONFIGS:
-        AutoConfig.register(config.model_type, config, exist_ok=True)
-    for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - VLLM_FAMILIES.keys():
-        _CONFIG_REGISTRY[STUDENT_PREFIX + family] = UnservedConfig
-    for stem in VLLM_FAMILIES.values():
-        architecture = f"Linconvert{stem}ForCausalLM"
-        # By name, since importing the models would initialise CUDA before vLLM forks.
-        ModelRegistry.register_model(architecture, f"linconvert.serve.vllm.models:Converted{stem}")
-        MODELS_CONFIG_MAP[architecture] = Startup
-    # Like attention, a mixer must stay outside the piecewise CUDA graphs, which know nothing of requests.
-    if (operator := f"vllm::{MIXER_OPERATOR}") not in CompilationConfig._attention_ops:
-        CompilationConfig._attention_ops.append(operator)
+
+def _refuse_converted_models(reason: str) -> None:
+    def from_dict(*args: Any, **kwargs: Any) -> None:
+        raise ValueError(VLLM.version_refusal(reason))
+
+    for model_type in student_types():
+        refusing = type(model_type, (PreTrainedConfig,), {"model_type": model_type, "from_dict": from_dict})
+        AutoConfig.register(model_type, refusing, exist_ok=True)

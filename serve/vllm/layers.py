@@ -1,4 +1,4 @@
-"""The two kinds of attention layer in a served model. Both take over the projections of vLLM's own layer."""
+"""The layers that own a part of vLLM's cache: a mixer's state, and the keys and values of kept heads."""
 
 from typing import Any
 
@@ -9,122 +9,103 @@ from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.platforms import current_platform
-from vllm.utils.torch_utils import direct_register_custom_op
+from vllm.utils.torch_utils import direct_register_custom_op, set_default_torch_dtype
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheSpec
 
-from linconvert.linattn.batch import Batch
-from linconvert.linattn.mixer import mixer_class
-from linconvert.linattn.rotary import rotate
+from linconvert.linattn.mixer import make_mixer
 from linconvert.linattn.spec import Spec
-from linconvert.serve.runtime import memory_in, page_bytes
-from linconvert.serve.vllm.metadata import MixerBackend
-from linconvert.serve.vllm.startup import MIXER_OPERATOR
+from linconvert.serve.paged import PagedCache, paged_attention
+from linconvert.serve.runtime import memory_in, profile
+from linconvert.serve.vllm.metadata import Metadata, PagedBackend, StateBackend
+from linconvert.serve.vllm.startup import OPERATOR, largest_page
 
 
-class Projections(nn.Module):
-    def __init__(self, original: Any, spec: Spec) -> None:
+@eager_break_during_capture  # type: ignore[untyped-decorator]
+def _run(x: Tensor | None, q: Tensor | None, k: Tensor | None, v: Tensor | None, out: Tensor, layer_name: str) -> None:
+    """The operator that hides a layer from torch.compile. There is no metadata while vLLM measures memory."""
+    context = get_forward_context()
+    context.no_compile_layers[layer_name].run((context.attn_metadata or {}).get(layer_name), x, q, k, v, out)
+
+
+direct_register_custom_op(OPERATOR, _run, mutates_args=["out"])
+
+
+class _Pages(tuple[Tensor]):
+    """vLLM frees a cache by replacing a layer's `kv_cache`, so our views of it must hang on that very object."""
+
+    memory: Any
+
+
+class StateLayer(nn.Module, MambaBase):  # type: ignore[misc]
+    """A layer's mixer. To vLLM its cache is one state of plain bytes, to allocate, copy and keep for a prefix.
+
+    On a rank whose heads are all kept there is no mixer, but vLLM needs the same layers on every rank.
+    """
+
+    kv_cache: _Pages
+
+    def __init__(self, spec: Spec, layer: int, config: VllmConfig, name: str) -> None:
         super().__init__()
-        self.heads = (spec.query_heads, spec.kv_heads, spec.kv_heads)
-        self.head_size = spec.head_size
-        self.layer_name: str = original.attn.layer_name
-        self.qkv_proj, self.o_proj = original.qkv_proj, original.o_proj
-        self.q_norm, self.k_norm = (getattr(original, name, nn.Identity()) for name in ("q_norm", "k_norm"))
-
-    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """q, k and v [T, heads, head size], before RoPE."""
-        q, k, v = self.qkv_proj(x)[0].unflatten(-1, (-1, self.head_size)).split(self.heads, dim=1)
-        return self.q_norm(q), self.k_norm(k), v
-
-
-class MixerLayer(Projections, MambaBase):  # type: ignore[misc]
-    """A converted layer. To vLLM its memory is one state of plain bytes, to allocate, copy and cache."""
-
-    kv_cache: tuple[Tensor, ...]
-
-    def __init__(self, original: Any, spec: Spec, layer: int, config: VllmConfig) -> None:
-        super().__init__(original, spec)
-        self.mixer = mixer_class(spec)(spec, layer).requires_grad_(False)
-        self.layout: tuple[Spec, int, torch.dtype] = (spec, layer, config.model_config.dtype)
-        config.compilation_config.static_forward_context[self.layer_name] = self
+        with set_default_torch_dtype(torch.float32):
+            self.mixer = make_mixer(spec, layer)
+        self.requires_grad_(False)
+        self.layer_name, self.page_bytes, self.dtype = name, largest_page(config), config.model_config.dtype
+        config.compilation_config.static_forward_context[name] = self
 
     @property
     def mamba_type(self) -> MambaAttentionBackendEnum:
         return MambaAttentionBackendEnum.LINEAR
 
-    def get_attn_backend(self) -> type[MixerBackend]:
-        return MixerBackend
+    def get_attn_backend(self) -> type[StateBackend]:
+        return StateBackend
 
     def get_state_shape(self) -> tuple[tuple[int]]:
-        return ((page_bytes(*self.layout),),)
+        return ((self.page_bytes,),)
 
     def get_state_dtype(self) -> tuple[torch.dtype]:
         return (torch.uint8,)
 
     def bind_kv_cache(self, kv_cache: Tensor) -> None:
         super().bind_kv_cache(kv_cache)
-        self.memory = memory_in(self.kv_cache[0], *self.layout)
+        self.kv_cache = _Pages(self.kv_cache)
+        if self.mixer is not None:
+            self.kv_cache.memory = memory_in(self.kv_cache[0], self.mixer.spec, self.mixer.layer, self.dtype)
 
-    def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
-        q, k, v = self.project(hidden_states)
+    def forward(self, x: Tensor, q: Tensor | None = None, k: Tensor | None = None, v: Tensor | None = None) -> Tensor:
+        """[T, Hq, D] from x [T, hidden] and q, k, v [T, heads, D] before RoPE. Without those, [T, hidden]."""
+        out = x.new_empty(x.shape if q is None else q.shape)
+        getattr(torch.ops.vllm, OPERATOR)(x, None if q is None else q.contiguous(), k, v, out, self.layer_name)
+        return out
+
+    def run(self, metadata: Metadata | None, x: Tensor, q: Any, k: Any, v: Any, out: Tensor) -> None:
+        assert self.mixer is not None
+        if metadata is None:
+            profile(self.mixer, x, q, k, v, out)
+        else:
+            metadata.requests.mix(self.mixer, self.kv_cache.memory, x, q, k, v, out)
+
+
+class PagedLayer(Attention):  # type: ignore[misc]
+    """Kept heads on our own paged attention, in a cache that vLLM manages as it does any attention layer's."""
+
+    def __init__(self, spec: Spec, layer: int, cached_heads: int, name: str) -> None:
+        """The cache has room for `cached_heads` KV heads, which may be more than the layer keeps."""
+        settings = spec.layers[layer]
+        head_size = settings.head_size or spec.head_size
+        super().__init__(cached_heads, head_size, settings.scale, prefix=name, attn_backend=PagedBackend)
+        self.spec, self.layer = spec, layer
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """[T, Hq, D] from q, k and v [T, heads, D] before RoPE."""
         out = q.new_empty(q.shape)
-        getattr(torch.ops.vllm, MIXER_OPERATOR)(hidden_states, q, k, v, out, self.layer_name)
-        projected: Tensor = self.o_proj(out.flatten(1))[0]
-        return projected
+        getattr(torch.ops.vllm, OPERATOR)(None, q, k, v, out, self.layer_name)
+        return out
 
-
-def _mix(x: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, layer_name: str) -> None:
-    context = get_forward_context()
-    layer = context.no_compile_layers[layer_name]
-    if context.attn_metadata is None:
-        # vLLM has no requests, and may be measuring how much memory a pass takes. The inputs may hold anything.
-        out.copy_(layer.mixer(*map(torch.zeros_like, (x, q, k, v)), Batch.dense(1, len(x), x.device)))
-    else:
-        context.attn_metadata[layer_name].mix(layer.mixer, layer.memory, x, q, k, v, out)
-
-
-direct_register_custom_op(MIXER_OPERATOR, eager_break_during_capture(_mix), mutates_args=["out"])
-
-
-class _Softmax(Attention):  # type: ignore[misc]
-    def get_kv_cache_spec(self, vllm_config: VllmConfig) -> KVCacheSpec | None:
-        if self.sliding_window is None or not current_platform.is_cpu():
-            return super().get_kv_cache_spec(vllm_config)
-        # On CPU, vLLM clears a reused page only for full attention, and what a mixer left there can read as NaN.
-        return FullAttentionSpec(
-            block_size=vllm_config.cache_config.block_size,
-            num_kv_heads=self.num_kv_heads,
-            head_size=self.head_size,
-            dtype=self.kv_cache_torch_dtype,
-            sliding_window=self.sliding_window,
-        )
-
-
-class KeptLayer(Projections):
-    """A layer that keeps softmax, on vLLM's paged attention.
-
-    Rotation and reach come from the spec, as in training: vLLM reads some configs otherwise (dynamic RoPE, for one).
-    """
-
-    def __init__(self, original: Any, spec: Spec, layer: int, config: VllmConfig) -> None:
-        super().__init__(original, spec)
-        own = spec.layers[layer]
-        self.rotation = spec.rotations[own.rotation]
-        del config.compilation_config.static_forward_context[self.layer_name]
-        self.attn = _Softmax(
-            spec.query_heads,
-            spec.head_size,
-            own.scale,
-            num_kv_heads=spec.kv_heads,
-            cache_config=config.cache_config,
-            quant_config=config.quant_config,
-            per_layer_sliding_window=own.reach,
-            prefix=self.layer_name,
-        )
-
-    def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
-        q, k, v = self.project(hidden_states)
-        q, k = rotate(q, positions, self.rotation), rotate(k, positions, self.rotation)
-        projected: Tensor = self.o_proj(self.attn(q.flatten(1), k.flatten(1), v.flatten(1)))[0]
-        return projected
+    def run(self, metadata: Metadata | None, x: None, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+        if metadata is None:
+            out.zero_()
+            return
+        # vLLM's cache is [pages, heads, tokens, key and value].
+        keys, values = self.kv_cache[:, : k.shape[1]].transpose(1, 2).chunk(2, -1)
+        cache = PagedCache(keys, values, metadata.block_table)
+        out.copy_(paged_attention(q, k, v, cache, metadata.requests, self.spec, self.layer))

@@ -1,39 +1,81 @@
-"""vLLM's own models, with their attention layers replaced."""
+"""Converted models: vLLM's transformers backend builds the teacher, and its attention and RoPE are then replaced."""
 
+import re
+from collections.abc import Iterable, Iterator
+from functools import cache, wraps
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
+from torch import Tensor
+from vllm.config import CompilationConfig, VllmConfig
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.mamba.mamba_utils import get_temporal_copy_spec
-from vllm.model_executor.models.llama import LlamaForCausalLM
-from vllm.model_executor.models.mistral import MistralForCausalLM
-from vllm.model_executor.models.qwen2 import Qwen2ForCausalLM
-from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+from vllm.model_executor.models.transformers import TransformersForCausalLM, TransformersMoEForCausalLM
 
-from linconvert.serve.runtime import page_bytes
-from linconvert.serve.vllm.configs import spec_of
-from linconvert.serve.vllm.layers import KeptLayer, MixerLayer
+from linconvert.linattn.mixer import mixer_class
+from linconvert.linattn.modeling.hooks import NoRotation
+from linconvert.serve.configs import spec_of
+from linconvert.serve.runtime import shard_weight
+from linconvert.serve.vllm.attention import IMPLEMENTATION, ReplacedAttention, ServedAttention, pass_on_input
+from linconvert.serve.vllm.layers import StateLayer
+from linconvert.serve.vllm.startup import largest_page, teacher_of
+
+_MIXER_WEIGHT = re.compile(r".*\.(?P<layer>\d+)\.\w+\.mixer\.(?P<name>.+)")
 
 
-class Converted:
+class _Converted(TransformersForCausalLM):  # type: ignore[misc]
     """Meets vLLM's protocols `HasInnerState` and `IsHybrid`."""
 
     has_inner_state = True
     # Also with no layer kept: vLLM turns prefix caching on for hybrid models, and not for attention-free ones.
     is_hybrid = True
-    model: Any
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        super().__init__(vllm_config=vllm_config, prefix=prefix)  # type: ignore[call-arg]
-        spec = spec_of(vllm_config.model_config.hf_config)
-        for layer, block in enumerate(self.model.layers):
-            kind = MixerLayer if spec.mixed_heads(layer) else KeptLayer
-            block.self_attn = kind(block.self_attn, spec, layer, vllm_config)
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self.spec = spec = spec_of(self.config)
+        paths = [path for path, module in self.named_modules() if isinstance(getattr(module, "attn", None), Attention)]
+        if len(paths) != len(spec.layers):
+            raise ValueError(f"the model has {len(paths)} attention layers, but its mixers have {len(spec.layers)}")
+        for layer, path in enumerate(paths):
+            attention = self.get_submodule(path)
+            if spec.mixed_heads(layer) and mixer_class(spec).replaces == "attention":
+                self.set_submodule(path, ReplacedAttention(attention, spec, layer, vllm_config))
+                self.ignore_unexpected_prefixes.append(f"{path}.")
+            else:
+                attention.served = ServedAttention(attention, spec, layer, vllm_config)
+                attention.register_forward_pre_hook(pass_on_input, with_kwargs=True)
+        if hasattr(self.model, "rotary_emb"):
+            self.model.rotary_emb = NoRotation()
+        self.config._attn_implementation = IMPLEMENTATION
+        _allow_fewer_blocks_than_sequences()
+
+    def _patch_config(self) -> None:
+        self.config = self.text_config = teacher_of(self.config)
+        super()._patch_config()
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
+        """Loads this rank's part of the mixers, and leaves the teacher's weights to vLLM."""
+        states = {path: module for path, module in self.named_modules() if isinstance(module, StateLayer)}
+        mixers = {state.mixer.layer: (path, state.mixer) for path, state in states.items() if state.mixer is not None}
+        loaded: set[str] = set()
+
+        def others() -> Iterator[tuple[str, Tensor]]:
+            for full_name, weight in weights:
+                if not (match := _MIXER_WEIGHT.fullmatch(full_name)):
+                    yield full_name, weight
+                elif (layer := int(match["layer"])) in mixers:
+                    (path, mixer), name = mixers[layer], match["name"]
+                    part = shard_weight(
+                        self.spec, layer, name, weight, self.tp_group.rank_in_group, self.tp_group.world_size
+                    )
+                    mixer.state_dict()[name].copy_(part)
+                    loaded.add(f"{path}.mixer.{name}")
+
+        return set(super().load_weights(others())) | loaded
 
     @classmethod
     def get_mamba_state_shape_from_config(cls, vllm_config: VllmConfig) -> tuple[tuple[int]]:
-        spec, dtype = spec_of(vllm_config.model_config.hf_config), vllm_config.model_config.dtype
-        return ((max(page_bytes(spec, layer, dtype) for layer in range(len(spec.layers))),),)
+        return ((largest_page(vllm_config),),)
 
     @classmethod
     def get_mamba_state_dtype_from_config(cls, vllm_config: VllmConfig) -> tuple[torch.dtype]:
@@ -48,17 +90,24 @@ class Converted:
         return dict.fromkeys(mamba_types, cls.get_mamba_state_copy_func())
 
 
-class ConvertedLlama(Converted, LlamaForCausalLM):  # type: ignore[misc]
+class LinconvertForCausalLM(_Converted):
     pass
 
 
-class ConvertedMistral(Converted, MistralForCausalLM):  # type: ignore[misc]
+class LinconvertMoEForCausalLM(_Converted, TransformersMoEForCausalLM):  # type: ignore[misc]
     pass
 
 
-class ConvertedQwen2(Converted, Qwen2ForCausalLM):  # type: ignore[misc]
-    pass
+@cache
+def _allow_fewer_blocks_than_sequences() -> None:
+    """vLLM will not capture CUDA graphs with fewer blocks than --max-num-seqs, which `limit_sequences` only estimates.
 
+    Our dummy rows touch no block, and the scheduler runs no more requests than fit, so the rule is lifted.
+    """
+    resolve = CompilationConfig.resolve_cudagraph_mode_and_sizes
 
-class ConvertedQwen3(Converted, Qwen3ForCausalLM):  # type: ignore[misc]
-    pass
+    @wraps(resolve)
+    def resolve_for_any_count(*args: Any, **kwargs: Any) -> Any:
+        return resolve(*args, **kwargs | {"max_num_reqs": None})
+
+    CompilationConfig.resolve_cudagraph_mode_and_sizes = resolve_for_any_count

@@ -1,48 +1,144 @@
-"""What is checked and settled before vLLM loads a converted model. Its arguments are vLLM's configs."""
+"""What is registered, checked and settled before vLLM loads a converted model. Nothing here initialises CUDA."""
 
+import copy
+import logging
+from importlib import import_module
 from typing import Any
 
-from linconvert.linattn.spec import STUDENT_PREFIX
-from linconvert.methods.engines import vllm_refusal
-from linconvert.serve.vllm.configs import refuse, spec_of
+import torch
+import vllm
+from transformers import AutoModelForCausalLM, PreTrainedConfig
+from vllm import ModelRegistry
+from vllm.config import CompilationConfig, ModelConfig, VllmConfig
+from vllm.model_executor.models.config import MODELS_CONFIG_MAP
+from vllm.platforms import current_platform
+from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
-MIXER_OPERATOR = "linconvert_mixer"
+from linconvert.linattn.mixer import mixer_class
+from linconvert.linattn.spec import STUDENT_PREFIX, Spec
+from linconvert.methods.engines import VLLM
+from linconvert.serve.configs import config_class, spec_of, student_types, teacher_config
+from linconvert.serve.runtime import page_bytes, shard
+
+OPERATOR = "linconvert_attention"
 CHECKPOINT_TOKENS = 128
-"""A prefix can be cached at every multiple of this. Each costs a copy of the request's memory."""
+"""A prefix can be cached at every multiple of this. Each costs a copy of the request's pages."""
+_MODELS = "linconvert.serve.vllm.models"
+_DENSE, _EXPERTS = "LinconvertForCausalLM", "LinconvertMoEForCausalLM"
+_RUNNING_FRACTION = 0.85
+"""The part of the memory beside the weights that running requests may fill. Activations take some of the rest, and a
+request needs a second set of pages for one step whenever it passes a checkpoint."""
+
+logger = logging.getLogger("vllm.linconvert")
 
 
-def _unsupported_option(config: Any) -> str | None:
-    parallel = config.parallel_config
-    options = {
-        "--tensor-parallel-size": parallel.tensor_parallel_size > 1,
-        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
-        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
-        "--enable-dbo or --ubatch-size": parallel.use_ubatching,
-        # A rejected draft token cannot be taken out of a state again.
-        "--speculative-config": config.speculative_config is not None,
-        "--kv-transfer-config": config.kv_transfer_config is not None,
-    }
-    return next((option for option, used in options.items() if used), None)
+def register_models() -> None:
+    _CONFIG_REGISTRY.update(dict.fromkeys(student_types(), _ConfigReader))
+    for architecture in (_DENSE, _EXPERTS):
+        # By name, since importing the models would initialise CUDA before vLLM forks.
+        ModelRegistry.register_model(architecture, f"{_MODELS}:{architecture}")
+        MODELS_CONFIG_MAP[architecture] = Startup
+
+
+class _ConfigReader(PreTrainedConfig):
+    """Stands for the config class of every converted family."""
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        model_type = config_dict["model_type"]
+        if reason := VLLM.refusal(model_type.removeprefix(STUDENT_PREFIX), Spec.from_dict(config_dict["linconvert"])):
+            raise ValueError(f"vLLM cannot serve this converted model: {reason}.")
+        _check_newer_release()
+        experts = any(config_dict.get(name) for name in ("num_experts", "num_local_experts", "n_routed_experts"))
+        stored = config_dict | {"architectures": [_EXPERTS if experts else _DENSE]}
+        return config_class(model_type).from_dict(stored, **kwargs)
+
+
+def _check_newer_release() -> None:
+    if vllm.__version_tuple__[:2] <= tuple(map(int, VLLM.newest.split("."))):
+        return
+    try:
+        import_module(_MODELS)
+    except ImportError as error:
+        raise ValueError(VLLM.version_refusal(f"vLLM {vllm.__version__} has changed ({error})")) from None
+    logger.warning("Converted models were tested up to vLLM %s, and this is %s.", VLLM.newest, vllm.__version__)
+
+
+def teacher_of(config: PreTrainedConfig) -> PreTrainedConfig:
+    """The config from which vLLM's transformers backend builds the teacher."""
+    stored = copy.deepcopy(config.to_dict())
+    if "teacher_layer_types" in stored:
+        stored["layer_types"] = stored.pop("teacher_layer_types")
+    # Before 0.36 the backend knows only Cohere's name for the factor on the logits, and not Granite's.
+    if divisor := stored.get("logits_scaling"):
+        stored["logit_scale"] = 1 / divisor
+    return teacher_config(stored)
+
+
+def largest_page(config: VllmConfig) -> int:
+    """The bytes of a request in one converted layer. vLLM wants them equal in all layers and on all ranks."""
+    spec = spec_of(config.model_config.hf_config)
+    ranks = config.parallel_config.tensor_parallel_size if mixer_class(spec).replaces == "softmax" else 1
+    shards = [shard(spec, rank, ranks) for rank in range(ranks)]
+    return max(page_bytes(own, layer, config.model_config.dtype) for own in shards for layer in range(len(spec.layers)))
 
 
 class Startup:
     """The two hooks of vLLM's `VerifyAndUpdateConfig`."""
 
     @staticmethod
-    def verify_and_update_model_config(model_config: Any) -> None:
-        stored = model_config.hf_config
-        spec = spec_of(stored)
-        if reason := vllm_refusal(stored.model_type.removeprefix(STUDENT_PREFIX), spec):
-            refuse(reason)
+    def verify_and_update_model_config(model_config: ModelConfig) -> None:
+        config = model_config.hf_config
         # vLLM takes a model whose layers all say "full_attention" to have no state, whatever its class says.
-        layers = range(len(spec.layers))
-        stored.layer_types = ["linear_attention" if spec.mixed_heads(i) else "full_attention" for i in layers]
-        # Its Qwen models refuse mixed layer types otherwise.
-        stored.max_window_layers = len(layers)
+        if set(getattr(config, "layer_types", None) or ()) == {"full_attention"}:
+            spec, config.teacher_layer_types = spec_of(config), config.layer_types
+            layers = range(len(spec.layers))
+            config.layer_types = ["linear_attention" if spec.mixed_heads(i) else "full_attention" for i in layers]
 
     @staticmethod
-    def verify_and_update_config(vllm_config: Any) -> None:
-        if option := _unsupported_option(vllm_config):
-            raise ValueError(f"Converted models cannot be served with {option}. Leave it out.")
+    def verify_and_update_config(vllm_config: VllmConfig) -> None:
+        if reason := _refused_option(vllm_config):
+            raise ValueError(f"vLLM cannot serve this converted model with {reason}.")
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = CHECKPOINT_TOKENS
+        # Like attention, our layers must stay outside the piecewise CUDA graphs, which know nothing of requests.
+        if (operator := f"vllm::{OPERATOR}") not in CompilationConfig._attention_ops:
+            CompilationConfig._attention_ops.append(operator)
+        if current_platform.is_cuda_alike():
+            limit_sequences(vllm_config, current_platform.get_device_total_memory())
+
+
+def _refused_option(config: VllmConfig) -> str | None:
+    parallel, spec = config.parallel_config, spec_of(config.model_config.hf_config)
+    uneven = spec.kv_heads % parallel.tensor_parallel_size
+    options = {
+        f"a --tensor-parallel-size that does not divide its {spec.kv_heads} KV heads": uneven,
+        "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
+        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+        "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
+        "--enable-dbo or --ubatch-size": parallel.use_ubatching,
+        "--speculative-config: a rejected token cannot be taken out of a state": config.speculative_config is not None,
+        "--kv-transfer-config": config.kv_transfer_config is not None,
+        "--kv-cache-dtype": config.cache_config.cache_dtype != "auto",
+    }
+    return next((option for option, used in options.items() if used), None)
+
+
+def limit_sequences(config: VllmConfig, gpu_bytes: int) -> None:
+    """Lowers --max-num-seqs to the requests whose pages will fit.
+
+    More would preempt each other. vLLM also allocates pages for that many while it measures its CUDA graphs.
+    """
+    model, cache, scheduler = config.model_config, config.cache_config, config.scheduler_config
+    free = cache.kv_cache_memory_bytes
+    if not free:
+        with torch.device("meta"):
+            parameters = AutoModelForCausalLM.from_config(teacher_of(model.hf_config)).num_parameters()
+        weights = parameters * (0.5 if model.quantization else model.dtype.itemsize)
+        free = gpu_bytes * (cache.gpu_memory_utilization or 1) - weights / config.parallel_config.tensor_parallel_size
+    spec = spec_of(model.hf_config)
+    request = largest_page(config) * sum(bool(spec.mixed_heads(layer)) for layer in range(len(spec.layers)))
+    # With no room at all the weights may be offloaded. If not, vLLM's own error is the one to show.
+    if 0 < (fitting := int(_RUNNING_FRACTION * free / request)) < scheduler.max_num_seqs:
+        logger.info("A request takes %.1f MiB of cache, so max_num_seqs is %d.", request / 2**20, fitting)
+        scheduler.max_num_seqs = fitting

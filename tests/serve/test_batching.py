@@ -5,7 +5,6 @@ import torch
 
 from linconvert.linattn.batch import Batch
 from linconvert.linattn.memory import Memory, slot_bytes
-from linconvert.methods.engines import vllm_refusal
 from linconvert.serve.runtime import ALIGNMENT, Requests, memory_in, page_bytes
 from support.mixers import random_inputs, random_mixer, small_spec
 from support.numerics import DEVICE, assert_close
@@ -103,12 +102,3 @@ def test_a_captured_step_follows_its_slots_and_skips_padding(shape):
         graph.replay()
         assert_close(f"position {position}", out[order != 1], alone[order[order != 1], position], 1e-4)
     assert (pool[[0, 1, 3, 5]] == 255).all()
-
-
-def test_only_whole_kept_layers_of_four_families_are_served():
-    spec = small_spec()
-    assert vllm_refusal("qwen3", spec) is None
-    assert vllm_refusal("mistral", spec.keeping({0: (0, 1)})) is None
-    assert "--keep-layers" in vllm_refusal("llama", spec.keeping({0: (1,)}))
-    assert "--keep-layers" in vllm_refusal("llama", spec, keep=0.1)
-    assert "gemma2" in vllm_refusal("gemma2", spec)

@@ -1,13 +1,8 @@
 """`vllm serve` on loopback, through the openai client."""
 
-import os
-import signal
-import socket
-import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -16,45 +11,19 @@ import torch
 from linconvert.convert.load import load_student, load_tokenizer
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.swap import swap
+from linconvert.serve.server import Server
 from support.hub import running_hub
 from support.students import make_student, random_ids, save_student
 from support.tiny import make_teacher
 
 pytest.importorskip("vllm")
-openai = pytest.importorskip("openai")
-
-STARTUP_SECONDS = 1200
 
 
 @contextmanager
 def serving(model, log, *flags):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1", "--port", str(port)]
-    command += ["--dtype", "float32", "--kv-cache-memory-bytes", str(2**29), *flags]
-    # An in-process engine of another test may have left this set.
-    environment = {name: value for name, value in os.environ.items() if name != "VLLM_ENABLE_V1_MULTIPROCESSING"}
-    with log.open("w") as output:
-        server = subprocess.Popen(command, stdout=output, stderr=output, env=environment, start_new_session=True)
-    try:
-        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0)
-        deadline = time.monotonic() + STARTUP_SECONDS
-        while not is_up(client):
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-8000:]
-            time.sleep(1)
-        yield client
-    finally:
-        server.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            server.wait(30)
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-
-
-def is_up(client):
-    with suppress(openai.APIConnectionError):
-        return bool(client.with_options(timeout=5).models.list().data)
-    return False
+    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--dtype", "float32"]
+    with Server([*command, "--kv-cache-memory-bytes", str(2**29), *flags], log) as server:
+        yield server.ready().client
 
 
 def test_a_real_model_chats_and_streams_as_it_does_in_transformers(tmp_path):
@@ -82,7 +51,7 @@ def test_a_real_model_chats_and_streams_as_it_does_in_transformers(tmp_path):
 
 def test_a_hub_model_is_compiled_and_served_without_its_remote_code(tmp_path):
     teacher = make_teacher("qwen3", num_hidden_layers=3)
-    student = make_student(variant="loglinear", teacher=teacher, keep_layers=[1])
+    student = make_student(variant="loglinear-kept", teacher=teacher, keep_layers=[1])
     folder = save_student(student, tmp_path / "model")
     (folder / "modeling_student.py").write_text("raise SystemExit('the remote code ran')\n")
     prompts = [random_ids(1, 12 + 19 * seed, seed)[0].tolist() for seed in range(16)]

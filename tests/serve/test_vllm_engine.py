@@ -1,12 +1,12 @@
 """vLLM's real scheduler and model runner, in this process, against transformers."""
 
-import gc
-
 import pytest
 import torch
 
+from linconvert.methods.engines import VLLM
+from linconvert.serve.configs import spec_of
 from support.students import make_student, random_ids, save_student
-from support.tiny import make_teacher
+from support.tiny import FAMILIES, make_teacher
 
 vllm = pytest.importorskip("vllm")
 
@@ -18,6 +18,11 @@ OPTIONS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 512, "kv_
 @pytest.fixture(autouse=True)
 def in_process(monkeypatch):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    # vLLM would change transformers' classes for good, and the models that we compare with are made of them too.
+    monkeypatch.setattr("vllm.model_executor.models.transformers.base.Base._decorate_for_torch_compile", lambda _: None)
+    # An engine collects garbage a dozen times, which would be most of a test's time.
+    monkeypatch.setattr("gc.collect", lambda *generation: 0)
     # Even an eager vLLM compiles its sampler, which takes longer than all of these tests.
     with torch.compiler.set_stance("force_eager"):
         yield
@@ -36,7 +41,6 @@ def start():
         engine.llm_engine.engine_core.shutdown()
     engines.clear()
     vllm.distributed.cleanup_dist_env_and_memory()
-    gc.collect()
 
 
 def converted(folder, family, kind="gated", config=None, **fields):
@@ -74,29 +78,46 @@ def prompts(seed=0):
 
 
 @pytest.mark.parametrize(
-    ("family", "kind", "fields", "options"),
+    ("family", "variant", "fields", "options"),
     [
         ("llama", "gated", {}, {}),
         ("llama", "loglinear", {}, {"enable_prefix_caching": False}),
         ("llama", "gated", {"window": 0}, {}),
-        (
-            "llama",
-            "gated",
-            {"keep_layers": [0], "config": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}},
-            {},
-        ),
-        ("mistral", "loglinear", {}, {}),
+        ("llama", "toy-attention", {"keep_layers": [1]}, {}),
+        ("llama", "toy-kept", {}, {}),
         ("mistral", "gated", {"keep_layers": [1]}, {}),
-        ("qwen2", "gated", {"hold": 0}, {}),
-        ("qwen2", "loglinear", {"keep_layers": [2]}, {}),
-        ("qwen3", "loglinear", {}, {}),
+        ("qwen2", "loglinear-kept", {"keep_layers": [2]}, {}),
         ("qwen3", "gated", {"keep_layers": [0, 2]}, {"enable_prefix_caching": False}),
     ],
 )
-def test_concurrent_chunked_requests_match_transformers(start, tmp_path, family, kind, fields, options):
-    student, folder = converted(tmp_path, family, kind, **fields)
+def test_concurrent_chunked_requests_match_transformers(start, tmp_path, family, variant, fields, options):
+    student, folder = converted(tmp_path, family, variant, **fields)
     engine = start(folder, max_num_batched_tokens=100, max_num_seqs=16, max_logprobs=-1, **options)
     assert_agree(student, complete(engine, prompts()))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_matches_transformers_or_is_refused(start, tmp_path, family):
+    student = make_student(family, "gated-kept")
+    folder = save_student(student, tmp_path)
+    if VLLM.refusal(family, spec_of(student.config)):
+        with pytest.raises(ValueError, match="vLLM cannot serve this converted model"):
+            start(folder)
+    else:
+        # vLLM's own attention on CPU takes no heads as narrow as these, and is not used beyond the context.
+        engine = start(folder, max_logprobs=-1, max_model_len=512 if family == "gpt2" else 1024)
+        assert_agree(student, complete(engine, prompts()[10:12]))
+
+
+def test_beyond_the_context_kept_layers_and_heads_match_transformers(start, tmp_path):
+    student, folder = converted(tmp_path, "llama", "gated-kept", {"max_position_embeddings": 96}, keep_layers=[1])
+    assert_agree(student, complete(start(folder, max_num_batched_tokens=128, max_logprobs=-1), prompts()[9:]))
+
+
+def test_tensor_parallel_ranks_match_transformers(start, tmp_path):
+    # In layers 0 and 2 one rank has only kept heads, and the other only mixed ones.
+    student, folder = converted(tmp_path, "llama", "loglinear-kept", keep_layers=[1])
+    assert_agree(student, complete(start(folder, tensor_parallel_size=2, max_logprobs=-1), prompts()[8:]))
 
 
 @pytest.mark.parametrize("caching", [False, True])
@@ -126,24 +147,13 @@ def test_the_next_turn_starts_from_the_cached_prefix(start, tmp_path, kind, kept
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"tensor_parallel_size": 2}, "--tensor-parallel-size"),
+        ({"tensor_parallel_size": 4}, "does not divide its 2 KV heads"),
         ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "--speculative-config"),
-        # vLLM's own check, on the first of the model's architectures.
-        ({"model_impl": "transformers"}, "Assertion failed"),
+        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype"),
     ],
 )
 def test_unsupported_options_are_refused_at_startup(tmp_path, options, message):
     _, folder = converted(tmp_path, "llama")
     with pytest.raises(ValueError, match=message):
         vllm.EngineArgs(str(folder), **OPTIONS | options).create_engine_config()
-
-
-@pytest.mark.parametrize(
-    ("family", "variant", "message"),
-    [("llama", "gated-kept", "cannot keep single heads"), ("granite", "gated", "this is a granite model")],
-)
-def test_unsupported_models_are_refused_at_startup(tmp_path, family, variant, message):
-    _, folder = converted(tmp_path, family, variant)
-    with pytest.raises(ValueError, match=message):
-        vllm.EngineArgs(str(folder), trust_remote_code=True, **OPTIONS).create_engine_config()
