@@ -146,6 +146,8 @@ def evaluate(
     folder: PathLike,
     *,
     data: Data | None = None,
+    text_field: str | None = None,
+    seq_len: int | str | None = None,
     texts: int | None = None,
     tasks: str | Sequence[str] = (),
     include_path: PathLike | None = None,
@@ -153,9 +155,12 @@ def evaluate(
     keep_card: bool = False,
     teacher: "Model | None" = None,
     revision: str | None = None,
+    device: "str | torch.device | None" = None,
+    dtype: "str | torch.dtype | None" = None,
+    seed: int | str | None = None,
+    trust_remote_code: bool | None = None,
     recipe: RecipeSource = None,
     progress: Callback | None = None,
-    **settings: Any,
 ) -> dict[str, Any]:
     """Compares a conversion, in a folder or on the Hub, with its teacher. Returns what `evaluation.json` holds.
 
@@ -164,10 +169,11 @@ def evaluate(
         texts: recall texts for each length; 0 leaves recall out.
         tasks: lm-eval tasks, from its own or from `include_path`, each on `limit` examples.
         keep_card: leaves the folder as it is. Otherwise the results go on its card.
-        settings: `seq_len`, `text_field`, `device`, `dtype` and `seed`.
     """
     with _running(progress) as scope:
-        settings = _on_disk(settings | {"data": data, "teacher": teacher}, recipe, scope)
+        settings: dict[str, Any] = {"data": data, "text_field": text_field, "seq_len": seq_len, "teacher": teacher}
+        settings |= {"device": device, "dtype": dtype, "seed": seed, "trust_remote_code": trust_remote_code}
+        settings = _on_disk(settings, recipe, scope)
         local = _local_folder(folder, revision)
         settled = evaluation_recipe(local, settings, recipe)
 
@@ -239,10 +245,9 @@ def bench(
     device: "str | torch.device | None" = None,
     dtype: "str | torch.dtype | None" = None,
     revision: str | None = None,
-    progress: Callback | None = None,
 ) -> dict[str, Any]:
     """Times a conversion, or a named shape, against its teacher. Returns what `bench.json` in `out` holds."""
-    with _running(progress):
+    with _running():
         from linconvert.evaluate.bench import bench, parse_lengths
 
         spelled = lengths if isinstance(lengths, str) else ",".join(map(str, lengths))

@@ -1,5 +1,6 @@
 """The command line: parse, call the API, print. Commands import it late, so that --help needs no torch."""
 
+import io
 import json
 import os
 import shlex
@@ -139,6 +140,9 @@ def _show_version(asked: bool) -> None:
 def _main(
     version: Annotated[bool, Option("--version", help="Print the version.", callback=_show_version)] = False,
 ) -> None:
+    # A model can write what the encoding of a pipe lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # The libraries' bars would fill a log file with carriage returns.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

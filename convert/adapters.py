@@ -9,7 +9,7 @@ from torch import Tensor
 
 from linconvert.common.errors import UserError
 from linconvert.common.files import read_json
-from linconvert.convert.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from linconvert.convert.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTERS
 from linconvert.convert.shards import Layout, Shard, write_shard
 
 if TYPE_CHECKING:
@@ -20,6 +20,8 @@ _PREFIX = "base_model.model."
 
 @dataclass(frozen=True)
 class Adapters:
+    """Plain LoRA, in peft's format."""
+
     config: "LoraConfig"
     weights: dict[str, Tensor]
     """As `peft.get_peft_model_state_dict` gives them."""
@@ -42,6 +44,7 @@ class Adapters:
         return weight.float().addmm(left, right, alpha=self.config.lora_alpha / len(a)).to(weight.dtype)
 
     def save(self, folder: Path) -> None:
+        """Writes the adapters/ of the conversion in `folder`."""
         (folder / ADAPTER_CONFIG).parent.mkdir(exist_ok=True)
         # peft records the path that the model was loaded from, and keeps module names in a set.
         fields = replace(self.config, base_model_name_or_path=None, revision=None).to_dict()
@@ -60,7 +63,14 @@ def read_adapters(folder: Path) -> Adapters | None:
     if not all(present):
         raise UserError(f"{folder} needs both {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS} to be distilled further.")
     stored = read_json(folder / ADAPTER_CONFIG)
-    # A newer peft adds fields, which plain LoRA leaves at their defaults.
-    config = LoraConfig(**{key: value for key, value in stored.items() if key in LoraConfig.__dataclass_fields__})
     shard = Shard(folder / ADAPTER_WEIGHTS)
-    return Adapters(config, {name: shard.read(name).clone() for name in shard.layouts})
+    weights = {name: shard.read(name).clone() for name in shard.layouts}
+    # A newer peft adds fields, which plain LoRA leaves at their defaults.
+    fields = {key: value for key, value in stored.items() if key in LoraConfig.__dataclass_fields__}
+    try:
+        adapters = Adapters(LoraConfig(**fields), weights)
+        if {len(a) for a, _ in adapters.factors().values()} - {adapters.config.r}:
+            raise ValueError(f"its weights do not have rank {adapters.config.r}")
+    except (ValueError, TypeError, KeyError) as error:
+        raise UserError(f"{folder / ADAPTERS} is damaged ({error}). Restore it, or swap again.") from error
+    return adapters

@@ -11,7 +11,7 @@ from linconvert.common.errors import UserError
 from linconvert.common.files import read_json, replacing
 from linconvert.common.terminal import plain, warn
 from linconvert.convert.config import read_spec
-from linconvert.convert.folder import ADAPTER_WEIGHTS, ADAPTERS, CARD, CONFIG, RECIPE, teacher_record
+from linconvert.convert.folder import ADAPTER_WEIGHTS, ADAPTERS, CARD, CONFIG, RECIPE, damaged, teacher_record
 from linconvert.convert.licence import licence_name, terms_of
 from linconvert.convert.tables import PLOTS, REPORT_NAME, Report, Table, tables
 from linconvert.linattn.spec import STUDENT_PREFIX, Spec
@@ -40,6 +40,10 @@ def published_card(folder: Path, repo_id: str) -> bytes:
         return card_text(folder, report, name=repo_id).encode()
     except UnicodeDecodeError:
         raise UserError(f"{folder / CARD} is not UTF-8, which the Hub needs. Save it as UTF-8.") from None
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        if report is None:
+            raise
+        raise damaged(folder / REPORT_NAME, repr(error)) from error
 
 
 def card_text(

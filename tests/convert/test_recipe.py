@@ -3,10 +3,21 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from linconvert.common.errors import UserError
 from linconvert.common.terminal import plain, say, short_count
-from linconvert.convert.recipe import Recipe, parse_count, read_recipe, read_saved_recipe, with_settings, write_recipe
+from linconvert.convert.recipe import (
+    UNSAVED,
+    Recipe,
+    parse_count,
+    read_recipe,
+    read_saved_recipe,
+    recipe_text,
+    with_settings,
+    write_recipe,
+)
 
 CLEAN = "to: loglinear\nseq_len: 2048\nkeep: 0.1\nkeep_layers: [3, 17]\ndata:\n  - café.txt\n"
 MEANT = Recipe(to="loglinear", seq_len=2048, keep=0.1, keep_layers=(3, 17), data=("café.txt",))
@@ -110,3 +121,34 @@ def test_outside_text_stays_text_in_the_terminal(capsys):
 def test_every_key_is_documented():
     page = (Path(__file__).parents[2] / "docs/reference/recipes.md").read_text()
     assert [field.name for field in fields(Recipe) if f"`{field.name}`" not in page] == []
+
+
+_VALUES = st.one_of(
+    st.text(max_size=12),
+    st.from_regex(r"-?[0-9]{0,25}(\.[0-9]{0,25})?(e[+-]?[0-9]{1,3})?(/[0-9])?[kKmMB%]?(i?B)?", fullmatch=True),
+    st.sampled_from(["nan", ".inf", "[]", "[[1]]", "{}", "null", "true", "*a", "&a 1", "!!binary x", "2026-01-01"]),
+    st.sampled_from(['"\\ud800"', '"\\0"', "0x" + "f" * 4000, "1" * 5000, "[1, x]", "3::4", "1:2:0", "25%"]),
+)
+_KEYS = st.sampled_from(["format", "<<", "?", *(field.name for field in fields(Recipe))])
+
+
+@st.composite
+def _recipe_files(draw):
+    """Lines of real keys with odd values, in some encoding, with a few bytes spliced in."""
+    suffix, sign = draw(st.sampled_from([(".yaml", ": "), (".toml", " = ")]))
+    text = "".join(f"{key}{sign}{value}\n" for key, value in draw(st.lists(st.tuples(_KEYS, _VALUES), max_size=2)))
+    content = text.encode(draw(st.sampled_from(["utf-8", "utf-8", "utf-16", "cp1252"])), "replace")
+    place = draw(st.integers(0, len(content)))
+    return suffix, content[:place] + draw(st.just(b"") | st.binary(max_size=40)) + content[place:]
+
+
+@settings(max_examples=600, derandomize=True, deadline=None, database=None)
+@given(file=_recipe_files())
+def test_any_bytes_give_a_recipe_that_can_be_saved_or_our_error(file, tmp_path_factory):
+    folder, (suffix, content) = tmp_path_factory.getbasetemp(), file
+    try:
+        recipe = read(folder, content, f"any{suffix}")
+    except UserError:
+        return
+    saved = read(folder, recipe_text(recipe), "saved.yaml")
+    assert replace(saved, **{name: getattr(recipe, name) for name in UNSAVED}) == recipe

@@ -1,0 +1,274 @@
+"""What an unlucky user meets: a teacher that changes, edits, refusals after much work, and damaged files."""
+
+import errno
+import gzip
+import json
+import os
+import random
+import resource
+import shutil
+import signal
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from linconvert import api
+from linconvert.convert.card import published_card
+from linconvert.convert.folder import is_finished
+from linconvert.convert.integrity import require_unedited
+from linconvert.convert.load import find_teacher
+from linconvert.convert.provenance import saved_recipe
+from linconvert.data import open_corpus, open_evaluation
+from linconvert.distill import resume
+from support.converting import BRIEF, SHAPE_FLAGS, contents, edit_json, linconvert, refusal, swap_tiny
+from support.runs import assert_same, exported, write_text
+from support.tiny import SHAPE, save_teacher
+
+SETTINGS = {"tokens": 512, "seq_len": 64, "step_tokens": 256, "checkpoint_seconds": 0, "device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_text(tmp_path_factory.mktemp("data") / "text.jsonl")
+
+
+@pytest.fixture(scope="module")
+def _trained(llama, data, tmp_path_factory):
+    return api.convert(llama, out=tmp_path_factory.mktemp("trained") / "model", data=data, **SHAPE, **SETTINGS).folder
+
+
+@pytest.fixture
+def trained(_trained, tmp_path):
+    return shutil.copytree(_trained, tmp_path / "trained")
+
+
+def nudge(folder, name="model.layers.0.mlp.up_proj.weight"):
+    """Changes one value in the middle of a weight."""
+    weights = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
+    weights[name].view(-1)[weights[name].numel() // 2] += 1e-3
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def error_line(*words, status):
+    *_, line = linconvert(*words, status=status).stderr.splitlines()
+    assert line.startswith("Error: ")
+    return line
+
+
+CHANGES = {
+    "weights": nudge,
+    "config": lambda folder: edit_json(folder / "config.json", rms_norm_eps=0.1),
+    "moved": lambda folder: folder.rename(folder.with_name("moved")),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_teacher_that_changed_after_the_swap_is_refused(change, teacher, data, tmp_path):
+    folder = swap_tiny(teacher, tmp_path / "student")
+    CHANGES[change](teacher)
+    before = contents(folder)
+    for command in (("distill", folder, "--data", data, *BRIEF), ("eval", folder, "--data", data)):
+        assert "--teacher" in refusal(*command)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(("change", "stage"), [*((name, "layerwise") for name in CHANGES), ("weights", "export")])
+def test_a_teacher_that_changes_during_a_run_costs_no_work(change, stage, teacher, llama, data, _trained, tmp_path):
+    folder, pending = swap_tiny(teacher, tmp_path / "student"), [CHANGES[change]]
+    before = (folder / "model.safetensors").read_bytes()
+
+    def strike(update):
+        if update.stage == stage and update.done > update.total / 2 and pending:
+            pending.pop()(teacher)
+
+    with pytest.raises(api.UserError, match=r"changed or moved .* --teacher"):
+        api.distill(folder, data=data, progress=strike, **SETTINGS)
+    assert (folder / "model.safetensors").read_bytes() == before
+    assert resume.read_position(folder) is not None
+
+    assert_same(exported(api.distill(folder, teacher=llama).folder), exported(_trained))
+    assert find_teacher(folder).source.folder == llama
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_convert_resumes_from_the_teachers_new_place(overwrite, teacher, data, tmp_path, capsys):
+    def move(update):
+        if update.stage == "layerwise" and update.done == update.total:
+            CHANGES["moved"](teacher)
+
+    settings = {"out": tmp_path / "student", "data": data, "overwrite": overwrite, **SHAPE, **SETTINGS}
+    with pytest.raises(api.UserError, match="changed or moved"):
+        api.convert(teacher, progress=move, **settings)
+    assert is_finished(api.convert(tmp_path / "moved", **settings).folder)
+    assert "Resuming the layerwise stage" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "name", ["model.embed_tokens.weight", "model.norm.weight", "model.layers.0.self_attn.v_proj.weight"]
+)
+def test_one_edited_value_anywhere_is_not_undone(name, trained):
+    require_unedited(trained, find_teacher(trained))
+    nudge(trained, name)
+    assert f"would undo its {name}" in refusal("distill", trained)
+
+
+def test_the_old_model_stays_until_the_new_run_has_passed_its_checks(trained, llama, tmp_path):
+    chance = random.Random(0)
+    rows = "".join(json.dumps({"text": chance.randbytes(400).hex(" ", 3)}) + "\n" for _ in range(1500))
+    (tmp_path / "cut.jsonl.gz").write_bytes(gzip.compress(rows.encode())[:-1000])
+    before, flags = contents(trained), ["--data", tmp_path / "cut.jsonl.gz", "--overwrite", *SHAPE_FLAGS, *BRIEF]
+    for out in (trained, tmp_path / "new/model"):
+        shown = linconvert("convert", llama, "--out", out, *flags, status=2).stderr
+        assert "Self-check passed" in shown
+        assert "cut.jsonl.gz" in shown.splitlines()[-1]
+    assert contents(trained) == before
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_refused_run_leaves_no_trace(student, data, tmp_path):
+    def stop(update):
+        if update.done == update.total:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        api.distill(student, data=data, progress=stop, **SETTINGS)
+    before = contents(student)
+    assert "data was" in error_line("distill", student, "--data", write_text(tmp_path / "other.jsonl", 1), status=2)
+    assert contents(student) == before
+
+    shutil.rmtree(student / ".linconvert")
+    assert "Pass --teacher" in refusal("distill", student, "--data", data)
+    assert not (student / ".linconvert").exists()
+
+
+def test_eval_says_that_it_replaces_results_and_keeps_them(trained):
+    before, command = contents(trained), ("eval", trained, "--seq-len", 32, "--texts", 0)
+    assert "did not train on" in linconvert(*command, "--keep-card").stdout
+    assert contents(trained) == before
+
+    assert "replace those on the model card" in linconvert(*command).stderr
+    kept = contents(trained / ".linconvert/evaluations/1")
+    assert kept == {name: before[name] for name in ("README.md", "evaluation.json", "plots/perplexity.png")}
+    assert json.loads((trained / "evaluation.json").read_text())["length"] == 32
+
+
+def test_a_teacher_whose_layers_all_slide_writes_its_own_text(tmp_path):
+    teacher = save_teacher("mistral", tmp_path / "teacher")
+    assert api.convert(teacher, out=tmp_path / "student", **SHAPE, **SETTINGS).report["student"]["kl"] > 0
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        *(("swap", flag, "1B") for flag in ("--window", "--sinks", "--hold", "--seq-len")),
+        *(("distill", flag, "1e30") for flag in ("--tokens", "--step-tokens", "--lora-rank", "--layerwise-lr")),
+        ("eval", "--seq-len", "1B"),
+        ("eval", "--texts", "1000000000"),
+        ("bench", "--lengths", "999999999k"),
+        ("chat", "--max-new-tokens", str(10**30)),
+        *(("chat", "--temperature", value) for value in ("nan", "inf", "-1")),
+    ],
+    ids=" ".join,
+)
+def test_a_size_beyond_its_limit_is_refused_at_once(words, llama, student, here):
+    command, flag, value = words
+    assert flag in refusal(command, llama if command == "swap" else student, flag, value)
+
+
+def test_extreme_sampling_settings_answer_or_are_named(student):
+    ask = ("chat", student, "--prompt", "Hi", "--max-new-tokens", 4)
+    assert linconvert(*ask, "--temperature", "1e-45").stdout == linconvert(*ask, "--temperature", 0).stdout
+    for settings in ({"temperature": 1e-45}, {"top_p": 7.0}, {"repetition_penalty": -1.0}):
+        (student / "generation_config.json").write_text(json.dumps({"do_sample": True, **settings}))
+        assert "generation_config.json" in error_line(*ask, status=2)
+
+
+@pytest.mark.parametrize(
+    "path", ["loop", "loop/inside", "x" * 300, "caf\udce9", "file/inside"], ids=lambda p: ascii(p[:12])
+)
+def test_an_odd_path_gets_one_line(path, llama, student, here, hub):
+    (here / "loop").symlink_to("loop")
+    (here / "file").touch()
+    for words in (
+        ("swap", llama, "--out", path),
+        ("swap", path),
+        ("swap", llama, "--recipe", path),
+        ("distill", student, "--teacher", path),
+        ("distill", student, "--data", path),
+        ("bench", student, "--out", path),
+        ("push", path, "someone/tiny"),
+        *((command, path) for command in ("distill", "eval", "chat", "bench")),
+    ):
+        error_line(*words, status=2)
+
+
+@pytest.mark.parametrize("limit", [10, 3_000, 30_000, 200_000])
+def test_a_write_that_fails_gets_one_line_and_loses_nothing(limit, trained, llama, data):
+    """A limit on the size of a file fails whichever writer comes first: ours, SQLite, tokenizers or safetensors."""
+    before, previous = (trained / "model.safetensors").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, previous[1]))
+    try:
+        error_line("swap", llama, "--out", trained, "--overwrite", *SHAPE_FLAGS, status=1)
+        error_line("distill", trained, "--data", data, "--seed", 1, status=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, previous)
+    assert (trained / "model.safetensors").read_bytes() == before
+
+
+def test_a_failing_disk_is_our_failure(llama, here, monkeypatch):
+    def fail(_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(api.Failure, match=os.strerror(errno.EIO)):
+        api.swap(llama, **SHAPE)
+    assert not list(here.iterdir())
+
+
+DAMAGE = {
+    "empty": lambda content: b"",
+    "cut": lambda content: content[: len(content) // 2 + 1],
+    "no keys": lambda content: b"{}",
+    "wrong types": lambda content: json.dumps({key: [1] for key in json.loads(content)} | {"format": 1}).encode(),
+}
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *(".linconvert/folder.json", ".linconvert/recipe.yaml", "evaluation.json"),
+        *(".linconvert/corpus/*/corpus.json", ".linconvert/corpus/*/*.tokens", ".linconvert/corpus/*/*.keys"),
+        *("adapters/adapter_config.json", "adapters/*.safetensors"),
+    ],
+)
+def test_a_damaged_file_is_done_without_or_named(pattern, trained):
+    recipe, tokenizer = saved_recipe(trained), api.load_tokenizer(trained)
+    readers = (
+        lambda: published_card(trained, "someone/tiny"),
+        lambda: open_evaluation(replace(recipe, data=()), tokenizer, trained / ".linconvert").held_out(32, 2),
+        lambda: saved_recipe(trained),
+        lambda: resume.read_history(trained),
+        lambda: require_unedited(trained, find_teacher(trained)),
+        lambda: open_corpus(recipe, tokenizer, trained / ".linconvert", 512, length=64).read(0, 64),
+    )
+    originals = {path: path.read_bytes() for path in trained.glob(pattern)}
+    assert originals
+    for damage in list(DAMAGE.values())[: None if pattern.endswith(".json") else -1]:
+        for path, content in originals.items():
+            path.write_bytes(damage(content))
+        for read in readers:
+            try:
+                read()
+            except api.UserError as error:
+                assert str(trained) in str(error)
+
+
+def test_a_damaged_journal_is_named(student):
+    (student / ".linconvert/staged").mkdir()
+    (student / ".linconvert/staged/journal.json").write_text("{}")
+    before = load_file(student / "model.safetensors")
+    assert "interrupted export that is damaged" in refusal("distill", student)
+    assert torch.equal(load_file(student / "model.safetensors")["model.norm.weight"], before["model.norm.weight"])
