@@ -59,9 +59,10 @@ def test_sentencepiece_alone(family, tmp_path):
 
 def test_tekken_alone(tmp_path):
     """With mistral_common installed, transformers gives its backend here, and the ids are the same."""
-    specials = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>"]
+    specials = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>", "[TOOL_CALLS]"]
+    specials += ["[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[PREFIX]", "[SUFFIX]"]
     ranks = [*(bytes([byte]) for byte in range(256)), b"re", b"red"]
-    sizes = {"num_vocab_tokens": 258, "default_vocab_size": 264, "default_num_special_tokens": 6}
+    sizes = {"num_vocab_tokens": 258, "default_vocab_size": 271, "default_num_special_tokens": 13}
     tekken = {
         "config": {"pattern": r"\S+|\s+", "version": "v3", **sizes},
         "vocab": [
@@ -72,5 +73,5 @@ def test_tekken_alone(tmp_path):
     teacher_config("mistral").save_pretrained(tmp_path / "teacher")
     (tmp_path / "teacher/tekken.json").write_text(json.dumps(tekken))
     tokenizer = exported(tmp_path / "teacher", tmp_path / "out")
-    assert tokenizer.encode("a red") == [1, 6 + ord("a"), 6 + ord(" "), 6 + 257]
+    assert tokenizer.encode("a red") == [1, 13 + ord("a"), 13 + ord(" "), 13 + 257]
     assert tokenizer.eos_token_id == 2
