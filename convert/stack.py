@@ -9,7 +9,8 @@ from transformers import PreTrainedModel
 
 from linconvert.convert.families import Family, finish_logits
 from linconvert.linattn.batch import AttentionMetadata
-from linconvert.linattn.modeling.attention import PASS, no_rotation
+from linconvert.linattn.modeling.attention import no_rotation
+from linconvert.linattn.modeling.controller import PASS
 
 # Gemma 4's text model feeds every block an embedding of its own through these.
 _PER_LAYER = ("embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm")

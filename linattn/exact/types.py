@@ -179,6 +179,14 @@ class Attended(NamedTuple):
     lse: Tensor
     """[..., Hq]: the log-sum-exp of the scores."""
 
+    def merged(self, other: "Attended | None") -> "Attended":
+        """Softmax over the keys of both. `other` may be empty, with an lse of -inf."""
+        if other is None:
+            return self
+        weight = (other.lse - self.lse).sigmoid().unsqueeze(-1)
+        output = self.output + weight * (other.output - self.output)
+        return Attended(output.to(self.output.dtype), torch.logaddexp(self.lse, other.lse.to(self.lse.dtype)))
+
 
 class Evicted(NamedTuple):
     """For each new token, the one that it evicts from the window, as [T, H, ...]. Without one, the gates are 0."""

@@ -54,6 +54,9 @@ class SequenceMixer(nn.Module):
 
         With `memory`, each sequence continues from its slot, and updates it in place. At position 0 the slot's contents
         are ignored.
+
+        Some teachers put terms in the softmax that are not past tokens: learned sinks, or the rest of an image. There,
+        a mixer that replaces "softmax" gets them as the keyword `extra`, an `Attended`, both here and in `step`.
         """
         raise NotImplementedError
 

@@ -79,7 +79,16 @@ class Mixer(SequenceMixer):
         return Memory(**tensors)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: Batch, memory: Memory | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        batch: Batch,
+        memory: Memory | None = None,
+        extra: Attended | None = None,
+    ) -> Tensor:
         """[T, Hq, D] from the layer's input x [T, hidden], q [T, Hq, D] and k, v [T, H, D].
 
         With `memory`, sequences continue from their slots, which are updated in place.
@@ -90,9 +99,11 @@ class Mixer(SequenceMixer):
             return v.new_empty(q.shape)
         batch = batch.to(q.device)
         with without_autocast(q), on_device(q):
-            return self._prefill(x, q, k, v, batch, memory)
+            return self._prefill(x, q, k, v, batch, memory, extra)
 
-    def _prefill(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: Batch, memory: Memory | None) -> Tensor:
+    def _prefill(
+        self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: Batch, memory: Memory | None, extra: Attended | None
+    ) -> Tensor:
         x, q, k, positions = x.to(v.dtype), q.to(v.dtype).contiguous(), k.to(v.dtype), batch.positions
         gates = self.gates(x, positions, self.backend)
         token_gates, exact = gates.token, None
@@ -100,13 +111,22 @@ class Mixer(SequenceMixer):
             priority = self._retention_scores(x, positions, gates)
             tokens = Tokens(k, v, gates.token, priority, positions[:, None].expand_as(priority))
             exact, (k, v, token_gates) = self._sparse_softmax(q, tokens, batch, memory)
+            exact = exact.merged(extra)
         if not self.use_state:
-            return exact[0] if exact else torch.zeros_like(q)
+            return exact.output if exact else torch.zeros_like(q)
         operands = self.state.operands(q, k, v, token_gates, gates.levels, self.backend)
         return self._merge_branches(q, exact, self.state.scan(operands, batch, memory, self.backend), gates, positions)
 
     def step(
-        self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, memory: Memory, slots: Tensor, positions: Tensor
+        self,
+        x: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        memory: Memory,
+        slots: Tensor,
+        positions: Tensor,
+        extra: Attended | None = None,
     ) -> Tensor:
         """`forward` for one token at `positions` [N] of each of `slots` [N]; a row whose slot is negative is skipped.
 
@@ -119,9 +139,9 @@ class Mixer(SequenceMixer):
             if self.spec.window:
                 tokens = Tokens(k, v, token_gates, self._retention_scores(x, positions, gates), positions)
                 exact, evicted = exact_step(q, tokens, memory, slots, self.spec, self.settings, self.backend)
-                k, v, token_gates = evicted
+                exact, (k, v, token_gates) = exact.merged(extra), evicted
             if not self.use_state:
-                return exact[0] if exact else torch.zeros_like(q)
+                return exact.output if exact else torch.zeros_like(q)
             operands = self.state.operands(q, k, v, token_gates, gates.levels, self.backend)
             linear = self.state.step(operands, memory, slots, positions, self.backend)
             return self._merge_branches(q, exact, linear, gates, positions)
@@ -158,7 +178,7 @@ class Mixer(SequenceMixer):
     def _merge_branches(
         self,
         q: Tensor,
-        exact: tuple[Tensor, Tensor] | None,
+        exact: Attended | None,
         linear: tuple[Tensor, Tensor],
         gates: GateValues,
         positions: Tensor,
@@ -166,5 +186,7 @@ class Mixer(SequenceMixer):
         numerator, normalizer = linear
         if exact is None:
             return (numerator / (normalizer + self.spec.mass_floor).unsqueeze(-1)).to(q.dtype)
-        merged: Tensor = self.merge(q, exact[0], numerator, normalizer, exact[1], gates.merge, positions, self.backend)
+        merged: Tensor = self.merge(
+            q, exact.output, numerator, normalizer, exact.lse, gates.merge, positions, self.backend
+        )
         return merged

@@ -1,33 +1,25 @@
-"""The mixins that make a family's config and model a student's. The family's own `forward` stays."""
+"""The mixins that make a family's models a student's. The family's own `forward` stays."""
 
-import sys
-from collections.abc import Callable
-from functools import wraps
-from typing import TYPE_CHECKING, Any
+import inspect
+from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import GenerationMixin
-from transformers.generation.configuration_utils import GenerationMode
+from torch import nn
+from transformers.modeling_layers import GenericForSequenceClassification
 
-from linconvert.linattn.common.backend import use_triton
 from linconvert.linattn.mixer import make_mixer
-from linconvert.linattn.modeling.attention import IMPLEMENTATION, attention_modules, set_mixer
-from linconvert.linattn.modeling.cache import StudentCache, adopt
-from linconvert.linattn.modeling.cuda_graph import GraphedDecoder, generating
-from linconvert.linattn.modeling.hooks import KEEP, BaseHooks, NoRotation
+from linconvert.linattn.modeling.attention import IMPLEMENTATION, attention_modules, set_mixer, text_model
+from linconvert.linattn.modeling.config import FamilyClass, StudentConfig, check_overrides
+from linconvert.linattn.modeling.generation import StudentGeneration
+from linconvert.linattn.modeling.hooks import KEEP, BaseHooks, NoRotation, before_multimodal
 from linconvert.linattn.spec import Spec
 
-# A mixin's `super()` is a class of the family, which only the generated stub names.
-if TYPE_CHECKING:
-    _Family = Any
-else:
-    _Family = object
+__all__ = ["StudentBackbone", "StudentClassifierHead", "StudentConfig", "StudentModel", "attach"]
 
 
 def attach(model: Any, spec: Spec) -> None:
-    """Turns a family's causal language model into the student `spec`, in place, with untrained mixers."""
-    attentions, base = attention_modules(model), model.base_model
+    """Turns a family's model into the student `spec`, in place, with untrained mixers."""
+    attentions, base = attention_modules(model), text_model(model)
     if len(attentions) != len(spec.layers):
         raise ValueError(f"the model has {len(attentions)} attention layers, but its mixers have {len(spec.layers)}")
     for layer, attention in enumerate(attentions):
@@ -38,15 +30,24 @@ def attach(model: Any, spec: Spec) -> None:
             and not next(mixer.parameters()).is_meta
         ):
             mixer.to(device)
-        set_mixer(attention, spec, mixer)
-    model.config._attn_implementation = IMPLEMENTATION
+        set_mixer(attention, spec, mixer, layer)
+    base.config._attn_implementation = IMPLEMENTATION
     if not hasattr(base, "hooks"):
-        base.hooks = BaseHooks(base, [attention.controller for attention in attentions])
-        base.register_forward_pre_hook(base.hooks.before, with_kwargs=True)
-        base.register_forward_hook(base.hooks.after, with_kwargs=True)
+        _add_hooks(model, base, BaseHooks(base, [attention.controller for attention in attentions]))
+
+
+def _add_hooks(model: Any, base: Any, hooks: BaseHooks) -> None:
+    base.hooks = hooks
+    base.register_forward_pre_hook(hooks.before, with_kwargs=True)
+    base.register_forward_hook(hooks.after, with_kwargs=True)
+    if getattr(base, "rotary_emb", None) is not None:
+        base.rotary_emb = NoRotation()
+    if model is not base:
         model.register_forward_pre_hook(_pass_on_logits_to_keep, with_kwargs=True)
-        if hasattr(base, "rotary_emb"):
-            base.rotary_emb = NoRotation()
+    if model.config is not base.config:
+        wrapper = next(module for module in model.modules() if base in module.children())
+        wrapper.forward_arguments = tuple(inspect.signature(wrapper.forward).parameters)
+        wrapper.register_forward_pre_hook(before_multimodal, with_kwargs=True)
 
 
 def _device_of(attention: Any) -> Any:
@@ -62,53 +63,45 @@ def _pass_on_logits_to_keep(model: Any, args: tuple[Any, ...], kwargs: dict[str,
     return args, (kwargs | {KEEP: keep} if isinstance(keep, int) else kwargs)
 
 
-class StudentConfig(_Family):  # type: ignore[misc]
-    """Holds the `Spec` as a dict, in the attribute `linconvert`."""
+class StudentBackbone(FamilyClass):  # type: ignore[misc]
+    """Comes first among the bases of every student, whatever its head."""
 
-    # Any other implementation would be softmax without RoPE, so a request for one is ignored.
-    @property
-    def _attn_implementation(self) -> str:
-        return IMPLEMENTATION
-
-    @_attn_implementation.setter
-    def _attn_implementation(self, value: Any) -> None:
-        self._attn_implementation_internal = IMPLEMENTATION
-
-    def to_dict(self) -> dict[str, Any]:
-        fields: dict[str, Any] = super().to_dict()
-        # `transformers serve` looks the first architecture up in transformers, and save_pretrained writes only ours.
-        if fields.get("architectures"):
-            fields["architectures"] = list(dict.fromkeys(["AutoModelForCausalLM", *fields["architectures"]]))
-        return fields
-
-
-class StudentModel(_Family):  # type: ignore[misc]
-    """Comes before the family's causal language model among the bases."""
-
-    lora_targets: tuple[str, ...] = ()
     _keep_in_fp32_modules_strict = ("mixer",)
     # Servers that run a model on their own attention backend would drop the mixers.
     _supports_attention_backend = False
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
-        attach(self, Spec.from_dict(config.linconvert))
+        spec = Spec.from_dict(config.linconvert)
+        check_overrides(text_model(self), spec)
+        attach(self, spec)
         for attention in attention_modules(self):
             if attention.mixer is not None and attention.mixer.replaces == "attention":
                 # Only distillation needs the teacher's projections, so an export does not store them.
                 for name in [name for name, _ in attention.named_children() if name != "mixer"]:
                     delattr(attention, name)
-        # peft knows default targets only by model type.
-        if (peft := sys.modules.get("peft.utils.constants")) is not None:
-            peft.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.setdefault(config.model_type, [*self.lora_targets])
 
     @classmethod
-    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+    def from_pretrained(
+        cls, *args: Any, output_loading_info: bool = False, float32_mixers: bool | None = None, **kwargs: Any
+    ) -> Any:
+        """As in transformers. Mixers load in float32 if `float32_mixers`, and else in the model's dtype.
+
+        The default is float32, except in a distributed job: FSDP needs one dtype for all weights of a block.
+        """
         model, report = super().from_pretrained(*args, output_loading_info=True, **kwargs)
         # Transformers would leave them as uninitialised memory.
         if missing := sorted(key for key in report["missing_keys"] if ".mixer." in key):
             raise ValueError(f"the checkpoint lacks {len(missing)} of the mixers' weights, such as {missing[0]}")
+        if float32_mixers is False or (float32_mixers is None and _is_distributed()):
+            for attention in attention_modules(model):
+                if attention.mixer is not None:
+                    attention.mixer.to(model.get_input_embeddings().weight.dtype)
         return (model, report) if output_loading_info else model
+
+    def save_pretrained(self, *args: Any, save_original_format: bool = False, **kwargs: Any) -> Any:
+        """Weights keep the model's own names, since transformers reads a family's older ones only into its classes."""
+        return super().save_pretrained(*args, save_original_format=save_original_format, **kwargs)
 
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:
@@ -120,69 +113,26 @@ class StudentModel(_Family):  # type: ignore[misc]
         if attn_implementation != IMPLEMENTATION:
             raise ValueError(f"a converted model has its own attention and cannot use {attn_implementation!r}")
 
-    @wraps(GenerationMixin.generate)
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        with generating():
-            return super().generate(*args, **kwargs)
 
-    def prepare_inputs_for_generation(self, *args: Any, inputs_embeds: Tensor | None = None, **kwargs: Any) -> Any:
-        # Phi-3's own drops the cache when its RoPE would change, and ours never does.
-        generic: Any = GenerationMixin.prepare_inputs_for_generation
-        return generic(self, *args, inputs_embeds=inputs_embeds, **kwargs)
+def _is_distributed() -> bool:
+    """A launcher's processes count too, since a script may load its model before it joins their group."""
+    distributed = torch.distributed
+    return distributed.is_available() and (distributed.is_initialized() or distributed.is_torchelastic_launched())
 
-    def create_masks_for_generate(
-        self, inputs_embeds: Tensor, attention_mask: Tensor | None, **_: Any
-    ) -> Tensor | None:
-        """Only the new columns of the padding mask, so that every step has the same shapes."""
-        if attention_mask is None:
-            return None
-        return attention_mask[:, -inputs_embeds.shape[1] :].clone(memory_format=torch.contiguous_format)
 
-    def _prepare_cache_for_generation(
-        self,
-        generation_config: Any,
-        model_kwargs: dict[str, Any],
-        generation_mode: Any,
-        batch_size: int,
-        max_cache_length: int,
-    ) -> None:
-        hooks = self.base_model.hooks
-        if generation_config.is_assistant or generation_mode == GenerationMode.ASSISTED_GENERATION:
-            raise ValueError("assisted decoding is not supported: a linear-attention state cannot take tokens back")
-        if (cache := model_kwargs.get(hooks.cache_name)) is not None:
-            super()._prepare_cache_for_generation(
-                generation_config, model_kwargs, generation_mode, batch_size, max_cache_length
-            )
-            adopt(cache, hooks.spec)
-        elif generation_config.use_cache is not False:
-            fixed = generation_config.compile_config is not None or generation_config.cache_implementation == "static"
-            model_kwargs[hooks.cache_name] = StudentCache(hooks.spec, max_cache_length if fixed else None)
+class StudentModel(StudentBackbone, StudentGeneration):
+    """Comes before the family's language model among the bases."""
 
-    def _valid_auto_compile_criteria(self, model_kwargs: dict[str, Any], generation_config: Any) -> bool:
-        """Whether `generate` should decode through `get_compiled_call`."""
-        cache = model_kwargs.get(self.base_model.hooks.cache_name)
-        if generation_config.compile_config is not None:
-            return bool(super()._valid_auto_compile_criteria(model_kwargs, generation_config))
-        recorded = generation_config.output_hidden_states or generation_config.output_attentions
-        return cache is not None and not (generation_config.disable_compile or recorded) and self._can_capture()
 
-    def _can_capture(self) -> bool:
-        quantizer = getattr(self, "hf_quantizer", None)
-        # The mixer's torch path reads positions on the host.
-        on_one_card = len(set(getattr(self, "hf_device_map", {}).values())) <= 1 and all(
-            self.device.type == "cuda" and use_triton(attention.mixer.backend, self.device, self.dtype)
-            for attention in attention_modules(self)
-            if attention.mixer is not None
-        )
-        # Eager experts ask the host which of them have tokens.
-        looped_experts = self._can_set_experts_implementation() and self.config._experts_implementation == "eager"
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        unsuited = self.training or looped_experts or distributed or torch.is_autocast_enabled("cuda")
-        return on_one_card and not unsuited and (quantizer is None or quantizer.is_compileable)
+class StudentClassifierHead(GenericForSequenceClassification):
+    """transformers' sequence classifier, on the family's `backbone_class`."""
 
-    def get_compiled_call(self, compile_config: Any) -> Callable[..., Any]:
-        """torch.compile if `generate` was given a `compile_config`, and otherwise a plain CUDA graph."""
-        if compile_config is not None:
-            compiled: Callable[..., Any] = super().get_compiled_call(compile_config)
-            return compiled
-        return GraphedDecoder(self)
+    backbone_class: Any
+
+    def __init__(self: Any, config: Any) -> None:
+        # The generic class builds its backbone with AutoModel, which would ask again whether to trust this code.
+        super(GenericForSequenceClassification, self).__init__(config)  # type: ignore[call-arg]
+        self.num_labels = config.num_labels
+        setattr(self, self.base_model_prefix, self.backbone_class(config))
+        self.score = nn.Linear(config.get_text_config().hidden_size, config.num_labels, bias=False)
+        self.post_init()

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from linconvert.linattn.modeling.attention import text_model
+from linconvert.linattn.modeling.cache import student_layers
 from linconvert.linattn.modeling.hooks import RESERVED
 
 # A capture breaks other threads' sampling. So a call of `generate` waits for one to end before it starts, and
@@ -146,29 +148,27 @@ class GraphedDecoder:
     """A student's forward for one call of `generate`. Kept heads grow between replays, and are then captured anew."""
 
     def __init__(self, model: Any) -> None:
-        self.model = model
+        self.model, self.hooks = model, text_model(model).hooks
         self.step = GraphedStep(model, model.device)
         self.length: int | None = None
         self.seen: Tensor | None = None
 
     def __call__(self, **inputs: Any) -> Any:
-        hooks = self.model.base_model.hooks
-        cache, ids = inputs[hooks.cache_name], inputs.get("input_ids")
-        if ids is None or ids.shape[1] != 1 or not cache.layers[0].is_initialized:
+        layers, ids = student_layers(inputs[self.hooks.cache_name]), inputs.get("input_ids")
+        if ids is None or ids.shape[1] != 1 or not layers or (seen := layers[0].seen) is None:
             self.length = None
             return self.model(**inputs)
-        if self.length is None or cache.layers[0].seen is not self.seen:
-            # Reordering a cache's rows gives it new tensors.
-            self.seen = cache.layers[0].seen
-            self.length = int(cache.layers[0].seen.max())
+        if self.length is None or seen is not self.seen:
+            # Reordering a cache's batch gives it new tensors.
+            self.seen, self.length = seen, int(seen.max())
             self.step.forget()
         self.length += 1
-        hooks.check_length(self.length)
-        moved = [layer.kept.reserve(self.length) for layer in cache.layers if layer.kept is not None]
+        self.hooks.check_length(self.length)
+        moved = [layer.kept.reserve(self.length) for layer in layers if layer.kept is not None]
         if any(moved):
             self.step.forget()
-        if inputs.get("attention_mask") is not None:
-            inputs["attention_mask"] = inputs["attention_mask"][:, -1:]
-        # The cache knows the positions.
-        inputs.pop("position_ids", None)
+        # `generate` lets these grow with the text, but a graph needs fixed shapes.
+        for name in ("attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids"):
+            if inputs.get(name) is not None:
+                inputs[name] = inputs[name][..., -1:]
         return self.step(**inputs, **{RESERVED: True})

@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from linconvert.linattn.spec import RADIANS
+from linconvert.linattn.spec import RADIANS, Rotation
 
 
 def _phase_steps(frequencies: tuple[float, ...], device: torch.device) -> Tensor:
@@ -32,3 +32,11 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     n = cos.shape[-1]
     a, b, rest = x.split([n, n, x.shape[-1] - 2 * n], -1)
     return torch.cat([torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(b * cos, a, sin), rest], -1).to(x.dtype)
+
+
+def deinterleave(x: Tensor, rotation: Rotation) -> Tensor:
+    """Moves the pairs (2i, 2i + 1) of x [..., D] to (i, i + n), if `rotation` is interleaved. q . k stays the same."""
+    if not rotation.interleaved:
+        return x
+    width = 2 * len(rotation.frequencies)
+    return torch.cat([x[..., 0:width:2], x[..., 1:width:2], x[..., width:]], -1)

@@ -10,7 +10,7 @@ from linconvert.linattn.modeling.attention import attention_modules
 from linconvert.linattn.modeling.cache import cache_bytes
 from support import bundled
 from support.numerics import DEVICE
-from support.students import VARIANTS, assert_same, cache_of, make_student, padded, random_ids
+from support.students import VARIANTS, assert_same, cache_of, make_student, padded, random_ids, spec_of
 from support.tiny import make_teacher, make_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -84,7 +84,7 @@ def test_a_copied_prompt_cache_serves_many_questions(student):
     assert cache.get_seq_length() == 25
 
 
-def test_rows_of_a_cache_can_be_repeated_chosen_and_reset(student):
+def test_sequences_of_a_cache_can_be_repeated_chosen_and_reset(student):
     ids = random_ids(2, 30)
     expected = student(ids).logits
     cache = cache_of(student(ids[:, :20]))
@@ -103,8 +103,19 @@ def test_a_cache_works_with_gradients_left_on(student):
     assert_same(last, student(ids).logits[:, 20:])
 
 
+def test_a_cache_made_in_inference_mode_is_continued_outside_it(student):
+    ids = random_ids(2, 30)
+    with torch.inference_mode():
+        cache = cache_of(student(ids[:, :20]))
+        twin, spare = copy.deepcopy(cache), copy.deepcopy(cache)
+    assert torch.equal(generate(student, input_ids=ids, past_key_values=cache), generate(student, input_ids=ids))
+    assert_same(student(ids[:, 20:21], past_key_values=twin).logits, student(ids).logits[:, 20:21])
+    spare.reset()
+    assert spare.get_seq_length() == 0
+
+
 def test_cache_bytes_counts_what_is_held(student):
-    spec = student.base_model.hooks.spec
+    spec = spec_of(student)
     cache = cache_of(student(random_ids(1, 600)))
     tensors = [t for layer in cache.layers for t in layer.tensors.values()]
     tensors += [layer.kept.store[:, :, :, :-1] for layer in cache.layers if layer.kept]
@@ -121,12 +132,12 @@ def test_decoding_compiles_to_one_graph(variant, prompts):
     assert len(graphs) == 1
 
 
-def test_the_step_that_a_card_would_capture(student, prompts, monkeypatch):
+def test_the_step_that_a_gpu_would_capture(student, prompts, monkeypatch):
     """Kept heads get their room from outside and look at all of it, and the arguments never change their kind."""
     expected, fits = generate(student, **prompts), []
 
     def uncaptured(step, **inputs):
-        fits.append(step._fits(inputs))
+        fits.append(step._matches(inputs))
         step.inputs = inputs
         return step.forward(**inputs)
 
@@ -134,7 +145,7 @@ def test_the_step_that_a_card_would_capture(student, prompts, monkeypatch):
     monkeypatch.setattr(bundled.model.GraphedStep, "__call__", uncaptured)
     monkeypatch.setattr(student, "_can_capture", lambda: True)
     assert torch.equal(generate(student, **prompts), expected)
-    grows = bool(student.base_model.hooks.spec.layers[0].kept)
+    grows = bool(spec_of(student).layers[0].kept)
     assert fits == [False, True, True, not grows, *[True] * 5]
 
 
@@ -159,13 +170,10 @@ def test_what_cannot_work_is_refused_by_name():
     cache = cache_of(student(ids))
     restarting = torch.arange(20)[None] % 10
     refusals = {
-        "assisted decoding": lambda: generate(student, input_ids=ids, assistant_model=teacher),
-        "decoding is not supported": lambda: generate(student, input_ids=ids, prompt_lookup_num_tokens=3),
-        "cannot take tokens back": lambda: generate(teacher, input_ids=ids, assistant_model=student),
         "cannot be cropped": lambda: cache.crop(-1),
         "filled by another model": lambda: student(ids, past_key_values=cache_of(teacher(ids))),
         "belongs to a linear-attention model": lambda: teacher(ids, past_key_values=cache),
-        "holds 1 rows": lambda: student(random_ids(2, 1), past_key_values=cache),
+        "batch size of 1": lambda: student(random_ids(2, 1), past_key_values=cache),
         "packed documents": lambda: student(ids, position_ids=restarting, past_key_values=cache),
         "padding mask": lambda: student(ids, attention_mask=torch.ones(1, 1, 20, 20)),
         "has shape": lambda: student(ids, attention_mask=torch.ones(1, 19)),

@@ -1,4 +1,4 @@
-"""Decoding on a card: one CUDA graph, and no waiting for the device."""
+"""Decoding on a GPU: one CUDA graph, and no waiting for the device."""
 
 import warnings
 
@@ -88,7 +88,7 @@ def synchronisations(call):
 
 
 @pytest.mark.parametrize("variant", ["gated", "loglinear"])
-def test_a_pass_waits_for_the_device_at_most_once(variant):
+def test_a_forward_call_waits_for_the_device_at_most_once(variant):
     student = make_student("llama", variant).cuda()
     ids, mask = (x.cuda() for x in padded([random_ids(1, n)[0] for n in (40, 9)], "left"))
     cache = cache_of(student(ids))

@@ -1,4 +1,4 @@
-"""Kept heads against their definition, and the memory that a pass needs."""
+"""Kept heads against their reference, and the memory that a forward call needs."""
 
 import pytest
 import torch
@@ -20,7 +20,7 @@ ROTATION = Rotation((1.0, 0.3, 0.05, 0.01), gain=1.1)
 LENGTH = 45
 
 
-def definition(q, k, v, span, softcap):
+def reference(q, k, v, span, softcap):
     """One sequence, [T, heads, D], a query at a time."""
     positions = torch.arange(len(q))
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (rotate(k, positions, ROTATION), v))
@@ -36,7 +36,7 @@ def definition(q, k, v, span, softcap):
 
 @pytest.mark.parametrize("softcap", [None, 1.5])
 @pytest.mark.parametrize("span", [Span(100, 2), Span(12, 2), Span(12)], ids=["all", "past context", "sliding"])
-def test_softmax_matches_its_definition(span, softcap, monkeypatch):
+def test_softmax_matches_its_reference(span, softcap, monkeypatch):
     monkeypatch.setattr(bundled.model, "_QUERY_BLOCK", 8)
     monkeypatch.setattr(bundled.model, "_GROWTH", 4)
     torch.manual_seed(0)
@@ -44,7 +44,7 @@ def test_softmax_matches_its_definition(span, softcap, monkeypatch):
     inputs = [x.detach().float().to(DEVICE)[None].requires_grad_() for x in exact]
     attend = Softmax(Layer(0.3, softcap=softcap), ROTATION, span)
 
-    expected, whole = definition(*exact, span, softcap), attend(*inputs, AttentionMetadata.dense(1, LENGTH, DEVICE))[0]
+    expected, whole = reference(*exact, span, softcap), attend(*inputs, AttentionMetadata.dense(1, LENGTH, DEVICE))[0]
     assert_close("output", whole, expected, 1e-5)
     gradients = (torch.autograd.grad(o.square().sum(), xs) for o, xs in ((whole, inputs), (expected, exact)))
     for name, actual, wanted in zip("qkv", *gradients, strict=True):
@@ -53,10 +53,10 @@ def test_softmax_matches_its_definition(span, softcap, monkeypatch):
     kept, seen, parts = KeptTokens(span, None), 0, []
     for count in (3, 1, 26, 1, 1, 12, 1):
         real, before = torch.ones(1, count, dtype=torch.bool, device=DEVICE), torch.tensor([seen], device=DEVICE)
-        current = (
+        metadata = (
             AttentionMetadata.step(None, before, seen + 1) if count == 1 else AttentionMetadata.read(real, None, before)
         )
-        parts.append(attend(*(x.detach()[:, seen : seen + count] for x in inputs), current, kept)[0])
+        parts.append(attend(*(x.detach()[:, seen : seen + count] for x in inputs), metadata, kept)[0])
         seen += count
     assert_close("cached", torch.cat(parts), expected, 1e-5)
     assert kept.capacity <= span.size

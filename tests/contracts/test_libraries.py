@@ -5,8 +5,11 @@ import pickle
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+import torch.distributed as dist
+from peft import IA3Config, LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers import BitsAndBytesConfig, DataCollatorWithFlattening, Trainer, TrainingArguments
 
 from support.numerics import assert_close
@@ -55,6 +58,50 @@ def test_the_trainer_lowers_the_loss_on_packed_documents(variant, lora, tmp_path
     if lora:
         written = model.generate(ids, max_new_tokens=4)
         assert torch.equal(model.merge_and_unload().generate(ids, max_new_tokens=4), written)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"), [("llama", {"k_proj", "v_proj", "down_proj"}), ("olmo2", {"k_proj", "v_proj", "down_proj"})]
+)
+def test_ia3_has_default_targets(family, targets):
+    model, ids = get_peft_model(make_student(family), IA3Config(task_type="CAUSAL_LM")), random_ids(1, 20)
+    model(ids, labels=ids).loss.backward()
+    trained = {name.split(".")[-3] for name, w in model.named_parameters() if w.requires_grad and w.grad.any()}
+    assert trained == targets
+
+
+def test_lora_leaves_a_vision_tower_alone():
+    model = get_peft_model(make_student("gemma3"), LoraConfig())
+    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    assert len(trained) == 2 * 4 * 2
+    assert all(".language_model." in name for name in trained)
+
+
+@pytest.fixture
+def mesh(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()
+
+
+def test_fsdp_fine_tunes_a_bfloat16_load(mesh, tmp_path):
+    student, ids = make_student("llama", "gated-kept"), random_ids(1, 30)
+    folder = save_student(student, tmp_path)
+    model = type(student).from_pretrained(folder, dtype=torch.bfloat16).train()
+    for part in (*model.model.layers, model):
+        fully_shard(part, mesh=mesh)
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+    for _ in range(2):
+        optimizer.zero_grad()
+        losses.append(model(ids, labels=ids).loss)
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[1] < losses[0] - 0.05
+    assert any(w.grad is not None and w.grad.full_tensor().any() for w in mixer_weights(model).values())
+
+    exact = type(student).from_pretrained(folder, dtype=torch.bfloat16, float32_mixers=True)
+    assert_same(mixer_weights(exact), mixer_weights(student), tolerance=0)
 
 
 @EITHER

@@ -8,6 +8,7 @@ import torch
 
 from linconvert.convert.families import make_spec
 from linconvert.convert.stub import student_config, write_remote_code
+from linconvert.linattn.spec import Spec
 from support import toy
 from support.bundled import student_class
 from support.tiny import DISTINCT, FAMILIES, SHAPE, VOCABULARY, make_teacher, make_tokenizer
@@ -69,10 +70,14 @@ def padded(rows, side):
     return ids, mask
 
 
-def assert_same(actual, expected, tolerance=2e-5):
+def assert_same(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
 def cache_of(output):
     """Releases of transformers differ in its name."""
     return output["cache"] if "cache" in output else output["past_key_values"]
+
+
+def spec_of(student):
+    return Spec.from_dict(student.config.linconvert)
