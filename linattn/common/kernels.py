@@ -140,3 +140,29 @@ def tanh(b_x: tl.tensor) -> tl.tensor:
     # Near 0 the exponential form cancels, and a cap would multiply its error.
     b_series = b_x * (1 + b_x2 * (-1 / 3 + b_x2 * (2 / 15 + b_x2 * (-17 / 315 + b_x2 * (62 / 2835)))))
     return tl.where(b_x2 < 0.1, b_series, 2 / (1 + tl.exp2(tl.minimum(-2 * LOG2E * b_x, 64.0))) - 1)
+
+
+@device_function
+def head_at(
+    x: tl.tensor, token: tl.tensor, head: tl.tensor, AMONG: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Where x [T, HEADS, WIDTH] has this token's row for one of AMONG heads."""
+    return x + (token * HEADS + head // (AMONG // HEADS)) * WIDTH
+
+
+@device_function
+def clamp_decay(b_g: tl.tensor) -> tl.tensor:
+    """Forgets as completely as any stronger decay, and keeps -inf out of the sums."""
+    return tl.where(b_g < -80.0, -80.0, b_g).to(b_g.dtype)
+
+
+@device_function
+def decay_gradient(b_net: tl.tensor, b_beyond: tl.tensor, b_across: tl.tensor, FLOAT32: tl.constexpr) -> tl.tensor:
+    """dg[r] = sum(net[t], t >= r) + sum(beyond[s], s < r) + across, for tiles [C] or [C, D].
+
+    net is q . dq minus the intra-chunk part of k . dk, beyond is the inter-chunk part of k . dk, and across covers the
+    (key, query) pairs that span the whole chunk.
+    """
+    # The last token's b_beyond has passed no decay in this chunk, and can dwarf all that it is subtracted from.
+    b_step = b_beyond.to(tl.float64 if FLOAT32 else tl.float32) - b_net
+    return (tl.cumsum(b_step, 0) - b_step).to(tl.float32) + (tl.sum(b_net, 0) + b_across)

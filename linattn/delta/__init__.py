@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from linconvert.linattn.common.backend import torch_operator, use_triton_for_heads
+from linconvert.linattn.common.backend import HAS_TRITON, torch_operator, use_triton_for_heads
 from linconvert.linattn.common.checks import (
     check_indices,
     check_qkv,
@@ -17,6 +17,10 @@ from linconvert.linattn.common.checks import (
 )
 from linconvert.linattn.delta.eager import delta_step_torch, delta_torch
 from linconvert.linattn.delta.types import DeltaInputs
+
+if HAS_TRITON:
+    from linconvert.linattn.delta.kernels.decode import delta_step_triton
+    from linconvert.linattn.delta.kernels.launch import delta_triton
 
 
 def delta_attention(
@@ -53,8 +57,10 @@ def delta_attention(
     """
     x, shape = _checked_delta(DeltaInputs(q, k, v, g, beta, initial_state), ("batch", "time"))
     check_state("initial_state", initial_state, (count_sequences(cu_seqlens, q), *shape), "sequences, heads, K, V", q)
-    use_triton_for_heads(backend, x.q, x.v)
-    o, state = delta_torch(x, cu_seqlens, resolve_scale(scale, q), bool(use_qk_l2norm_in_kernel))
+    scale, l2norm = resolve_scale(scale, q), bool(use_qk_l2norm_in_kernel)
+    if use_triton_for_heads(backend, x.q, x.v):
+        return delta_triton(x, cu_seqlens, scale, l2norm, bool(output_final_state))
+    o, state = delta_torch(x, cu_seqlens, scale, l2norm)
     return o, state if output_final_state else None
 
 
@@ -110,4 +116,5 @@ def _delta_step(
     positions: Tensor | None, scale: float, l2norm: bool, triton: bool,
 ) -> None:  # fmt: skip
     check_slots_contiguous(state=state)
-    delta_step_torch(DeltaInputs(q, k, v, g, beta, state), o, slots, positions, scale, l2norm)
+    x = DeltaInputs(q, k, v, g, beta, state)
+    (delta_step_triton if triton else delta_step_torch)(x, o, slots, positions, scale, l2norm)

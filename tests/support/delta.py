@@ -9,7 +9,7 @@ from support import gated
 from support.gated import results
 from support.numerics import TOLERANCE, assert_close
 
-BACKENDS = ["torch"]
+BACKENDS = ["torch", "triton"]
 
 
 def draw(length=70, heads=(1, 1, 1), sizes=(16, 16), dtype=torch.float32, *, unit_keys=True, **options):

@@ -13,8 +13,17 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from linconvert.linattn.common.kernels import LOG2E, bounds, device_function, kernel, load_tile, locate, store_tile
-from linconvert.linattn.gated.kernels.scalar_decay import causal, clamp_decay
+from linconvert.linattn.common.kernels import (
+    LOG2E,
+    bounds,
+    clamp_decay,
+    device_function,
+    kernel,
+    load_tile,
+    locate,
+    store_tile,
+)
+from linconvert.linattn.gated.kernels.scalar_decay import causal
 from linconvert.linattn.gated.kernels.tiles import ChunkAt, first_row, load_rows
 
 

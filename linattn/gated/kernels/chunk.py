@@ -24,7 +24,16 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from linconvert.linattn.common.kernels import bounds, device_function, first_segment, kernel, locate, read_state
+from linconvert.linattn.common.kernels import (
+    bounds,
+    clamp_decay,
+    decay_gradient,
+    device_function,
+    first_segment,
+    kernel,
+    locate,
+    read_state,
+)
 from linconvert.linattn.gated.kernels.channel_decay import (
     ChannelDecay,
     load_channels,
@@ -38,8 +47,6 @@ from linconvert.linattn.gated.kernels.scalar_decay import (
     accumulate_state,
     apply_pair_decay,
     causal,
-    clamp_decay,
-    decay_gradient,
     scalar_decay_factors,
 )
 from linconvert.linattn.gated.kernels.tiles import (
@@ -246,7 +253,7 @@ def chunk_step(
         GROUP: tl.constexpr = S.group
         for i_reader in tl.static_range(GROUP):
             b_net += load_dg_partials(p, next_head(at, i_reader), i_tile, o_outer, S)
-        store_per_decay(p.d_decay, at, i_tile, o_outer, decay_gradient(b_net, b_beyond, b_across, S), S)
+        store_per_decay(p.d_decay, at, i_tile, o_outer, decay_gradient(b_net, b_beyond, b_across, S.float32), S)
     elif S.decay_grad:
         b_own = per_decay(b_partial, S)
         store_per_decay(p.dg_partials, at, i_tile, o_outer, b_own + b_beyond if S.split_diagonal else b_own, S)

@@ -25,12 +25,6 @@ class ScalarDecay(NamedTuple):
 
 
 @device_function
-def clamp_decay(b_g: tl.tensor) -> tl.tensor:
-    """Forgets as completely as any stronger decay, and keeps -inf out of the sums."""
-    return tl.where(b_g < -80.0, -80.0, b_g).to(b_g.dtype)
-
-
-@device_function
 def causal(S: tl.constexpr) -> Any:
     """Masks [C, C] of the tokens that a row reads: with its own, and without."""
     o_t = tl.arange(0, S.chunk)
@@ -73,15 +67,3 @@ def accumulate_state(b_state: tl.tensor, b_x: tl.tensor, b_y: tl.tensor, S: tl.c
     else:
         b_state = tl.dot(b_x, b_y, b_state)
     return b_state
-
-
-@device_function
-def decay_gradient(b_net: tl.tensor, b_beyond: tl.tensor, b_across: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """dg[r] = sum(net[t], t >= r) + sum(beyond[s], s < r) + across, for tiles [C] or [C, D].
-
-    net is q . dq minus the intra-chunk part of k . dk, beyond is the inter-chunk part of k . dk, and across covers the
-    (key, query) pairs that span the whole chunk.
-    """
-    # The last token's b_beyond has passed no decay in this chunk, and can dwarf all that it is subtracted from.
-    b_step = b_beyond.to(tl.float64 if S.float32 else tl.float32) - b_net
-    return (tl.cumsum(b_step, 0) - b_step).to(tl.float32) + (tl.sum(b_net, 0) + b_across)

@@ -10,14 +10,13 @@ through nodes of that bit or higher.
 
 import triton.language as tl
 
-from linconvert.linattn.common.kernels import device_function, kernel, load_tile, store_tile
+from linconvert.linattn.common.kernels import device_function, head_at, kernel, load_tile, store_tile
 from linconvert.linattn.loglinear.kernels.tiles import (
     SequenceAt,
     chunk_tokens,
     count_earlier,
     count_later,
     fill_low_bits,
-    head_at,
     level_scale,
     locate_chunk,
     lowest_bit,

@@ -12,11 +12,10 @@ from typing import Any
 
 import triton.language as tl
 
-from linconvert.linattn.common.kernels import device_function, kernel, load_tile, store_tile
+from linconvert.linattn.common.kernels import device_function, head_at, kernel, load_tile, store_tile
 from linconvert.linattn.loglinear.kernels.tiles import (
     chunk_tokens,
     count_earlier,
-    head_at,
     level_of,
     level_scale,
     locate_chunk,

@@ -157,14 +157,6 @@ def count_later(seq: SequenceAt, chunk: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def head_at(
-    x: tl.tensor, token: tl.tensor, head: tl.tensor, AMONG: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """Where x [T, HEADS, WIDTH] has this token's row for one of AMONG heads."""
-    return x + (token * HEADS + head // (AMONG // HEADS)) * WIDTH
-
-
-@device_function
 def pair_products(
     b_x: tl.tensor, x: tl.tensor, X_STRIDE: tl.constexpr, y: tl.tensor, Y_STRIDE: tl.constexpr, m_t: tl.tensor,
     WIDTH: tl.constexpr, S: tl.constexpr,
