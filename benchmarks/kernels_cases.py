@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import logsigmoid, scaled_dot_product_attention
 
+from linconvert.linattn.delta import delta_attention
 from linconvert.linattn.exact import exact_attention
 from linconvert.linattn.gated import gated_attention, gated_attention_with_mass
 from linconvert.linattn.loglinear import loglinear_attention, loglinear_attention_with_mass
 from linconvert.linattn.spec import Spec
 
-OPERATIONS = ("loglinear", "scalar", "key", "exact", "softmax")
+OPERATIONS = ("loglinear", "scalar", "key", "delta", "exact", "softmax")
 OURS = "ours"
 CHECKED_TOKENS = 1024
 
@@ -49,8 +50,10 @@ def make_inputs(operation: str, shape: Shape) -> list[Tensor]:
 
     inputs = [random(heads, shape.size) for heads in (shape.query_heads, shape.kv_heads, shape.kv_heads)]
     narrow = torch.float32 if shape.kind == "mixer" else torch.bfloat16
-    if operation in ("loglinear", "scalar"):
+    if operation in ("loglinear", "scalar", "delta"):
         inputs.append(logsigmoid(random(shape.kv_heads, dtype=torch.float32)) / 16)
+    if operation == "delta":
+        inputs.append(random(shape.kv_heads).sigmoid())
     if operation == "key":
         inputs.append(logsigmoid(random(shape.kv_heads, shape.size, dtype=narrow)) / 16)
     if operation == "loglinear":
@@ -72,6 +75,8 @@ def _ours(operation: str, shape: Shape, backend: str) -> Function:
     if operation == "loglinear":
         function = partial(loglinear_attention_with_mass, block=Spec.block) if mixer else loglinear_attention
         return lambda *inputs: list(function(*inputs, **options)[: 1 + mixer])
+    if operation == "delta":
+        return lambda *inputs: [delta_attention(*inputs, use_qk_l2norm_in_kernel=True, **options)[0]]
     gated: Callable[..., Any] = gated_attention_with_mass if mixer else gated_attention
     decay = "gk" if operation == "key" else "g"
     return lambda q, k, v, g: list(gated(q, k, v, **{decay: g}, **options)[: 1 + mixer])
@@ -79,7 +84,9 @@ def _ours(operation: str, shape: Shape, backend: str) -> Function:
 
 def _fla(module: str, name: str) -> Function:
     function = getattr(import_module(f"fla.ops.{module}"), name)
-    return lambda *inputs: [function(*inputs)[0]]
+    # Gated DeltaNet's layers leave the normalisation of q and k to the operation.
+    options = {"use_qk_l2norm_in_kernel": True} if module == "gated_delta_rule" else {}
+    return lambda *inputs: [function(*inputs, **options)[0]]
 
 
 def _softmax(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> list[Tensor]:
@@ -127,6 +134,7 @@ _FLA = {
     "fused_chunk_simple_gla": ("scalar", "simple_gla"),
     "chunk_log_linear_attn": ("loglinear", "log_linear_attn"),
     "chunk_gla": ("key", "gla"),
+    "chunk_gated_delta_rule": ("delta", "gated_delta_rule"),
 }
 
 
@@ -137,6 +145,8 @@ class Implementation:
 
     def takes(self, shape: Shape) -> bool:
         """fla has neither the normalizer nor more query heads than key heads, and only ours is scaled up."""
+        if shape.kind == "mixer" and self.operation == "delta":
+            return False
         return self.name == OURS or shape.kind == "main" or (shape.kind == "mixer" and self.name not in _FLA)
 
     def function(self, shape: Shape) -> Function:

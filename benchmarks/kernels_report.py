@@ -13,7 +13,13 @@ from linconvert.evaluate.report import panels
 
 Record = dict[str, Any]
 
-TITLES = {"loglinear": "log-linear", "scalar": "scalar decay", "key": "per-key decay", "exact": "sparse softmax branch"}
+TITLES = {
+    "loglinear": "log-linear",
+    "scalar": "scalar decay",
+    "key": "per-key decay",
+    "delta": "gated delta rule",
+    "exact": "sparse softmax branch",
+}
 PASSES = ("forward_ms", "both_ms")
 
 
@@ -141,7 +147,7 @@ def markdown(results: Results) -> str:
 def draw(results: Results, path: Path) -> None:
     figure, (forward, both, scaling) = panels(3)
     for number, (operation, title) in enumerate(TITLES.items()):
-        style: dict[str, Any] = {"color": f"C{number}", "marker": "osD^"[number], "label": title}
+        style: dict[str, Any] = {"color": f"C{number}", "marker": "osDv^"[number], "label": title}
         shapes = [shape for shape in results.shapes(operation, "main") if results.peers(operation, shape)]
         for panel, name in zip((forward, both), PASSES, strict=True):
             speedups = [results.speedup(operation, shape, name) or 0.0 for shape in shapes]
@@ -157,5 +163,5 @@ def draw(results: Results, path: Path) -> None:
         panel.yaxis.set_major_formatter("{x:g}x")
         panel.tick_params("x", labelrotation=30, labelsize=8)
     scaling.set(title="Forward and backward", xlabel="length, K tokens", ylabel="ns per token", ylim=(0, None))
-    figure.legend(*scaling.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(*scaling.get_legend_handles_labels(), loc="outside lower center", ncols=len(TITLES), frameon=False)
     figure.savefig(path, dpi=110)

@@ -19,9 +19,10 @@ def cases(monkeypatch):
     return import_module("kernels_cases")
 
 
-@pytest.mark.parametrize("operation", ["loglinear", "scalar", "key", "exact"])
+@pytest.mark.parametrize("operation", ["loglinear", "scalar", "key", "delta", "exact"])
 def test_the_check_passes_ours_and_fails_a_wrong_gradient(cases, operation):
-    case = cases.Case(cases.Implementation(operation, "ours"), cases.Shape("mixer", 1, 2048, 2, 1, 16))
+    kind = "main" if operation == "delta" else "mixer"
+    case = cases.Case(cases.Implementation(operation, "ours"), cases.Shape(kind, 1, 2048, 2, 1, 16))
     assert case.error() < 1e-2
     case.inputs[1].register_hook(lambda gradient: gradient * 1.05)
     assert case.error() > 4e-2

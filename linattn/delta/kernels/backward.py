@@ -108,10 +108,16 @@ def delta_states_kernel(
 
 
 @device_function
+def _row_sums(b_x: tl.tensor) -> tl.tensor:
+    """[C, 1]. Kept as a column, a sum stays in its product's layout; for a vector Triton would move the whole tile."""
+    return tl.sum(b_x, 1, keep_dims=True)
+
+
+@device_function
 def _through_l2norm(b_dx: tl.tensor, b_x: tl.tensor, b_norm: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """The gradient of x, from the one that treats `b_norm` = 1 / |x| as a constant."""
     if S.L2NORM:
-        b_dx -= b_x * (tl.sum(b_dx * b_x, 1) * b_norm * b_norm)[:, None]
+        b_dx -= b_x * (_row_sums(b_dx * b_x) * (b_norm * b_norm)[:, None])
     return b_dx
 
 
@@ -130,17 +136,19 @@ def _delta_query_gradient(
         b_dq = tl.dot(b_do, load_inner_state(states, at, o_v, S), b_dq, input_precision=S.PRECISION)
         b_dp = tl.dot(b_do, tl.trans(load_head(u, at, 0, S.H, o_v, S.V, S)), b_dp, input_precision=S.PRECISION)
 
-    b_q, b_k = load_head(q, at, i_member, S.HQ, o_k, S.K, S), load_head(k, at, 0, S.HK, o_k, S.K, S)
+    b_k = load_head(k, at, 0, S.HK, o_k, S.K, S)
     b_query_norm = tl.load(factor_at(factors, at, QUERY_NORM + 2 * i_member, S))
     b_key_norm = tl.load(factor_at(factors, at, KEY_NORM, S))
-    b_dq *= tl.load(factor_at(factors, at, READ + 2 * i_member, S))[:, None]
     # A token's pair with itself passes no decay. It would cancel below, but drown the other pairs first.
     b_pairs = tl.where(o_t[:, None] > o_t[None, :], b_dp * tl.load(matrix_at(matrices, at, 1 + i_member, S)), 0.0)
-    b_dc = tl.sum(b_dq * b_q, 1) + tl.sum(b_pairs, 1) - tl.sum(b_pairs, 0)
+    b_dc = _row_sums(b_pairs) - tl.trans(tl.sum(b_pairs, 0, keep_dims=True))
 
     b_dp *= decay_between(b_g_cumsum) * (b_query_norm * scale)[:, None] * b_key_norm[None, :]
-    b_dp = tl.where(o_t[:, None] >= o_t[None, :], b_dp, 0.0)
-    b_dq = tl.dot(b_dp.to(b_k.dtype), b_k, b_dq, input_precision=S.PRECISION)
+    b_dp = tl.where(o_t[:, None] >= o_t[None, :], b_dp, 0.0).to(b_k.dtype)
+    b_q = load_head(q, at, i_member, S.HQ, o_k, S.K, S)
+    b_dq *= tl.load(factor_at(factors, at, READ + 2 * i_member, S))[:, None]
+    b_dc += _row_sums(b_dq * b_q)
+    b_dq = tl.dot(b_dp, b_k, b_dq, input_precision=S.PRECISION)
     store_head(dq, at, i_member, S.HO, o_k, S.K, _through_l2norm(b_dq, b_q, b_query_norm, S), S)
     return b_dc
 
@@ -152,18 +160,23 @@ def _key_gradient_from_states(
 ) -> Any:  # fmt: skip
     """dk from reading S and writing S', with the gradient of beta from the first and k . dk from the second."""
     o_t, o_k = tl.arange(0, S.C), tl.arange(0, S.BK)
-    b_written, b_known = tl.zeros([o_t.numel, o_k.numel], tl.float32), tl.zeros([o_t.numel, o_k.numel], tl.float32)
+    b_dk = tl.zeros([o_t.numel, o_k.numel], tl.float32)
     for i_v in range(0, S.V, BV):
         o_v = i_v + tl.arange(0, BV)
-        b_u, b_y = load_head(u, at, 0, S.H, o_v, S.V, S), load_head(y, at, 0, S.H, o_v, S.V, S)
-        b_written = tl.dot(b_u, load_inner_state(d_states, at, o_v, S), b_written, input_precision=S.PRECISION)
-        b_known = tl.dot(b_y, load_inner_state(states, at, o_v, S), b_known, input_precision=S.PRECISION)
-
+        b_y = load_head(y, at, 0, S.H, o_v, S.V, S)
+        b_dk = tl.dot(b_y, load_inner_state(states, at, o_v, S), b_dk, input_precision=S.PRECISION)
     b_k = load_head(k, at, 0, S.HK, o_k, S.K, S)
+    b_erase, b_write = tl.load(factor_at(factors, at, ERASE, S)), tl.load(factor_at(factors, at, WRITE, S))
+    b_known = _row_sums(b_dk * b_k)
+    b_dk *= -b_erase[:, None]
+
+    # Both parts share one tile, since two would not fit in the registers.
+    for i_v in range(0, S.V, BV):
+        o_v = i_v + tl.arange(0, BV)
+        b_written = (load_head(u, at, 0, S.H, o_v, S.V, S) * b_write[:, None]).to(b_k.dtype)
+        b_dk = tl.dot(b_written, load_inner_state(d_states, at, o_v, S), b_dk, input_precision=S.PRECISION)
     b_from_start = tl.load(factor_at(factors, at, FROM_START, S)) * tl.load(factor_at(factors, at, KEY_NORM, S))
-    b_written *= tl.load(factor_at(factors, at, WRITE, S))[:, None]
-    b_dk = b_written - b_known * tl.load(factor_at(factors, at, ERASE, S))[:, None]
-    return b_dk, -tl.sum(b_known * b_k, 1) * b_from_start, tl.sum(b_written * b_k, 1)
+    return b_dk, -b_known * b_from_start[:, None], _row_sums(b_dk * b_k) + b_known * b_erase[:, None]
 
 
 @device_function
@@ -190,10 +203,10 @@ def _gradients_through_inverse(
     b_d_pairs *= decay_between(b_g_cumsum) * -b_key_norm[:, None] * b_key_norm[None, :]
     b_k = load_head(k, at, 0, S.HK, o_k, S.K, S)
     b_pairs = b_d_pairs * tl.dot(b_k, tl.trans(b_k), input_precision=S.PRECISION)
-    b_as_later, b_as_earlier = tl.sum(tl.where(m_lower, b_pairs, 0.0), 1), tl.sum(tl.where(m_upper, b_pairs, 0.0), 1)
+    b_as_later, b_as_earlier = _row_sums(tl.where(m_lower, b_pairs, 0.0)), _row_sums(tl.where(m_upper, b_pairs, 0.0))
     b_d_pairs = tl.where(m_lower, b_d_pairs * b_beta[:, None], b_d_pairs)
     b_dk = tl.dot(b_d_pairs.to(b_k.dtype), b_k, b_dk, input_precision=S.PRECISION)
-    return b_dk, b_d_beta + b_as_later, b_beta * b_as_later - b_as_earlier
+    return b_dk, b_d_beta[:, None] + b_as_later, b_beta[:, None] * b_as_later - b_as_earlier
 
 
 @device_function
@@ -243,18 +256,19 @@ def delta_gradients_kernel(
         return
     b_g_cumsum, total = load_g_cumsum(g, at, S)
     across = _dot_states(states, d_states, at, BV, S) * tl.exp2(total.to(tl.float32))
-    b_dc = tl.zeros(b_g_cumsum.shape, tl.float32)
+    b_dc = tl.zeros([b_g_cumsum.numel, 1], tl.float32)
     for i_member in tl.range(S.GROUP, num_stages=1, disable_licm=True):
         b_dc += _delta_query_gradient(
             q, k, do, u, states, matrices, factors, dq, b_g_cumsum, scale, at, i_member, BV, S
         )
 
     b_dk, b_d_beta, b_beyond = _key_gradient_from_states(k, u, y, states, d_states, factors, at, BV, S)
-    b_dc += b_d_beta * tl.load(factor_at(factors, at, BETA, S))
+    b_dc += b_d_beta * tl.load(factor_at(factors, at, BETA, S))[:, None]
+    b_g_cumsum, _ = load_g_cumsum(g, at, S)
     b_dk, b_more_d_beta, b_more_dc = _gradients_through_inverse(k, v, u, y, factors, dv, b_dk, b_g_cumsum, at, BV, S)
-    b_dg = decay_gradient(b_dc + b_more_dc, b_beyond, across, S.FLOAT32)
+    b_dg = decay_gradient(tl.sum(b_dc + b_more_dc, 1), tl.sum(b_beyond, 1), across, S.FLOAT32)
     tl.store(gate_at(dg, at, S), b_dg.to(dg.dtype.element_ty), mask=at.mask)
-    tl.store(gate_at(d_beta, at, S), (b_d_beta + b_more_d_beta).to(d_beta.dtype.element_ty), mask=at.mask)
+    tl.store(gate_at(d_beta, at, S), tl.sum(b_d_beta + b_more_d_beta, 1).to(d_beta.dtype.element_ty), mask=at.mask)
 
     for i_member in tl.range(S.GROUP, num_stages=1, disable_licm=True):
         b_dk = _key_gradient_from_queries(q, do, u, factors, b_dk, b_g_cumsum, scale, at, i_member, BV, S)

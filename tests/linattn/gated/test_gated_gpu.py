@@ -61,6 +61,17 @@ def test_the_mixers_training_call():
         assert_close(name, actual, expected, TOLERANCE[BF16])
 
 
+@pytest.mark.parametrize("length", [16_384, 65_536])
+@pytest.mark.parametrize("size", [64, 128])
+def test_gradients_do_not_drift_with_the_length(length, size):
+    """A dg that is summed to the end of the sequence gathers a rounding error that grows with the length."""
+    x = draw(length, (2, 2, 2), (size, size), dtype=BF16, state=False, strength=1 / 16, decay_dtype=BF16)
+    expected = results(in_float64, x, torch.float64, ["o"])
+    for schedule in ("fused", "split"):
+        for name, value in results(attend, x, outputs=["o"], **PATHS[schedule]).items():
+            assert_close(f"{name}, {schedule}", value, expected[name], TOLERANCE[BF16])
+
+
 def test_packed_sequences_need_no_host_synchronisation():
     *arguments, options = CASES["mixer 64"]
     x = draw(*arguments, **options)
