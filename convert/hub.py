@@ -21,7 +21,7 @@ from linconvert.convert.licence import licence_warnings
 from linconvert.convert.privacy import without_paths
 from linconvert.convert.remote_code import require_whole_code
 from linconvert.convert.shards import Shard, require_weights
-from linconvert.convert.source import NETWORK_ERRORS
+from linconvert.convert.source import NETWORK_ERRORS, busy_reason
 from linconvert.convert.stub import MODULE
 from linconvert.convert.tokenizer import require_tokenizer
 
@@ -161,19 +161,12 @@ def _on_hub(repo_id: str, request: Callable[[], Result]) -> Result:
             cause = error if isinstance(error, NETWORK_ERRORS) else error.__cause__
             response = cause.response if isinstance(cause, errors.HfHubHTTPError) else None
             status = response.status_code if response is not None else 0
-            if response is None or not _busy(status) or (wait := next(waits, None)) is None:
+            if response is None or not busy_reason(status) or (wait := next(waits, None)) is None:
                 raise _push_error(repo_id, status, " ".join(str(error).split())) from error
             asked = response.headers.get("Retry-After", "")
             wait = min(float(asked), _LONGEST_WAIT) if asked.isdecimal() else wait
-            warn(f"Pushing to {repo_id}: {_busy(status)}. Trying again in {wait:.0f} s.")
+            warn(f"Pushing to {repo_id}: {busy_reason(status)}. Trying again in {wait:.0f} s.")
             time.sleep(wait)
-
-
-def _busy(status: int) -> str | None:
-    """What a status means, if the same request may succeed later."""
-    if status == 429:
-        return "the Hub's rate limit was reached (429)"
-    return f"the Hub had a server error ({status})" if status >= 500 else None
 
 
 def _push_error(repo_id: str, status: int, detail: str) -> Exception:
@@ -184,5 +177,5 @@ def _push_error(repo_id: str, status: int, detail: str) -> Exception:
     if status == 400:
         return UserError(f"The Hub refused {repo_id}: {detail}")
     return Failure(
-        f"The push to {repo_id} failed: {_busy(status) or detail}. Nothing is lost: repeat `linconvert push`."
+        f"The push to {repo_id} failed: {busy_reason(status) or detail}. Nothing is lost: repeat `linconvert push`."
     )

@@ -107,6 +107,13 @@ def refuse_gguf(model: str | Path, files: Iterable[str]) -> None:
         raise UserError(f"{model} is in llama.cpp's GGUF format. Pass the safetensors model that it was made from.")
 
 
+def busy_reason(status: int) -> str | None:
+    """What an HTTP status means, if the same request may succeed later."""
+    if status == 429:
+        return "the Hub's rate limit was reached (429)"
+    return f"the Hub had a server error ({status})" if status >= 500 else None
+
+
 @contextmanager
 def hub_errors(model: str, revision: str | None, file: str = CONFIG) -> Iterator[None]:
     """Turn the Hub client's download errors into one line each."""
@@ -127,6 +134,8 @@ def hub_errors(model: str, revision: str | None, file: str = CONFIG) -> Iterator
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
         cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
         if isinstance(cause, errors.HfHubHTTPError):
+            if busy := busy_reason(cause.response.status_code):
+                raise Failure(f"The download of {file} from {model} failed: {busy}. Repeat the command.") from error
             reason = f"the Hub answered {cause.response.status_code}. Check the name and `hf auth login`"
         elif isinstance(cause, errors.OfflineModeIsEnabled):
             reason = "HF_HUB_OFFLINE is set. Unset it, or pass a folder"

@@ -9,6 +9,7 @@ import torch
 from huggingface_hub import constants
 
 from linconvert.common.errors import Failure, UserError
+from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.hub import push
 from linconvert.convert.load import find_teacher
 from support.converting import BRIEF, SHAPE_FLAGS, contents, edit_json, linconvert, logits, refusal, swap_tiny
@@ -243,3 +244,11 @@ def test_no_form_of_local_path_is_published(hub, teacher, tmp_path):
     files = hub.repos["someone/tiny"].files
     assert not [name for name, content in files.items() if b"SECRET" in content]
     assert json.loads(files["config.json"]).items() >= (public | {"stages": [{"steps": 3}]}).items()
+
+
+@pytest.mark.parametrize(("status", "name"), [(429, "rate limit"), (503, "server error")])
+def test_a_download_from_a_busy_hub_is_named_as_such(status, name, hub, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    hub.failures["config.json"] = [status] * 50
+    with pytest.raises(Failure, match=name):
+        Checkpoint("someone/model")
