@@ -25,6 +25,8 @@ class Engine:
             return f"a {family} teacher has recurrent layers of its own"
         if family in _MULTIMODAL:
             return f"it serves text models, and this is a {family} model. Convert with --text-only"
+        if family == "gpt_oss":
+            return f"a {family} teacher has learned attention sinks"
         if any(layer.chunk for layer in spec.layers):
             return f"a {family} teacher has chunked attention"
         if self.families is not None and family not in self.families:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from linconvert.linattn.batch import Batch
 from linconvert.linattn.mixer import SequenceMixer, cache_layout, mixer_class
-from linconvert.linattn.spec import Rotation, Spec
+from linconvert.linattn.spec import Spec
 
 ALIGNMENT = 128
 """Every tensor of a page starts at a multiple of this many bytes, so that kernels can load whole cache lines."""
@@ -134,14 +134,6 @@ class Heads:
             for side, x in enumerate((mixed, kept))
         ]
         return torch.cat([parts[is_kept].pop(0) for is_kept, _ in self.runs], 1)
-
-
-def paired_by_halves(x: Tensor, rotation: Rotation) -> Tensor:
-    """The teacher's q or k [..., D], reordered if need be so that RoPE pairs dimensions i and i + n."""
-    if not rotation.interleaved:
-        return x
-    rotated = 2 * len(rotation.frequencies)
-    return torch.cat([x[..., 0:rotated:2], x[..., 1:rotated:2], x[..., rotated:]], -1)
 
 
 def shard(spec: Spec, rank: int, ranks: int) -> Spec:

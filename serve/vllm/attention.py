@@ -8,9 +8,9 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.platforms import current_platform
 
-from linconvert.linattn.rotary.eager import apply_rope, cos_sin, phase_steps
+from linconvert.linattn.rotary.eager import apply_rope, cos_sin, deinterleave, phase_steps
 from linconvert.linattn.spec import Spec
-from linconvert.serve.runtime import Heads, paired_by_halves, shard
+from linconvert.serve.runtime import Heads, shard
 from linconvert.serve.vllm.layers import PagedLayer, StateLayer
 
 IMPLEMENTATION = "linconvert_vllm"
@@ -32,6 +32,8 @@ class ServedAttention(nn.Module):
         if self.native:
             self.register_buffer("steps", phase_steps(self.rotation.frequencies, config.device_config.device), False)
             return
+        if attention.attn.has_sink:
+            raise ValueError("vLLM cannot serve this converted model: its attention has learned sinks.")
         name = _remove_native_layer(attention, config)
         if spec.mixed_heads(layer):
             self.state = StateLayer(own, layer, config, f"{name}.state")
@@ -42,7 +44,7 @@ class ServedAttention(nn.Module):
 
     def forward(self, attention: Any, q: Tensor, k: Tensor, v: Tensor, kwargs: dict[str, Any]) -> Tensor:
         """[T, Hq, D] from q, k and v [T, heads, D] before RoPE, and the keywords of the attention function."""
-        q, k = paired_by_halves(q, self.rotation), paired_by_halves(k, self.rotation)
+        q, k = deinterleave(q, self.rotation), deinterleave(k, self.rotation)
         if self.native:
             if self.rotation.frequencies:
                 angles = cos_sin(kwargs["position_ids"].view(-1, 1), self.steps, self.rotation.gain)
