@@ -173,6 +173,7 @@ def _check_swap(recipe: Recipe, out: Path, *, training: bool) -> "Estimate | Non
     check_trackers(recipe.report_to)
 
     from linconvert.common.devices import parse_device, pick_device, pick_dtype
+    from linconvert.convert.keep_layers import layers_to_choose
     from linconvert.convert.swap import check_disk, check_output, plan_swap
     from linconvert.distill.dry_run import estimate
     from linconvert.distill.plan import check_plan, heads_to_choose
@@ -182,6 +183,7 @@ def _check_swap(recipe: Recipe, out: Path, *, training: bool) -> "Estimate | Non
     pick_dtype(recipe.dtype, pick_device(recipe.device if training and not recipe.dry_run else "cpu"))
     teacher, spec = plan_swap(recipe)
     heads_to_choose(recipe, spec)
+    layers_to_choose(recipe, spec)
     if recipe.dry_run:
         return estimate(recipe, teacher.config, spec, out)
     working = check_plan(recipe, teacher.config, spec).working_bytes if training else 0

@@ -12,10 +12,9 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from linconvert.common.errors import UserError
+from linconvert.convert.keep_layers import fixed_layers, stays
 from linconvert.convert.structure import Family as Family
 from linconvert.convert.structure import infer_family
-from linconvert.linattn.memory import slot_bytes
-from linconvert.linattn.mixer import cache_layout
 from linconvert.linattn.spec import STUDENT_PREFIX, Layer, Rotation, Spec
 from linconvert.methods import get_method
 
@@ -169,7 +168,9 @@ def _refusal(fields: dict[str, Any]) -> str | None:
     return None
 
 
-def make_spec(config: PreTrainedConfig, kind: str = "gated", keep_layers: Iterable[int] = (), **fields: Any) -> Spec:
+def make_spec(
+    config: PreTrainedConfig, kind: str = "gated", keep_layers: Iterable[int] | str = (), **fields: Any
+) -> Spec:
     """The student of the teacher with this config. `fields` are the method's; one that is None takes its default.
 
     `keep_layers` counts the teacher's blocks. A sliding layer is also kept if its mixer would take more bytes.
@@ -181,31 +182,23 @@ def make_spec(config: PreTrainedConfig, kind: str = "gated", keep_layers: Iterab
         spec = get_method(kind).configure(teacher, settings)
     except ValueError as error:
         raise UserError(str(error)) from error
-    return spec.keeping(dict.fromkeys(_kept_layers(config, spec, set(keep_layers)), tuple(range(spec.kv_heads))))
+    return spec.keeping(dict.fromkeys(_kept_layers(config, spec, keep_layers), tuple(range(spec.kv_heads))))
 
 
-def _kept_layers(config: PreTrainedConfig, spec: Spec, asked: set[int]) -> list[int]:
+def _kept_layers(config: PreTrainedConfig, spec: Spec, keep_layers: Iterable[int] | str) -> list[int]:
     family = family_of(config)
     count = family.text(config).num_hidden_layers
+    asked = set(fixed_layers(keep_layers, count))
     if missing := sorted(asked - set(range(count))):
         raise UserError(f"cannot keep layer {missing[0]}: this model has layers 0 to {count - 1}")
     dtype = config.dtype if isinstance(config.dtype, torch.dtype) else torch.bfloat16
-    kept = [i for i, block in enumerate(family.attention_blocks(config)) if block in asked or _stays(spec, i, dtype)]
+    kept = [i for i, block in enumerate(family.attention_blocks(config)) if block in asked or stays(spec, i, dtype)]
     if len(kept) == len(spec.layers):
         raise UserError(
             "nothing to convert: every layer is kept, or its sliding window already takes less memory than a mixer. "
             "Keep fewer layers, or choose a smaller --window and --hold"
         )
     return kept
-
-
-def _stays(spec: Spec, index: int, dtype: torch.dtype) -> bool:
-    """Whether a layer's cache is bounded already, and a mixer either cannot replace it or would be no smaller."""
-    layer = spec.layers[index]
-    if layer.reach is None:
-        return False
-    window_bytes = layer.reach * spec.kv_heads * 2 * spec.head_size * dtype.itemsize
-    return bool(layer.chunk or layer.head_size) or window_bytes <= slot_bytes(cache_layout(spec, index, dtype))
 
 
 def teacher_spec(config: PreTrainedConfig) -> Spec:
@@ -256,6 +249,7 @@ def teacher_spec(config: PreTrainedConfig) -> Spec:
         context=context,
         max_distance=min(context, MAX_DISTANCE),
         rotations=tuple(rotations),
+        norm_eps=getattr(text, "rms_norm_eps", None) or Spec.norm_eps,
         layers=tuple(replace(x, kv_heads=None, head_size=None) if _shape(x) == shape else x for x in layers),
     )
 

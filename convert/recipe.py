@@ -34,7 +34,8 @@ class Recipe:
     sinks: int = 4
     hold: int = 384
     keep: float = 0.0
-    keep_layers: tuple[int, ...] = ()
+    keep_layers: tuple[int, ...] | str = ()
+    """Layers, a slice such as "3::4", or a percentage for `distill` to choose. () is the kind's default."""
     decay: Literal["scalar", "key", "constant", "none"] = "scalar"
     features: int | None = None
     levels: int | None = None
@@ -123,6 +124,7 @@ _MOST = {
     "seed": 2**32 - 1,
 }
 _SIZES = ("max_memory", "activation_memory", "max_shard_size")
+_LAYER_PATTERN = re.compile(r"\d{1,3}(\.\d{1,6})?%|\d{0,4}:\d{0,4}(:([1-9]\d{0,3})?)?", re.ASCII)
 _SUFFIXES = {"": 1, "k": 1000, "m": 1000**2, "b": 1000**3}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -226,6 +228,8 @@ def _field_name(key: str) -> str:
 def _out_of_range(name: str, value: object) -> str | None:
     if isinstance(value, tuple):
         return next(filter(None, (_out_of_range(name, item) for item in value)), None)
+    if name == "keep_layers" and isinstance(value, str) and not _LAYER_PATTERN.fullmatch(value):
+        return f"must be layers such as 0,5,9, a slice such as 3::4 or a percentage such as 25%, not {value!r}"
     if name in _SIZES and isinstance(value, str):
         try:
             parse_size(value)
@@ -246,7 +250,7 @@ def _out_of_range(name: str, value: object) -> str | None:
 
 def _parse_setting(name: str, value: object, where: str) -> Any:
     try:
-        parsed = _parse(_TYPES[name], value, _DEFAULTS[name])
+        parsed = _parse_layers(value) if name == "keep_layers" else _parse(_TYPES[name], value, _DEFAULTS[name])
         if name == "to":
             parsed = _parse_choice(parsed, method_names())
     except UserError as error:
@@ -254,6 +258,13 @@ def _parse_setting(name: str, value: object, where: str) -> Any:
     if problem := _out_of_range(name, parsed):
         raise UserError(f"{where} {problem}.")
     return parsed
+
+
+def _parse_layers(value: object) -> Any:
+    text = re.sub(r"\s", "", value).lower() if isinstance(value, str) else ""
+    if text == "none":
+        return "0%"
+    return text if re.search("[%:]", text) else _parse(tuple[int, ...], value, ())
 
 
 def _parse(kind: Any, value: object, default: object = None) -> Any:

@@ -152,6 +152,8 @@ def _write(out: Path, teacher: Checkpoint, spec: Spec, recipe: Recipe, check: Ca
         warn(f"The Hub cannot be reached, so licence and tokenizer files of {source.id} may be missing from the cache.")
     if teacher.adapter:
         warn(f"The export carries the licence of {teacher.base.name}. Check that of the adapter {teacher.name} too.")
+    if advice := get_method(spec.kind).advice(spec):
+        warn(advice)
     for warning in licence_warnings(out, record, out.resolve().name):
         warn(warning)
     for engine in ENGINES:

@@ -58,9 +58,9 @@ def estimate(recipe: Recipe, config: PreTrainedConfig, spec: Spec, folder: Path)
     else:
         plan = check_plan(recipe, config, spec, read_history(folder))
     stored = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
-    parameters, added = plan.footprint.parameters, plan.footprint.trained * plan.footprint.layers // 16
+    parameters, added = plan.footprint.parameters, plan.footprint.added_weights(plan.footprint.finally_converted)
     disk = parameters * stored.itemsize + 4 * added
-    student = _with_any_heads_kept(spec, heads_to_choose(recipe, spec))
+    student = _with_any_heads_kept(spec, heads_to_choose(recipe, spec) + plan.layers_to_keep * spec.kv_heads)
     caches = {
         length: {"teacher": teacher_cache_bytes(spec, length, stored), "student": cache_bytes(student, length, stored)}
         for length in sorted({min(2048, spec.context), spec.context, max(131072, spec.context)})
@@ -111,7 +111,11 @@ def _training_flops(plan: TrainingPlan, config: PreTrainedConfig) -> float:
         recomputes = plan.full_model_config(1, plan.schedule.longest).checkpointing != Checkpointing.NONE
         return (3 + recomputes) * (_STREAMED_SLOWDOWN if plan.placement == "streamed" else 1)
 
-    return sum(forward * passes(stage) * plan.schedule.tokens(stage.steps) for stage in plan.schedule.stages)
+    # A mixer's matrices train in full, and a step of Muon costs about as much as a pass of 4,096 tokens through them.
+    matrices = 12 * plan.footprint.matrix_weights * plan.footprint.converted
+    return sum(
+        (forward * passes(stage) + matrices) * plan.schedule.tokens(stage.steps) for stage in plan.schedule.stages
+    )
 
 
 def _active_weights(config: PreTrainedConfig) -> float:
@@ -136,7 +140,7 @@ def _measure_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _with_any_heads_kept(spec: Spec, count: int) -> Spec:
-    """A spec with the cache that head selection will leave, whichever heads it chooses."""
+    """A spec with the cache that selection will leave, whichever heads it chooses."""
     layers = list(spec.layers)
     for layer, head in [(i, head) for i in range(len(layers)) for head in spec.mixed_heads(i)][:count]:
         layers[layer] = replace(layers[layer], kept=(*layers[layer].kept, head))

@@ -21,15 +21,23 @@ from linconvert.distill import resume
 from linconvert.distill.optimizer import LOSS_SCALE
 from linconvert.distill.plan import TrainingPlan
 from linconvert.distill.resume import Position
+from linconvert.distill.schedule import Stage
 from linconvert.distill.stages import Job, Trainer
 from linconvert.distill.stages.end_to_end import EndToEnd
+from linconvert.distill.stages.head_selection import HeadSelection
+from linconvert.distill.stages.layer_selection import LayerSelection
 from linconvert.distill.stages.layerwise import Layerwise
-from linconvert.distill.stages.selection import Selection
 
-_TRAINERS: dict[str, type[Trainer]] = {"layerwise": Layerwise, "selection": Selection, "end to end": EndToEnd}
 _REPORT_STEPS = 8  # Reading a loss synchronizes with the GPU, so several steps are read at once.
 _MAX_SKIPS = 12
+_PAUSE_AFTER_SAVING = 10  # Times the seconds that saving took.
 _SAVE = 1  # A request to save. Processes take the maximum, so any signal's number overrides it.
+
+
+def _make_trainer(job: Job, stage: Stage) -> Trainer:
+    selection = LayerSelection if job.plan.layers_to_keep else HeadSelection
+    trainers: dict[str, type[Trainer]] = {"layerwise": Layerwise, "selection": selection, "end to end": EndToEnd}
+    return trainers[stage.name](job, stage)
 
 
 class Loop:
@@ -38,6 +46,7 @@ class Loop:
     def __init__(self, job: Job, folder: Path, position: Position, metrics: Metrics) -> None:
         self.job, self.folder, self.position, self.metrics = job, folder, position, metrics
         self._saved_at = time.monotonic()
+        self._pause = 0.0
         self._signal = self._skips = 0
 
     def run(self) -> None:
@@ -54,7 +63,7 @@ class Loop:
     def _run_stage(self) -> None:
         schedule, start = self.position.schedule, self.position.step
         stage = schedule.stages[self.position.stage]
-        trainer = _TRAINERS[stage.name](self.job, stage)
+        trainer = _make_trainer(self.job, stage)
         if start:
             stored = resume.read_tensors(self.folder, "state")
             for name, tensor in trainer.state().items():
@@ -74,7 +83,9 @@ class Loop:
                     continue
                 self._report(progress, torch.cat(unreported), steps.stop, min(_MAX_SKIPS, stage.steps))
                 unreported.clear()
-                due = time.monotonic() - self._saved_at >= self.job.recipe.checkpoint_seconds
+                # A layer that trains in full makes a large checkpoint, which must not take most of the time.
+                interval = self.job.recipe.checkpoint_seconds and max(self.job.recipe.checkpoint_seconds, self._pause)
+                due = time.monotonic() - self._saved_at >= interval
                 if (request := self.job.processes.all_reduce_max(self._signal or _SAVE * due)) and not last:
                     self._save(trainer.state(), stage=self.position.stage, step=steps.stop)
                     self._stop_if(request)
@@ -105,13 +116,14 @@ class Loop:
         )
 
     def _save(self, state: Mapping[str, Tensor], stage: int, step: int) -> None:
-        student = self.job.student
+        student, began = self.job.student, time.monotonic()
         student.weights.checkpoint.require_unchanged()
         kept = [list(layer.kept) for layer in student.spec.layers]
         self.position = replace(self.position, kept=kept, stage=stage, step=step)
         if self.job.processes.is_main:
             resume.save(self.folder, self.position, student.state(), state)
         self._saved_at = time.monotonic()
+        self._pause = _PAUSE_AFTER_SAVING * (self._saved_at - began)
 
     def _stop_if(self, number: int) -> None:
         if number > _SAVE:

@@ -1,6 +1,6 @@
 """The distillation losses. They are per sequence, so that the size of a micro-batch does not change them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -15,15 +15,20 @@ LOGITS = 2**25
 _SINKS = 4  # The first tokens are attention sinks, whose outputs are huge.
 
 
-def relative_error(student: Tensor, teacher: Tensor) -> Tensor:
-    """[B]: the mean squared error of outputs [B, T, hidden], over the teacher's mean square."""
-    error, size = (_mean_square(x) for x in (student - teacher, teacher[:, _SINKS:]))
-    return error / size.clamp_min(1e-20)
+def relative_error(student: Tensor, teacher: Tensor, first_weight: float | None = None) -> Tensor:
+    """[B]: the mean squared error of outputs [B, T, hidden], over the teacher's mean square.
+
+    With `first_weight`, the first token has that weight of its own, relative to a mean square that includes it.
+    """
+    errors, sizes = _mean_squares(student - teacher), _mean_squares(teacher).clamp_min(1e-20)
+    if first_weight is None:
+        return errors.mean(1) / sizes[:, _SINKS:].mean(1)
+    return errors[:, 1:].mean(1) / sizes[:, 1:].mean(1) + first_weight * errors[:, 0] / sizes.mean(1)
 
 
-def _mean_square(x: Tensor) -> Tensor:
+def _mean_squares(x: Tensor) -> Tensor:
     squares: Tensor = torch.linalg.vector_norm(x, dim=2, dtype=torch.float32).square()
-    return squares.mean(1) / x.shape[2]
+    return squares / x.shape[2]
 
 
 def kl_torch(student: Tensor, teacher: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,6 +38,23 @@ def kl_torch(student: Tensor, teacher: Tensor, factors: Tensor) -> tuple[Tensor,
     return log_p.sub_(log_q).mul_(p).sum(-1), log_q.exp_().sub_(p).mul_(factors.unsqueeze(-1)).to(student.dtype)
 
 
+def _kl(student: Tensor, teacher: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
+    return (kl_triton if use_triton("auto", student.device, student.dtype) else kl_torch)(student, teacher, factors)
+
+
+def _chunks(vocabulary: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The tokens of `tensors` [B, T, ...], as many at a time as have `LOGITS` logits."""
+    return zip(*(x.detach().flatten(0, 1).split(max(1, LOGITS // vocabulary)) for x in tensors), strict=True)
+
+
+def weighted_kl(
+    student: Tensor, teacher: Tensor, weights: Tensor, head: Callable[[Tensor], Tensor], vocabulary: int
+) -> Tensor:
+    """The loss of `backward_kl`, without a gradient."""
+    chunks = _chunks(vocabulary, student, teacher, weights)
+    return torch.stack([_kl(head(ours), head(theirs), weight)[0] @ weight for ours, theirs, weight in chunks]).sum()
+
+
 def backward_kl(
     student: Tensor, teacher: Tensor, weights: Tensor, head: Callable[[Tensor], Tensor], vocabulary: int, scale: Tensor
 ) -> Tensor:
@@ -40,13 +62,10 @@ def backward_kl(
 
     Both are final hidden states [B, T, hidden], which the frozen `head` turns into logits a chunk at a time.
     """
-    size = max(1, LOGITS // vocabulary)
-    kl = kl_triton if use_triton("auto", student.device, student.dtype) else kl_torch
-    chunks = (x.detach().flatten(0, 1).split(size) for x in (student, teacher, weights))
     losses, gradients = [], []
-    for student_chunk, teacher_chunk, weight in zip(*chunks, strict=True):
+    for student_chunk, teacher_chunk, weight in _chunks(vocabulary, student, teacher, weights):
         logits = head(student_chunk.requires_grad_())
-        divergence, gradient = kl(logits.detach(), head(teacher_chunk), weight * scale)
+        divergence, gradient = _kl(logits.detach(), head(teacher_chunk), weight * scale)
         losses.append(divergence @ weight)
         gradients.append(torch.autograd.grad(logits, student_chunk, gradient)[0])
     student.backward(torch.cat(gradients).view(student.shape))

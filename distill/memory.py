@@ -16,6 +16,7 @@ from linconvert.convert.families import family_of
 from linconvert.convert.recipe import parse_size
 from linconvert.convert.stack import Stack
 from linconvert.distill.losses import LOGITS
+from linconvert.distill.optimizer import MUON_BATCH
 from linconvert.linattn.common.backend import use_triton
 from linconvert.linattn.mixer import mixer_class
 from linconvert.linattn.spec import Spec
@@ -23,7 +24,9 @@ from linconvert.methods import get_method
 
 _HOST_FRACTION = 0.7
 _FRAGMENTATION = 1.05
-_TRAINED_BYTES = 16  # A float32 weight, its gradient and two moments.
+_ADAM_BYTES = 16  # A float32 weight, its gradient and two moments.
+_MUON_BYTES = 14  # One moment less, but a copy in the model's dtype, or its share of the whitening matrix.
+_MUON_STEP_BYTES = 16  # The temporaries of a step, for each weight of a batch.
 
 
 class Checkpointing(IntEnum):
@@ -88,8 +91,16 @@ class Footprint:
     """The frozen weights of the largest block."""
     embeddings: int
     """The embeddings and the LM head."""
-    trained: int
-    """One layer's mixer and adapters, with their gradients and moments."""
+    converted: int
+    """How many layers have a mixer in the layerwise stage."""
+    finally_converted: int
+    """How many have one after the selection."""
+    mixer_weights: int
+    """The parameters of one mixer."""
+    matrix_weights: int
+    """Those of them that train with Muon."""
+    adapter_weights: int
+    """The parameters of one block's adapters."""
     hidden: int
     """One token's hidden state."""
     attention: int
@@ -98,8 +109,15 @@ class Footprint:
 
     @classmethod
     def of(
-        cls, config: PreTrainedConfig, spec: Spec, rank: int, device: torch.device, dtype: torch.dtype
+        cls,
+        config: PreTrainedConfig,
+        spec: Spec,
+        rank: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        layers_to_keep: int = 0,
     ) -> "Footprint":
+        method = get_method(spec.kind)
         family, model, size = family_of(config), empty_model(config, dtype), dtype.itemsize
         weights = model.state_dict().items()
         parameters = sum(weight.numel() for name, weight in weights if name not in model.all_tied_weights_keys)
@@ -111,33 +129,53 @@ class Footprint:
         projections = (model.get_parameter(f"{path}.weight") for path in family.projection_paths(model, 0))
         with torch.device("meta"):
             mixer = mixer_class(spec)(spec.keeping({0: ()}), 0)
-        trained = sum(p.numel() for p in mixer.parameters()) + rank * sum(sum(p.shape) for p in projections)
+        matrices = (p for name, p in mixer.named_parameters() if method.parameter_group(name).rate == "matrix")
+        converted = sum(bool(spec.mixed_heads(layer)) for layer in range(len(spec.layers)))
 
         text = stack.config
         width = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None)
         width = (width or 4 * spec.hidden_size) * (getattr(text, "num_experts_per_tok", None) or 1)
         # A hybrid's recurrent blocks count with the softmax layer beside them.
         depth = -(-text.num_hidden_layers // len(blocks))
-        scores = 0 if runs_kernels(device, dtype) else get_method(spec.kind).eager_bytes(spec)
+        scores = 0 if runs_kernels(device, dtype) else method.eager_bytes(spec)
+        adapted = sum(sum(p.shape) for p in projections) + 3 * (width + spec.hidden_size) * method.training.adapts_mlp
         return cls(
             parameters=parameters,
             layers=len(blocks),
             block=max(blocks) * size,
             embeddings=ends * size,
-            trained=trained * _TRAINED_BYTES,
+            converted=converted,
+            finally_converted=converted - layers_to_keep,
+            mixer_weights=sum(p.numel() for p in mixer.parameters()),
+            matrix_weights=sum(p.numel() for p in matrices),
+            adapter_weights=rank * adapted,
             hidden=stack.width * size,
             attention=depth * (spec.query_heads * (16 * spec.head_size * size + scores) + 12 * spec.hidden_size),
             mlp=depth * (3 * width * size + 12 * spec.hidden_size),
         )
 
+    def added_weights(self, mixers: int) -> int:
+        """The parameters of that many `mixers`, and of all adapters."""
+        return mixers * self.mixer_weights + self.layers * self.adapter_weights
+
+    def trained(self, mixers: int, stored: bool = False) -> int:
+        """Those parameters with their gradients and optimizer state, or as they are `stored` in a checkpoint."""
+        matrices = mixers * self.matrix_weights
+        others = self.added_weights(mixers) - matrices
+        if stored:
+            return 8 * matrices + 12 * others
+        return _MUON_BYTES * matrices + _ADAM_BYTES * others + _MUON_STEP_BYTES * min(matrices, MUON_BATCH)
+
     def layerwise(self, tokens: int, streamed: bool) -> int:
         """The layerwise stage's peak, with micro-batches of `tokens`."""
-        weights = self.embeddings + (self.block + self.trained) * (1 if streamed else self.layers)
+        weights = self.embeddings + (
+            self.block + self.trained(1) if streamed else self.layers * self.block + self.trained(self.converted)
+        )
         return int(_FRAGMENTATION * (weights + tokens * (self.attention + self.mlp)))
 
     def end_to_end(self, tokens: int, checkpointing: Checkpointing, blocks: float) -> int:
         """The end-to-end stage's peak, with the weights of that many `blocks` on the device."""
         activations = tokens * (self.attention + self.mlp)
         saved = (activations, tokens * self.hidden, 0)[checkpointing] * self.layers
-        weights = self.embeddings + blocks * self.block + self.layers * self.trained
+        weights = self.embeddings + blocks * self.block + self.trained(self.finally_converted)
         return int(_FRAGMENTATION * (weights + saved + max(activations, 24 * LOGITS)))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 
 from linconvert.common.errors import UserError
 from linconvert.common.launcher import world_size
+
+T = TypeVar("T")
 
 # The other ranks wait while the main process downloads the teacher and reads the data.
 _TIMEOUT = timedelta(hours=6)
@@ -48,6 +51,13 @@ class Processes:
         shared = torch.tensor(value, device=self.device)
         dist.all_reduce(shared, dist.ReduceOp.MAX)
         return int(shared)
+
+    def from_main(self, value: T) -> T:
+        """The main process's `value`, whose tensors are on the host."""
+        box = [value]
+        if self.world_size > 1:
+            dist.broadcast_object_list(box)
+        return box[0]
 
     def barrier(self) -> None:
         self.all_reduce_max(0)

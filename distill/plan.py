@@ -11,6 +11,7 @@ from linconvert.common.devices import pick_device, pick_dtype
 from linconvert.common.errors import UserError
 from linconvert.common.launcher import local_world_size, world_size
 from linconvert.common.terminal import short_bytes, short_count
+from linconvert.convert.keep_layers import fixed_layers, layers_to_choose
 from linconvert.convert.recipe import Recipe, parse_size
 from linconvert.distill.memory import Checkpointing, Footprint, MicroBatchConfig, capacity, host_memory, runs_kernels
 from linconvert.distill.parallel import launched_with_fsdp
@@ -46,6 +47,8 @@ class TrainingPlan:
     placement: Placement
     """Where the blocks are in the selection and end-to-end stages."""
     graphs: bool
+    layers_to_keep: int = 0
+    """How many layers the selection stage chooses. With none, that stage chooses heads."""
     notes: tuple[str, ...] = ()
 
     def buffer_tokens(self, stage: Stage) -> int:
@@ -82,11 +85,15 @@ class TrainingPlan:
     def _full_model_bytes(self, tokens: int, checkpointing: Checkpointing) -> int:
         return self.footprint.end_to_end(tokens, checkpointing, _blocks(self.placement, self.footprint, self.processes))
 
+    def is_blockwise(self, stage: Stage) -> bool:
+        """Whether a stage needs only one block at a time."""
+        return stage.name == "layerwise" or (stage.name == "selection" and self.layers_to_keep > 0)
+
     def peak(self, stage: Stage) -> int:
         """The memory that a stage is expected to take on the device."""
         peaks = []
         for batch_size, length in self.schedule.shapes:
-            if stage.name == "layerwise":
+            if self.is_blockwise(stage):
                 config = self.layerwise_config(batch_size // self.processes, length)
                 peaks.append(self.footprint.layerwise(config.batch_size * length, self.streamed))
             else:
@@ -97,7 +104,7 @@ class TrainingPlan:
     @property
     def working_bytes(self) -> int:
         """Disk for the tokenised text, the adapters, and a checkpoint beside the one that it replaces."""
-        return 2 * self.footprint.trained * self.footprint.layers + 16 * self.schedule.total_tokens
+        return 2 * self.footprint.trained(self.footprint.converted, stored=True) + 16 * self.schedule.total_tokens
 
     def describe(self) -> list[str]:
         path = "Triton kernels" if runs_kernels(self.device, self.dtype) else "the torch path"
@@ -106,7 +113,7 @@ class TrainingPlan:
         dtype = str(self.dtype).removeprefix("torch.")
         lines = [f"Training on {self.device.type} in {dtype} with {path}{processes}, on sequences of {lengths} tokens:"]
         for stage in self.schedule.stages:
-            place = self.placement if stage.name != "layerwise" else "streamed" if self.streamed else "resident"
+            place = self.placement if not self.is_blockwise(stage) else "streamed" if self.streamed else "resident"
             lines.append(
                 f"  {stage.name}: {stage.steps:,} steps, {short_count(self.schedule.tokens(stage.steps))} tokens, "
                 f"blocks {place}, memory about {short_bytes(self.peak(stage), 1000)} "
@@ -123,11 +130,8 @@ def heads_to_choose(recipe: Recipe, spec: Spec) -> int:
     if recipe.keep and mixer_class(spec).replaces == "attention":
         raise UserError(f"--to {spec.kind} replaces whole layers, so it cannot keep single heads. Use --keep-layers.")
     exact = get_method(spec.kind).cached_tokens(spec)
-    layers = [
-        layer
-        for i, layer in enumerate(spec.layers)
-        if i not in recipe.keep_layers and (layer.reach or math.inf) > exact
-    ]
+    whole = fixed_layers(recipe.keep_layers, len(spec.layers)) if recipe.keep else ()
+    layers = [layer for i, layer in enumerate(spec.layers) if i not in whole and (layer.reach or math.inf) > exact]
     heads = len(layers) * spec.kv_heads
     wanted = max(1, round(recipe.keep * heads)) if recipe.keep else 0
     if wanted >= heads:
@@ -154,11 +158,12 @@ def make_plan(
             f"The unfinished run has steps of {uneven[0]} sequences, which {processes} processes cannot share. "
             "Start as many as before, or pass --restart."
         )
-    footprint, longest = Footprint.of(config, spec, recipe.lora_rank, device, dtype), max(n for _, n in shapes)
+    heads, layers, longest = heads_to_choose(recipe, spec), layers_to_choose(recipe, spec), max(n for _, n in shapes)
+    footprint = Footprint.of(config, spec, recipe.lora_rank, device, dtype, layers)
     placement = _place_blocks(recipe, footprint, longest, available, processes)
     notes = []
     if schedule is None:
-        layerwise_share = _layerwise_share(recipe, device, history)
+        layerwise_share = _layerwise_share(recipe, spec, device, history)
         if (
             layerwise_share < 1
             and placement == "streamed"
@@ -168,9 +173,8 @@ def make_plan(
             notes.append(
                 _without_end_to_end(recipe, footprint.end_to_end(longest, Checkpointing.OFFLOAD, footprint.layers))
             )
-        schedule = make_schedule(
-            recipe, shapes, device.type, layerwise_share, heads_to_choose(recipe, spec) > 0, history.steps
-        )
+        selects: Literal["heads", "layers"] | None = "heads" if heads else "layers" if layers else None
+        schedule = make_schedule(recipe, spec, shapes, device.type, layerwise_share, selects, history.steps)
     too_large = footprint.layerwise(longest, streamed=False) > available
     return TrainingPlan(
         schedule=schedule,
@@ -183,6 +187,7 @@ def make_plan(
         streamed=too_large or placement == "sharded" if recipe.placement == "auto" else recipe.placement != "resident",
         placement=placement,
         graphs=recipe.cuda_graphs and processes == 1 and runs_kernels(device, dtype),
+        layers_to_keep=layers,
         notes=tuple(notes),
     )
 
@@ -204,11 +209,11 @@ def _place_blocks(recipe: Recipe, footprint: Footprint, longest: int, available:
     return "streamed"
 
 
-def _layerwise_share(recipe: Recipe, device: torch.device, history: History) -> float:
+def _layerwise_share(recipe: Recipe, spec: Spec, device: torch.device, history: History) -> float:
     if recipe.layerwise_share is not None:
         return recipe.layerwise_share
     # Training layer by layer again would undo what the layers have learned together.
-    return 0.0 if history.end_to_end else default_layerwise_share(device.type)
+    return 0.0 if history.end_to_end else default_layerwise_share(spec, device.type)
 
 
 def _without_end_to_end(recipe: Recipe, needed: int) -> str:

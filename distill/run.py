@@ -26,8 +26,9 @@ from linconvert.data import Corpus, check_sources, open_corpus
 from linconvert.data.sampler import Sampler
 from linconvert.data.sources import parse_source
 from linconvert.data.teacher import teacher_writer
-from linconvert.distill import damping, resume
+from linconvert.distill import resume
 from linconvert.distill.batches import Batches
+from linconvert.distill.calibration import calibrate
 from linconvert.distill.loop import Loop, advising
 from linconvert.distill.memory import capacity, limit_memory
 from linconvert.distill.parallel import Processes, joining
@@ -163,12 +164,11 @@ def _hardware(plan: TrainingPlan) -> str:
 
 
 def make_job(student: Student, recipe: Recipe, plan: TrainingPlan, sampler: Sampler, processes: Processes) -> Job:
-    """What the stages work with. One forward pass of the teacher sets each weight's learning-rate factor."""
-    ids, _ = sampler.batch(0, plan.schedule.longest, 1)
+    """What the stages work with. The teacher's first passes calibrate the mixers and their learning rates."""
     with advising("first pass", plan):
-        factors = damping.measure_damping(student, ids[:, : damping.TOKENS], plan.streamed)
+        preconditioners = calibrate(student, sampler, plan, processes)
     batches = Batches(sampler, plan.schedule, student.spec, recipe.seed, processes)
-    return Job(student, recipe, plan, batches, processes, factors)
+    return Job(student, recipe, plan, batches, processes, preconditioners)
 
 
 def _student(folder: Path, recipe: Recipe, teacher: Checkpoint, plan: TrainingPlan, stored: Position | None) -> Student:

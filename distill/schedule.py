@@ -8,16 +8,14 @@ from linconvert.common.errors import UserError
 from linconvert.convert.recipe import Recipe
 from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
-from linconvert.methods.base import LONGEST_TRAINING_TEXT
 
 T = TypeVar("T")
 StageName = Literal["layerwise", "selection", "end to end"]
 
-# By device type. Any other accelerator is treated as a CPU.
-TOKENS = {"cuda": 4_000_000, "cpu": 48_000}
+# On a GPU, `Method.training` has the defaults. Any other accelerator is treated as a CPU.
+CPU_TOKENS, CPU_SEQ_LEN, CPU_LAYERWISE_SHARE = 48_000, 1024, 1.0
 STEP_TOKENS = {"cuda": 4096, "cpu": 1024}
-LAYERWISE_SHARE = {"cuda": 0.4, "cpu": 1.0}
-SELECTION_STEPS = {"cuda": 80, "cpu": 16}
+SELECTION_STEPS = {"heads": {"cuda": 80, "cpu": 16}, "layers": {"cuda": 8, "cpu": 2}}
 SHORTEST = 2048
 WARM_UP = 0.05
 
@@ -88,16 +86,18 @@ def step_shapes(recipe: Recipe, spec: Spec, device_type: str, processes: int) ->
 
 def make_schedule(
     recipe: Recipe,
+    spec: Spec,
     shapes: tuple[tuple[int, int], ...],
     device_type: str,
     layerwise_share: float,
-    selects: bool,
+    selects: Literal["heads", "layers"] | None,
     first: int,
 ) -> Schedule:
     """`layerwise_share` of the tokens go to the layerwise stage. Selection comes on top of them."""
-    cycle, tokens = Schedule(shapes, ()), recipe.tokens or _by_device(TOKENS, device_type)
+    cycle = Schedule(shapes, ())
+    tokens = recipe.tokens or (get_method(spec.kind).training.tokens if device_type == "cuda" else CPU_TOKENS)
     layerwise = cycle.steps(tokens * layerwise_share)
-    selection = min(_by_device(SELECTION_STEPS, device_type), max(8, cycle.steps(tokens))) if selects else 0
+    selection = min(_by_device(SELECTION_STEPS[selects], device_type), max(8, cycle.steps(tokens))) if selects else 0
     counts: dict[StageName, int] = {
         "layerwise": layerwise,
         "selection": selection,
@@ -111,8 +111,8 @@ def make_schedule(
     return Schedule(shapes, tuple(stages))
 
 
-def default_layerwise_share(device_type: str) -> float:
-    return _by_device(LAYERWISE_SHARE, device_type)
+def default_layerwise_share(spec: Spec, device_type: str) -> float:
+    return get_method(spec.kind).training.layerwise_share if device_type == "cuda" else CPU_LAYERWISE_SHARE
 
 
 def _by_device(defaults: dict[str, T], device_type: str) -> T:
@@ -120,7 +120,7 @@ def _by_device(defaults: dict[str, T], device_type: str) -> T:
 
 
 def _default_seq_len(spec: Spec, device_type: str) -> int:
-    usual = LONGEST_TRAINING_TEXT if device_type == "cuda" else STEP_TOKENS["cpu"]
+    usual = get_method(spec.kind).training.seq_len if device_type == "cuda" else CPU_SEQ_LEN
     return min(spec.context, max(usual, _shortest_useful(spec)))
 
 

@@ -10,6 +10,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm
+from transformers.pytorch_utils import Conv1D
 
 from linconvert.common.errors import UserError
 from linconvert.convert.adapters import Adapters
@@ -22,6 +23,7 @@ from linconvert.linattn.modeling import attach
 from linconvert.linattn.modeling.attention import attention_modules, set_mixer
 from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
+from linconvert.methods.base import TeacherSample
 
 _ADAPTER = "default"
 
@@ -42,7 +44,8 @@ class Student:
         self.family = family_of(teacher.config)
         self.model = empty_model(teacher.config, dtype)
         self.weights = ReadAhead(teacher, self.model, device)
-        attach(self.model, spec)
+        with torch.device("meta"):  # The mixers are made once the adapters are in place.
+            attach(self.model, spec)
         self.attentions: list[Any] = attention_modules(self.model)
         self.stack = stack = Stack(self.model, self.family)
         self.config, self.blocks = stack.config, stack.blocks
@@ -64,6 +67,7 @@ class Student:
             # A vision tower's projections have the same names.
             layers = range(len(self.spec.layers))
             targets = [path for layer in layers for path in self.family.projection_paths(self.model, layer)]
+        targets += self._mlp_projections() if self.method.training.adapts_mlp else []
         self._lora = LoraConfig(r=rank, lora_alpha=rank, target_modules=targets, fan_in_fan_out=self.family.transposed)
         inject_adapter_in_model(self._lora, self.model, low_cpu_mem_usage=True)
         layer: Any
@@ -73,6 +77,13 @@ class Student:
             up.weight = nn.Parameter(torch.zeros(up.weight.shape))
             layer.forward = partial(self._project, layer.base_layer, down, up)
 
+    def _mlp_projections(self) -> list[str]:
+        """The paths of the MLPs' linear maps. A mixture of experts gets no adapters: a token meets few of them."""
+        if getattr(self.config, "num_experts_per_tok", None):
+            return []
+        modules = self.model.get_submodule(self.family.blocks).named_modules(prefix=self.family.blocks)
+        return [path for path, module in modules if ".mlp." in path and type(module) in (nn.Linear, Conv1D)]
+
     def _project(self, base: nn.Module, down: nn.Linear, up: nn.Linear, x: Tensor) -> Tensor:
         """LoRA with alpha equal to its rank. peft's own forward would cast every activation to float32 and back."""
         tokens = x.flatten(0, -2)
@@ -81,10 +92,32 @@ class Student:
             out.addmm_(linear(tokens, down.weight.to(x.dtype)), up.weight.to(x.dtype).T)
         return torch.unflatten(out, 0, x.shape[:-1])
 
-    def attend(self, layer: int, x: Tensor, heads: list[Tensor], kwargs: dict[str, Any]) -> Tensor:
-        """One attention module's output, outside its block. `heads` are the teacher's q, k and v for the input x."""
-        output: Tensor = self.attentions[layer](x, **kwargs, **self.stack.attention_kwargs(layer, *heads[1:]))[0]
+    def attend(self, layer: int, sample: TeacherSample, kwargs: dict[str, Any]) -> Tensor:
+        """The student's attention on the teacher's input, outside its block."""
+        shared = self.stack.attention_kwargs(layer, sample.k, sample.v)
+        output: Tensor = self.attentions[layer](sample.x, **kwargs, **shared)[0]
         return output
+
+    def run_teacher(self, layer: int, hidden: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, TeacherSample]:
+        """The output of the teacher's block, and what its attention took and gave."""
+        outputs: list[Tensor] = []
+        hook = self.attentions[layer].register_forward_hook(lambda _, __, out: outputs.append(out[0]))
+        with hook, self.as_teacher(layer) as seen:
+            return self.blocks[layer](hidden, **kwargs), TeacherSample(*seen, *outputs)
+
+    @contextmanager
+    def on_device(self, layer: int, keep: bool) -> Iterator[None]:
+        """Loads one block with its mixer and adapters. Unless it is to `keep` them, they leave again afterwards."""
+        self.weights.fill(self.blocks[layer])
+        self.move_added([layer], self.device)
+        yield
+        if not keep:
+            self.weights.free(self.blocks[layer])
+            self.move_added([layer], torch.device("cpu"))
+
+    def move_added(self, layers: Iterable[int] | None, device: torch.device) -> None:
+        for parameter in self.added(layers).values():
+            parameter.data = parameter.data.to(device)
 
     @contextmanager
     def as_teacher(self, layer: int) -> Iterator[list[Tensor]]:
@@ -107,14 +140,25 @@ class Student:
         finally:
             controller.observer = None
 
-    def trainable(self, layers: Iterable[int] | None = None) -> dict[str, nn.Parameter]:
+    def added(self, layers: Iterable[int] | None = None) -> dict[str, nn.Parameter]:
         """The mixers' and adapters' parameters, under their names in the model."""
-        return {
-            name: parameter
-            for layer in (range(len(self.blocks)) if layers is None else layers)
-            for name, parameter in self.attentions[layer].named_parameters(self.family.attention_path(layer))
-            if ".mixer." in name or ".lora_" in name
-        }
+        blocks = self.blocks if layers is None else [self.blocks[layer] for layer in layers]
+        inside = {parameter for block in blocks for parameter in block.parameters()}
+        named = self.model.named_parameters()
+        return {name: p for name, p in named if p in inside and (".mixer." in name or ".lora_" in name)}
+
+    def trainable(self, layers: Iterable[int] | None = None) -> dict[str, nn.Parameter]:
+        """`added`, without the adapters of projections that a mixer replaces. Those train once their layer is kept."""
+        replaced = tuple(
+            f"{self.family.attention_path(layer)}."
+            for layer, attention in enumerate(self.attentions)
+            if attention.mixer is not None and attention.mixer.replaces == "attention"
+        )
+        return {name: p for name, p in self.added(layers).items() if ".mixer." in name or not name.startswith(replaced)}
+
+    def in_attention(self, name: str) -> bool:
+        """Whether a weight belongs to an attention module, and not to an MLP."""
+        return f".{self.family.attention}." in name
 
     def rate_group(self, name: str) -> str:
         """Which of a stage's learning rates a trainable weight takes."""
@@ -142,8 +186,12 @@ class Student:
 
     def keep(self, kept: dict[int, tuple[int, ...]]) -> None:
         """Sets the kept heads of some layers, and removes those heads from their mixers."""
-        self.spec = self.spec.keeping(kept)
+        before, self.spec = self.spec, self.spec.keeping(kept)
         for layer, attention in enumerate(self.attentions):
+            heads = self.spec.mixed_heads(layer)
+            mixer = attention.mixer if heads else None
             set_mixer(
-                attention, self.spec, attention.mixer.narrowed(self.spec) if self.spec.mixed_heads(layer) else None
+                attention,
+                self.spec,
+                mixer.narrowed(self.spec) if mixer and heads != before.mixed_heads(layer) else mixer,
             )

@@ -90,6 +90,8 @@ class Spec:
     reach_decay: float = 32.0
     """In a sliding layer, the least log decay that a token undergoes before it leaves the teacher's window."""
 
+    norm_eps: float = 1e-5
+    """The epsilon of the teacher's RMS norms. A stock architecture uses it for a recurrent layer's norm too."""
     options: dict[str, Any] = field(default_factory=dict, hash=False)
     """The constants of any other kind of mixer, as JSON values."""
 

@@ -11,7 +11,13 @@ from linconvert.common.errors import UserError
 if TYPE_CHECKING:
     from linconvert.methods.base import Method
 
-_BUILT_IN = {"gated": "hybrid", "loglinear": "hybrid"}
+_BUILT_IN = {
+    "gated": "hybrid",
+    "loglinear": "hybrid",
+    "mamba2": "mamba2",
+    "loglinear-mamba2": "mamba2",
+    "delta": "delta",
+}
 """Each name's module in this package. Importing it registers the method."""
 _registered: dict[str, "Method"] = {}
 

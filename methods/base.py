@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +15,49 @@ LONGEST_TRAINING_TEXT = 8192
 
 
 class ParameterGroup(NamedTuple):
-    rate: Literal["mixer", "auxiliary"] = "mixer"
-    """Which of a stage's learning rates the weight takes. Gradients are clipped by these groups too."""
+    rate: Literal["mixer", "auxiliary", "matrix"] = "mixer"
+    """Which of a stage's learning rates the weight takes. "matrix" trains with Muon, and the others with Adam.
+
+    Gradients are clipped by these groups too.
+    """
     damped_by: Literal["inputs", "heads"] | None = None
     """What the weight multiplies: the layer's input, or queries and keys. Where those are large, it learns slower."""
+
+
+class Preconditioner(NamedTuple):
+    """How the optimizer shapes one weight's updates."""
+
+    scale: float = 1.0
+    """A factor on the learning rate."""
+    whitening: Tensor | None = None
+    """For a "matrix": P [inputs, inputs], which whitens the weight's inputs. Steps are taken in those coordinates."""
+
+
+class TeacherSample(NamedTuple):
+    """What one of the teacher's attention modules took and gave on a few sequences."""
+
+    x: Tensor
+    """[B, T, hidden]"""
+    q: Tensor
+    """[B, T, heads, D], before RoPE; and so are k and v."""
+    k: Tensor
+    v: Tensor
+    output: Tensor
+    """[B, T, hidden]"""
+
+
+class TrainingDefaults(NamedTuple):
+    """How a kind of layer trains where the recipe is silent. The first three hold on a GPU only."""
+
+    tokens: int = 4_000_000
+    seq_len: int = LONGEST_TRAINING_TEXT
+    layerwise_share: float = 0.4
+    keep_layers: float = 0.0
+    """The fraction of the layers that `distill` chooses to keep."""
+    adapts_mlp: bool = False
+    """Whether the end-to-end stage also trains LoRA on the MLPs."""
+    calibration_sequences: int = 0
+    """How many sequences `Method.calibrate` sees. With none, it is not called."""
 
 
 class AuxiliaryLoss(NamedTuple):
@@ -58,6 +97,7 @@ class Method:
     """The recipe keys that shape the layer. Another method's keys are refused."""
     remedy: str = "more --keep-layers"
     """What a report suggests when the student falls short: the flag that buys quality with cache."""
+    training: ClassVar[TrainingDefaults] = TrainingDefaults()
 
     def configure(self, teacher: Spec, settings: Mapping[str, Any]) -> Spec:
         """The student's spec, from one that describes its `teacher`. A ValueError names a setting that cannot be."""
@@ -66,6 +106,17 @@ class Method:
     def initialize(self, mixer: SequenceMixer, teacher: Callable[[str], Tensor], generator: torch.Generator) -> None:
         """Sets the weights at the swap. `teacher` reads those of the replaced attention, such as "v_proj.weight"."""
         mixer.reset_parameters(generator)
+
+    def calibrate(self, mixer: SequenceMixer, sample: TeacherSample) -> dict[str, Preconditioner]:
+        """Runs before all training, resumed or not. It may fit an untrained mixer to the teacher's activations.
+
+        Returns preconditioners for weights, by their names within the mixer.
+        """
+        return {}
+
+    def advice(self, spec: Spec) -> str | None:
+        """What `swap` should tell a user who has chosen a poor shape."""
+        return None
 
     def parameter_group(self, name: str) -> ParameterGroup:
         """For a weight, by its name within the mixer."""

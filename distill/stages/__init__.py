@@ -11,6 +11,7 @@ from linconvert.distill.parallel import Processes
 from linconvert.distill.plan import TrainingPlan
 from linconvert.distill.schedule import Stage
 from linconvert.distill.student import Student
+from linconvert.methods.base import Preconditioner
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,8 @@ class Job:
     plan: TrainingPlan
     batches: Batches
     processes: Processes
-    damping: dict[str, float]
-    """A factor on the learning rate of each trainable weight."""
+    preconditioners: dict[str, Preconditioner]
+    """By the name of each weight that may train."""
 
 
 class Trainer:

@@ -1,6 +1,6 @@
 """The end-to-end stage: mixers and adapters learn together to give the teacher's logits.
 
-The selection stage shares its passes through the whole model.
+Head selection shares its passes through the whole model.
 """
 
 from collections.abc import Callable
@@ -17,12 +17,12 @@ from linconvert.distill.batches import TrainingBatch
 from linconvert.distill.losses import backward_kl
 from linconvert.distill.memory import Checkpointing, MicroBatchConfig
 from linconvert.distill.microbatch import ForwardBackward, GradientAccumulator
-from linconvert.distill.optimizer import Adam, Rates
+from linconvert.distill.optimizer import Optimizer, Rates
 from linconvert.distill.schedule import Stage
 from linconvert.distill.stages import Job, Trainer
 from linconvert.distill.streams import END_TO_END_STREAMS, SideStreams
 
-RATES = Rates(mixer=2e-3, auxiliary=2e-3, lora=5e-4)
+RATES = Rates(mixer=2e-3, auxiliary=2e-3, lora=5e-4, matrix=1e-4)
 CLIP = 1.0
 
 
@@ -31,8 +31,8 @@ class EndToEnd(Trainer):
         super().__init__(job, stage)
         load_full_model(job)
         rates = RATES.overridden(job.recipe.end_to_end_lr, job.recipe.end_to_end_lora_lr)
-        self._optimizer = Adam(
-            self.student.trainable(), self.student.rate_group, rates, job.damping, self.student.dtype, CLIP
+        self._optimizer = Optimizer(
+            self.student.trainable(), self.student.rate_group, rates, job.preconditioners, self.student.dtype, CLIP
         )
         self._optimizer.to(self.student.device)
         self._accumulator = full_model_accumulator(job, self._forward_backward)
@@ -53,8 +53,7 @@ class EndToEnd(Trainer):
 def load_full_model(job: Job) -> None:
     """Loads what stays on the device: every weight, this process's shard of each block, or no block."""
     student = job.student
-    for parameter in student.trainable().values():
-        parameter.data = parameter.data.to(student.device)
+    student.move_added(None, student.device)
     # Filled together, tied embeddings share their memory.
     outer = nn.ModuleList([student.embeddings, student.output_head])
     student.weights.free(outer)
@@ -64,7 +63,7 @@ def load_full_model(job: Job) -> None:
     for layer, block in enumerate(student.blocks):
         student.weights.fill(block)
         if job.plan.placement == "sharded":
-            job.processes.shard(block, student.trainable([layer]).values())
+            job.processes.shard(block, student.added([layer]).values())
     student.sharded = job.plan.placement == "sharded"
 
 

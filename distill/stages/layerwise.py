@@ -18,17 +18,20 @@ from linconvert.distill.batches import TrainingBatch
 from linconvert.distill.losses import relative_error
 from linconvert.distill.memory import Checkpointing, MicroBatchConfig
 from linconvert.distill.microbatch import GradientAccumulator
-from linconvert.distill.optimizer import Adam, Rates
+from linconvert.distill.optimizer import Optimizer, Rates
 from linconvert.distill.schedule import Stage
 from linconvert.distill.stages import Job, Trainer
 from linconvert.distill.streams import LAYERWISE_STREAMS, SideStreams
+from linconvert.methods.base import TeacherSample
 
-RATES = Rates(mixer=1e-2, auxiliary=1e-2, lora=3e-4)
+RATES = Rates(mixer=1e-2, auxiliary=1e-2, lora=3e-4, matrix=2e-3)
+FIRST_TOKEN_WEIGHT = 0.01
+"""For a mixer without softmax, which must learn the first token's output: later layers make a sink of it."""
 
 
 class _Group(NamedTuple):
     layers: range
-    optimizer: Adam | None
+    optimizer: Optimizer | None
     """None if the group has no mixer."""
 
 
@@ -51,14 +54,13 @@ class Layerwise(Trainer):
         if not job.plan.streamed:
             self._load(self._group)
 
-    def _optimizer(self, layers: range) -> Adam | None:
-        parameters = self.student.trainable([layer for layer in layers if layer in self._converted])
-        rates = RATES.overridden(self.job.recipe.layerwise_lr, self.job.recipe.layerwise_lora_lr)
-        return (
-            Adam(parameters, self.student.rate_group, rates, self.job.damping, self.student.dtype)
-            if parameters
-            else None
-        )
+    def _optimizer(self, layers: range) -> Optimizer | None:
+        student, recipe = self.student, self.job.recipe
+        trainable = student.trainable([layer for layer in layers if layer in self._converted])
+        if not (parameters := {name: weight for name, weight in trainable.items() if student.in_attention(name)}):
+            return None
+        rates = RATES.overridden(recipe.layerwise_lr, recipe.layerwise_lora_lr)
+        return Optimizer(parameters, student.rate_group, rates, self.job.preconditioners, student.dtype)
 
     def state(self) -> dict[str, Tensor]:
         optimizers = (group.optimizer for group in self._groups if group.optimizer)
@@ -68,10 +70,8 @@ class Layerwise(Trainer):
         if not self.job.plan.streamed:
             yield from super().rounds(start)
             return
-        tokens, buffered = (
-            self.job.plan.schedule.tokens,
-            self.job.plan.buffer_tokens(self.stage) * self.job.processes.world_size,
-        )
+        tokens = self.job.plan.schedule.tokens
+        buffered = self.job.plan.buffer_tokens(self.stage) * self.job.processes.world_size
         for step in range(start + 1, self.stage.steps + 1):
             if step == self.stage.steps or tokens(step + 1) - tokens(start) > buffered:
                 yield range(start, step)
@@ -139,39 +139,30 @@ class Layerwise(Trainer):
     def _forward_backward(self, batch: TrainingBatch, config: MicroBatchConfig) -> Tensor:
         hidden = self.student.embed(batch.inputs) if self._group.layers.start == 0 else batch.inputs
         # Each stream has its own index tables, since they are built on first use.
-        teacher_kwargs, student_kwargs = (
-            self.student.block_kwargs(hidden),
-            defaultdict[int, Any](partial(self.student.block_kwargs, hidden)),
-        )
+        teacher_kwargs = self.student.block_kwargs(hidden)
+        student_kwargs = defaultdict[int, Any](partial(self.student.block_kwargs, hidden))
         losses = [torch.zeros(2, device=hidden.device)]
         with SideStreams(hidden.device, LAYERWISE_STREAMS * (config.graph and not self.job.plan.streamed)) as side:
             for layer in self._group.layers:
-                hidden, target, seen = self._run_teacher(layer, hidden, teacher_kwargs)
+                hidden, sample = self.student.run_teacher(layer, hidden, teacher_kwargs)
                 if layer in self._converted:
-                    with side.fork(layer, target, seen):
-                        losses.append(self._run_student(layer, target, seen, batch, student_kwargs[side.index(layer)]))
+                    with side.fork(layer, sample):
+                        losses.append(self._run_student(layer, sample, batch, student_kwargs[side.index(layer)]))
         if self._group is not self._groups[-1]:
             if (shape := hidden.shape[:2]) not in self._static_outputs:
                 self._static_outputs[shape] = torch.empty_like(hidden)
             self._static_outputs[shape].copy_(hidden)
         return torch.stack(losses).sum(0)
 
-    def _run_teacher(self, layer: int, hidden: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """The teacher's block's output, its attention's output, and that attention's input, q, k and v."""
-        outputs: list[Tensor] = []
-        hook = self.student.attentions[layer].register_forward_hook(lambda _, __, out: outputs.append(out[0]))
-        with hook, self.student.as_teacher(layer) as seen:
-            return self.student.blocks[layer](hidden, **kwargs), outputs[0], seen
-
-    def _run_student(
-        self, layer: int, target: Tensor, seen: list[Tensor], batch: TrainingBatch, kwargs: dict[str, Any]
-    ) -> Tensor:
+    def _run_student(self, layer: int, sample: TeacherSample, batch: TrainingBatch, kwargs: dict[str, Any]) -> Tensor:
         """Accumulates one layer's gradients, and returns its error and its auxiliary loss."""
         assert self._group.optimizer is not None
-        (x, *heads), attention = seen, self.student.attentions[layer]
-        error = relative_error(self.student.attend(layer, x, heads, kwargs), target) @ batch.sequence_weights
+        mixer, output = self.student.attentions[layer].mixer, self.student.attend(layer, sample, kwargs)
+        first_weight = FIRST_TOKEN_WEIGHT if mixer.replaces == "attention" else None
+        error = relative_error(output, sample.output, first_weight) @ batch.sequence_weights
         auxiliary = torch.zeros_like(error)
         if loss := self.student.method.auxiliary_loss(self.student.spec):
-            auxiliary = loss.compute(attention.mixer, x, heads, batch.auxiliary) @ batch.sequence_weights
+            heads = [sample.q, sample.k, sample.v]
+            auxiliary = loss.compute(mixer, sample.x, heads, batch.auxiliary) @ batch.sequence_weights
         (error + auxiliary).backward(self._group.optimizer.scale)
         return torch.stack([error.detach(), auxiliary.detach()])

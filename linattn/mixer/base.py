@@ -24,6 +24,8 @@ class SequenceMixer(nn.Module):
     that are not kept, and returns [T, Hq, D].
     "attention": the mixer has its own projections. q, k and v are None, and it returns [T, hidden].
     """
+    float32_weights: ClassVar[tuple[str, ...]] = ("",)
+    """How the names of the weights begin that load in float32. The others take the model's dtype."""
     shared_weights: ClassVar[tuple[str, ...]] = ()
     """The weights that all heads share. Every other weight's first dimension is the KV head."""
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GenericForSequenceClassification
 
-from linconvert.linattn.mixer import make_mixer
+from linconvert.linattn.mixer import make_mixer, mixer_class
 from linconvert.linattn.modeling.attention import IMPLEMENTATION, attention_modules, set_mixer, text_model
 from linconvert.linattn.modeling.config import FamilyClass, StudentConfig, check_overrides
 from linconvert.linattn.modeling.generation import StudentGeneration
@@ -66,7 +66,6 @@ def _pass_on_logits_to_keep(model: Any, args: tuple[Any, ...], kwargs: dict[str,
 class StudentBackbone(FamilyClass):  # type: ignore[misc]
     """Comes first among the bases of every student, whatever its head."""
 
-    _keep_in_fp32_modules_strict = ("mixer",)
     # Servers that run a model on their own attention backend would drop the mixers.
     _supports_attention_backend = False
 
@@ -75,6 +74,8 @@ class StudentBackbone(FamilyClass):  # type: ignore[misc]
         spec = Spec.from_dict(config.linconvert)
         check_overrides(text_model(self), spec)
         attach(self, spec)
+        float32 = {f"mixer.{name}" for name in mixer_class(spec).float32_weights}
+        self._keep_in_fp32_modules_strict: set[str] = {*(self._keep_in_fp32_modules_strict or ()), *float32}
         for attention in attention_modules(self):
             if attention.mixer is not None and attention.mixer.replaces == "attention":
                 # Only distillation needs the teacher's projections, so an export does not store them.

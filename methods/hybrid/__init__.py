@@ -33,6 +33,11 @@ class Hybrid(Method):
         levels = settings.get("levels", levels_for(min(spec.context, LONGEST_TRAINING_TEXT), spec.block))
         return replace(spec, max_distance=max(spec.max_distance, nearest), levels=levels)
 
+    def advice(self, spec: Spec) -> str | None:
+        if spec.window:
+            return None
+        return "--window 0 loses most of the teacher's quality. For layers without softmax, use --to mamba2 or delta."
+
     def parameter_group(self, name: str) -> ParameterGroup:
         group = ParameterGroup("auxiliary" if name.startswith("priority.") else "mixer")
         if name in ("gates.weight", "priority.hidden_weight"):

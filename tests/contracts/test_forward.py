@@ -11,6 +11,7 @@ from linconvert.methods import get_method
 from support import bundled
 from support.students import (
     CASES,
+    RECURRENT_VARIANTS,
     TOY_VARIANTS,
     assert_same,
     cache_of,
@@ -30,13 +31,13 @@ def test_equals_the_teacher_until_a_token_leaves_the_window(family, variant):
     model = make_student(family, variant)
     student, teacher, spec = model(ids).logits, make_teacher(family)(ids).logits, spec_of(model)
     exact = get_method(spec.kind).exact_length(spec)
-    assert exact == (0 if variant in TOY_VARIANTS else SHAPE["sinks"] + SHAPE["window"])
+    assert exact == (0 if variant in TOY_VARIANTS | RECURRENT_VARIANTS else SHAPE["sinks"] + SHAPE["window"])
     assert_same(student[:, :exact], teacher[:, :exact])
     assert (student - teacher)[:, exact:].abs().max() > 1e-2
 
 
 def test_teacher_mode_is_the_teacher_at_any_length(family, variant):
-    if variant == "toy-attention":
+    if variant in ("toy-attention", *RECURRENT_VARIANTS):
         pytest.skip("this student does not have its teacher's projections")
     student, ids = make_student(family, variant), random_ids(2, 60)
     for attention in attention_modules(student):

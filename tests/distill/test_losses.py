@@ -7,10 +7,11 @@ import torch
 from linconvert.convert.families import make_spec
 from linconvert.distill import losses
 from linconvert.distill.losses_kernels import kl_triton
-from linconvert.distill.optimizer import Adam, Rates
-from linconvert.distill.stages.selection import project
+from linconvert.distill.optimizer import Optimizer, Rates
+from linconvert.distill.stages.head_selection import project
 from linconvert.linattn.mixer.hybrid import Mixer
 from linconvert.linattn.rotary import rotate
+from linconvert.methods.base import Preconditioner
 from linconvert.methods.hybrid import retention as priority
 from linconvert.methods.hybrid.kernels import pool_triton
 from linconvert.methods.hybrid.retention import (
@@ -151,8 +152,13 @@ def test_huge_first_tokens_do_not_shrink_the_relative_error():
 def test_adam_equals_torchs_with_clipping_and_skips_what_is_not_finite(dtype):
     torch.manual_seed(0)
     ours, theirs = torch.nn.Parameter(torch.ones(9)), torch.nn.Parameter(torch.ones(9, device=DEVICE))
-    optimizer = Adam(
-        {"a.lora_A": ours}, lambda _: "lora", Rates(mixer=9, auxiliary=9, lora=0.4), {"a.lora_A": 0.25}, dtype, clip=1.0
+    optimizer = Optimizer(
+        {"a.lora_A": ours},
+        lambda _: "lora",
+        Rates(mixer=9, auxiliary=9, lora=0.4, matrix=9),
+        {"a.lora_A": Preconditioner(0.25)},
+        dtype,
+        clip=1.0,
     )
     optimizer.to(torch.device(DEVICE))
     reference = torch.optim.Adam([theirs], 0.05, (0.9, 0.95))

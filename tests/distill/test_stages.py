@@ -10,7 +10,8 @@ from linconvert.common.errors import UserError
 from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.folder import is_finished
 from linconvert.convert.load import load_student, read_spec
-from linconvert.distill import damping, resume, run
+from linconvert.convert.stack import Stack
+from linconvert.distill import calibration, resume, run
 from linconvert.distill.memory import Checkpointing, MicroBatchConfig
 from linconvert.distill.plan import TrainingPlan
 from linconvert.distill.stages import end_to_end, layerwise
@@ -95,7 +96,7 @@ def test_a_teacher_with_huge_queries_is_not_wrecked(tmp_path, monkeypatch):
     monkeypatch.setattr("support.tiny.make_teacher", lambda *_: teacher)
     folder, recipe = swapped(tmp_path, "gpt_neox", layerwise_share=1)
     trained(folder, recipe)
-    monkeypatch.setattr(damping, "USUAL", damping.Sizes(*[torch.inf] * 3))
+    monkeypatch.setattr(calibration, "USUAL", calibration.Sizes(*[torch.inf] * 3))
     trained(folder, recipe)
     errors = losses_of(folder, "layerwise")
     damped, undamped = errors[:8], errors[8:]
@@ -121,14 +122,14 @@ def test_the_shipped_adapters_load_in_peft_and_give_the_merged_weights(tiny, tmp
 @pytest.mark.parametrize("activation_memory", ["4GB", "100kB", "1kB"])
 def test_streaming_gives_the_resident_weights_with_one_block_at_a_time(tiny, monkeypatch, activation_memory):
     folder, recipe, _, expected = tiny
-    loaded, buffers, teach = set(), set(), layerwise.Layerwise._run_teacher
+    loaded, buffers, teach = set(), set(), layerwise.Layerwise._run_student
 
     def watching(self, *arguments):
         loaded.add(sum(not block.mlp.up_proj.weight.is_meta for block in self.student.blocks))
         buffers.add(self._buffer.nbytes)
         return teach(self, *arguments)
 
-    monkeypatch.setattr(layerwise.Layerwise, "_run_teacher", watching)
+    monkeypatch.setattr(layerwise.Layerwise, "_run_student", watching)
     assert_same(trained(folder, recipe, placement="streamed", activation_memory=activation_memory), expected)
     step = 128 * 64 * 4
     assert loaded == {1} and buffers == {{"4GB": 4 * step, "100kB": 99_840, "1kB": step}[activation_memory]}
@@ -142,7 +143,7 @@ def test_streaming_passes_over_kept_layers(tmp_path, keep_layers):
 
 def test_running_out_of_memory_shrinks_the_micro_batch_then_recomputes_then_offloads(tiny, monkeypatch):
     folder, recipe, before, expected = tiny
-    tried, teach, backward = [], layerwise.Layerwise._run_teacher, end_to_end.backward_kl
+    tried, teach, backward = [], Student.run_teacher, end_to_end.backward_kl
 
     def small_run_teacher(self, layer, hidden, kwargs):
         if layer == 1 and len(hidden) > 1:
@@ -159,7 +160,7 @@ def test_running_out_of_memory_shrinks_the_micro_batch_then_recomputes_then_offl
             raise torch.OutOfMemoryError
         return losses
 
-    monkeypatch.setattr(layerwise.Layerwise, "_run_teacher", small_run_teacher)
+    monkeypatch.setattr(Student, "run_teacher", small_run_teacher)
     monkeypatch.setattr(end_to_end, "_checkpointed", relieved)
     monkeypatch.setattr(end_to_end, "backward_kl", small_backward)
     monkeypatch.setattr("gc.collect", lambda: 0)
@@ -181,12 +182,12 @@ def test_running_out_of_memory_for_good_names_a_flag(tiny, monkeypatch, owner, n
 def test_a_loss_that_is_not_finite_never_reaches_the_weights(tiny, monkeypatch, capsys, stage):
     folder, recipe, before, _ = tiny
     recipe = replace(recipe, layerwise_share=float(stage == "layerwise"), restart=True)
-    calls, embed = iter(range(100)), Student.embed
-    monkeypatch.setattr(Student, "embed", lambda *args: embed(*args) * (torch.nan if next(calls) == 3 else 1))
+    calls, embed = iter(range(100)), Stack.embed
+    monkeypatch.setattr(Stack, "embed", lambda *args: embed(*args) * (torch.nan if next(calls) == 3 else 1))
     assert all(tensor.isfinite().all() for tensor in trained(folder, recipe).values())
     assert f"Skipped 1 of the {stage} steps up to 3" in capsys.readouterr().err
 
-    monkeypatch.setattr(Student, "embed", lambda *args: embed(*args) * torch.nan)
+    monkeypatch.setattr(Stack, "embed", lambda *args: embed(*args) * torch.nan)
     started = prepared(folder, recipe)
     with pytest.raises(UserError, match="not finite for 8 steps in a row"):
         run.train(folder, started)
@@ -227,7 +228,7 @@ def test_a_step_that_cannot_be_captured_runs_eagerly_after_a_warning(tmp_path, m
     folder, recipe = swapped(tmp_path, lengths=(32, 64), layerwise_share=1, device="cuda", dtype="float32")
     before, expected = prepared(folder, recipe).job.student.state(), trained(folder, recipe, cuda_graphs=False)
     error = layerwise.relative_error
-    monkeypatch.setattr(layerwise, "relative_error", lambda a, b: error(a, b) * b.new_ones(()).item())
+    monkeypatch.setattr(layerwise, "relative_error", lambda a, b, w: error(a, b, w) * b.new_ones(()).item())
     assert distance(trained(folder, recipe), expected, before) < 1e-2
     assert capsys.readouterr().err.count("without CUDA graphs") == 1
 

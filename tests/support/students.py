@@ -24,13 +24,17 @@ CASES = [pytest.param(*case, marks=() if case in _QUICK else pytest.mark.slow) f
 TOY_VARIANTS = {"toy-kept": ("toy", True), "toy-attention": ("toy-attention", False)}
 CASES += [pytest.param("llama", variant) for variant in TOY_VARIANTS]
 VARIANTS |= TOY_VARIANTS
+# These replace the whole attention module, so the family hardly matters.
+RECURRENT_VARIANTS = {kind: (kind, False) for kind in ("mamba2", "loglinear-mamba2", "delta")}
+CASES += [pytest.param(*case) for case in zip(("llama", "gpt2", "qwen3"), RECURRENT_VARIANTS, strict=True)]
+VARIANTS |= RECURRENT_VARIANTS
 
 
 def make_student(family="llama", variant="gated", *, teacher=None, seed=0, **fields):
     """A student with random mixers: the state matters, and priorities are too far apart for rounding to reorder."""
     teacher = teacher or make_teacher(family)
     kind, keeps = VARIANTS[variant]
-    shape = {} if kind in toy.KINDS else SHAPE | {"block": 8, "levels": 4}
+    shape = {} if kind in (*toy.KINDS, *RECURRENT_VARIANTS) else SHAPE | {"block": 8, "levels": 4}
     spec = make_spec(teacher.config, kind, **shape | fields)
     if keeps:
         last = len(spec.layers) - 1
@@ -44,7 +48,9 @@ def make_student(family="llama", variant="gated", *, teacher=None, seed=0, **fie
     with torch.no_grad():
         for name, parameter in student.named_parameters():
             if ".mixer." in name:
-                parameter.copy_(0.3 * torch.randn(parameter.shape, generator=generator))
+                # A projection of that size would make activations so large that rounding shows in the logits.
+                size = parameter.shape[1] ** -0.5 if "_proj" in name else 0.3
+                parameter.copy_(size * torch.randn(parameter.shape, generator=generator))
     return student.eval()
 
 

@@ -29,7 +29,7 @@ def project(blends: Tensor, budget: int) -> Tensor:
     return (blends - high).clamp(0, 1)
 
 
-class Selection(Trainer):
+class HeadSelection(Trainer):
     def __init__(self, job: Job, stage: Stage) -> None:
         super().__init__(job, stage)
         load_full_model(job)
