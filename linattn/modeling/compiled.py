@@ -106,7 +106,8 @@ class _TracedPrefill(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         layout, cached, operands = _groups(ctx.saved_tensors, ctx.cache_size)
         gradients = _prefill_backward(ctx.handle, gradient, layout, cached, operands)
-        own = [None if operand is None else gradients.pop(0) for operand in operands]
+        remaining = iter(gradients)
+        own = [None if operand is None else next(remaining) for operand in operands]
         return *[None] * (3 + len(layout) + len(cached)), *own
 
 
