@@ -1,6 +1,7 @@
 """The few generated lines that bind linattn to a family, and the same classes on the installed linattn."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, wraps
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -162,7 +163,20 @@ def _installed_class(model_type: str) -> Any:
     """Runs the stub on the installed linattn, so that commands and exports have one definition of the classes."""
     namespace: dict[str, Any] = {"__name__": __name__}
     exec(_source(model_type, f"from {_MODELING} import {_MIXINS}"), namespace)
-    return namespace[class_names(model_type)[1]]
+    model = namespace[class_names(model_type)[1]]
+    model.save_pretrained = _with_remote_code(model.save_pretrained)
+    return model
+
+
+def _with_remote_code(save: Callable[..., None]) -> Callable[..., None]:
+    """transformers saves a model's code only if it was loaded as remote code, and the config still points to it."""
+
+    @wraps(save)
+    def save_pretrained(self: Any, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
+        save(self, save_directory, *args, **kwargs)
+        write_remote_code(Path(save_directory), self.config)
+
+    return save_pretrained
 
 
 def __getattr__(name: str) -> Any:

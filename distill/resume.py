@@ -73,6 +73,8 @@ class Position:
     """Each layer's kept heads."""
     stage: int = 0
     step: int = 0
+    model_digest: str | None = None
+    """Of the weights in the folder, which the export will replace."""
 
 
 def decisive_settings(recipe: Recipe) -> dict[str, Any]:
@@ -99,6 +101,12 @@ def check_data(position: Position, recipe: Recipe, fingerprint: str) -> None:
     if fingerprint != position.fingerprint:
         before, now = (", ".join(data) or "the teacher's own text" for data in (position.data, recipe.data))
         raise _changed(f"the text of {now} has changed" if before == now else f"data was {before} and is now {now}")
+
+
+def check_model(position: Position, folder: Path, digest: str) -> None:
+    """The run's mixers began as the folder's, so its export would undo whatever was done to those since."""
+    if position.model_digest not in (None, digest):
+        raise _changed(f"the weights in {folder} were edited after it began, and its export would undo that")
 
 
 def _spelled(value: object) -> str:

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from linconvert.common.devices import pick_device, release_memory
 from linconvert.common.errors import UserError
 from linconvert.common.files import require_disk
@@ -17,7 +19,7 @@ from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.commit import writing
 from linconvert.convert.export import export, export_bytes
 from linconvert.convert.folder import ADAPTERS, CORPUS, WORK, require_converted, update_state, work_dir
-from linconvert.convert.integrity import require_unedited
+from linconvert.convert.integrity import require_unedited, weights_digest
 from linconvert.convert.load import find_teacher, load_tokenizer, read_adapters, read_mixers, read_spec, teacher_config
 from linconvert.convert.provenance import require_same_shape, save_recipe
 from linconvert.convert.recipe import Recipe
@@ -57,6 +59,9 @@ def distill(folder: Path, recipe: Recipe, teacher: str | None = None, *, report:
         print_report(closing)
 
 
+# A notebook may have switched gradients off.
+@torch.inference_mode(False)
+@torch.enable_grad()
 def train_and_export(folder: Path, recipe: Recipe, *, report: bool = True) -> Report | None:
     """Trains the model in `folder` and replaces it. Under a launcher all processes call this.
 
@@ -72,6 +77,7 @@ def train_and_export(folder: Path, recipe: Recipe, *, report: bool = True) -> Re
         if not processes.is_main:
             return None
         student, history, corpus = run.job.student, run.position.history.after(run.position.schedule), run.corpus
+        resume.check_model(run.position, folder, weights_digest(Checkpoint(folder)))
         say(f"Exporting to {folder}")
         export(folder, run.teacher, student.spec, student.mixers(), student.adapters(), recipe.max_shard_size)
         longest = max(length for _, length in run.position.schedule.shapes)
@@ -101,6 +107,8 @@ def prepare(folder: Path, recipe: Recipe, teacher_name: str | None, processes: P
     return run
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
 def rehearse(folder: Path, recipe: Recipe) -> None:
     """Puts a new swap through every check of a run, up to the first step. Its tokenised data stays for the run."""
     with joining(pick_device(recipe.device)) as processes:
@@ -127,8 +135,12 @@ def _set_up(
         check_sources(recipe)
         require_disk(folder, export_bytes(folder) + plan.working_bytes, "checkpoints and the new weights")
         teacher = find_teacher(folder, teacher_name)
+        digest = None
         if processes.is_main and not rehearsal:
             require_unedited(folder, teacher)
+            digest = weights_digest(Checkpoint(folder))
+            if stored and not _holds_export_of(stored, folder):
+                resume.check_model(stored, folder, digest)
         student = _student(folder, recipe, teacher, plan, stored)
         if not quiet:
             say("\n".join(plan.describe()))
@@ -143,7 +155,7 @@ def _set_up(
     )
     with teacher.unchanged():
         job = make_job(student, recipe, plan, sampler, processes)
-    return Run(job, position, teacher, corpus), stored is not None
+    return Run(job, replace(position, model_digest=digest), teacher, corpus), stored is not None
 
 
 @contextmanager
@@ -157,6 +169,14 @@ def _dropping_new_corpus_on_error(folder: Path) -> Iterator[None]:
         for path in [root] if before is None else set(root.iterdir()) - before:
             shutil.rmtree(path, ignore_errors=True)
         raise
+
+
+def _holds_export_of(position: Position, folder: Path) -> bool:
+    """Whether the run was stopped after its export, during the closing report."""
+    if position.stage < len(position.schedule.stages):
+        return False
+    trained = resume.read_tensors(folder, "weights")
+    return all(name in trained and torch.equal(trained[name], found) for name, found in read_mixers(folder).items())
 
 
 def _hardware(plan: TrainingPlan) -> str:

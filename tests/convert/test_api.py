@@ -55,7 +55,8 @@ def test_a_loaded_model_and_a_generator_give_what_their_files_give(converted, te
     model, tokenizer = AutoModelForCausalLM.from_pretrained(teacher), AutoTokenizer.from_pretrained(teacher)
     before = logits(model)
 
-    result = api.convert(model, tokenizer=tokenizer, data=iter(texts), **SHAPE, **BRIEF)
+    with torch.inference_mode():
+        result = api.convert(model, tokenizer=tokenizer, data=iter(texts), **SHAPE, **BRIEF)
 
     assert result.folder == Path("teacher-gated")
     assert_same(exported(result.folder), exported(converted[0].folder))
@@ -151,6 +152,12 @@ def test_load_runs_none_of_an_exports_code(converted, tmp_path, hub):
         assert torch.equal(logits(api.load(name, device="cpu"), 40), expected)
         assert api.load_tokenizer(name).chat_template
     assert api.load(folder, device=torch.device("cpu"), dtype=torch.bfloat16).dtype == torch.bfloat16
+
+
+def test_a_loaded_model_is_saved_with_its_code(converted, tmp_path):
+    api.load(converted[0], device="cpu").save_pretrained(tmp_path)
+    again = AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True)
+    assert torch.equal(logits(again, 40), logits(converted[0].folder, 40))
 
 
 def test_load_opens_format_1(tmp_path):

@@ -114,6 +114,14 @@ def test_one_edited_value_anywhere_is_not_undone(name, trained):
     assert f"would undo its {name}" in refusal("distill", trained)
 
 
+def test_an_edit_of_the_mixers_during_a_run_is_not_undone(student, data):
+    name = next(name for name in load_file(student / "model.safetensors") if ".mixer." in name)
+    with pytest.raises(api.UserError, match="edited after it began"):
+        api.distill(student, data=data, progress=lambda _: nudge(student, name), **SETTINGS)
+    assert "edited after it began" in refusal("distill", student)
+    assert not (student / "adapters").exists()
+
+
 def test_the_old_model_stays_until_the_new_run_has_passed_its_checks(trained, llama, tmp_path):
     chance = random.Random(0)
     rows = "".join(json.dumps({"text": chance.randbytes(400).hex(" ", 3)}) + "\n" for _ in range(1500))
@@ -180,7 +188,7 @@ def test_a_size_beyond_its_limit_is_refused_at_once(words, llama, student, here)
 def test_extreme_sampling_settings_answer_or_are_named(student):
     ask = ("chat", student, "--prompt", "Hi", "--max-new-tokens", 4)
     assert linconvert(*ask, "--temperature", "1e-45").stdout == linconvert(*ask, "--temperature", 0).stdout
-    for settings in ({"temperature": 1e-45}, {"top_p": 7.0}, {"repetition_penalty": -1.0}):
+    for settings in ({"temperature": 1e-45}, {"top_k": -3}, {"repetition_penalty": -1.0}):
         (student / "generation_config.json").write_text(json.dumps({"do_sample": True, **settings}))
         assert "generation_config.json" in error_line(*ask, status=2)
 
