@@ -39,7 +39,7 @@ _WHOLE, _OFFLOADED = 0.8, 0.5
 
 def load_student(folder: Path, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
     require_converted(folder)
-    return _load(Checkpoint(folder), device, dtype)
+    return _load(Checkpoint(folder), device, dtype, float32_mixers=True)
 
 
 def load_teacher(teacher: Checkpoint, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:

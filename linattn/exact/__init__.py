@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from linconvert.linattn.batch import Batch
-from linconvert.linattn.common.backend import HAS_TRITON, apply, torch_operator, use_triton
+from linconvert.linattn.common.backend import HAS_TRITON, apply, torch_operator, use_triton, use_triton_for_heads
 from linconvert.linattn.common.checks import check_qkv, check_tensor, count_sequences
 from linconvert.linattn.exact.eager import (
     attend_torch,
@@ -78,7 +78,7 @@ def exact_attention(
         softcap: if given, a score s becomes softcap * tanh(s / softcap).
         reach: the teacher's sliding window. If given, no key is seen at this distance or beyond.
         cu_seqlens: [N + 1], int32 or int64: the offsets of N sequences packed along T. B must be 1.
-        backend: "auto", "triton" or "torch".
+        backend: "auto", "triton" or "torch". The kernels take D up to 256.
 
     Returns:
         The output [B, T, Hq, D], and the scores' log-sum-exp [B, T, Hq] in float32. Both are differentiable.
@@ -86,7 +86,7 @@ def exact_attention(
     _check_exact_tensors(q, k, v, priority)
     _check_exact_options(window, sinks, hold, scale, softcap, reach)
     count_sequences(cu_seqlens, q)
-    triton = use_triton(backend, q.device, q.dtype)
+    triton = use_triton_for_heads(backend, q, v)
     batch_size, seq_len, heads, size = k.shape
     if not batch_size * seq_len:
         return q.clone(), q.new_empty(q.shape[:3], dtype=torch.float32)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from linconvert.linattn.batch import Batch
-from linconvert.linattn.common.backend import on_device, use_triton, without_autocast
+from linconvert.linattn.common.backend import MAX_HEAD_SIZE, on_device, use_triton, without_autocast
 from linconvert.linattn.exact import (
     attend,
     build_view,
@@ -42,6 +42,8 @@ class Mixer(SequenceMixer):
         super().__init__(spec, layer)
         self.settings = spec.layers[layer]
         self.use_state = True
+        if spec.head_size > MAX_HEAD_SIZE:  # Gemma 4's global layers. The kernels hold a whole head in one tile.
+            self.backend = "torch"
         heads, sliding_window = len(spec.mixed_heads(layer)), self.settings.reach
         # Where the teacher slides, the state must have forgotten a token by the time that the teacher would.
         min_decay = spec.reach_decay / max(sliding_window - spec.window, 1) if sliding_window else 0.0

@@ -81,6 +81,8 @@ class StudentBackbone(FamilyClass):  # type: ignore[misc]
                 # Only distillation needs the teacher's projections, so an export does not store them.
                 for name in [name for name, _ in attention.named_children() if name != "mixer"]:
                     delattr(attention, name)
+                own = attention.mixer.named_modules(prefix="mixer")
+                type(config).mixer_projections |= {name for name, module in own if isinstance(module, nn.Linear)}
 
     @classmethod
     def from_pretrained(

@@ -23,12 +23,14 @@ _layer_handles = count()
 
 
 class _Layout(NamedTuple):
-    """The tensors of a traced `AttentionMetadata`."""
+    """The tensors of a traced `AttentionMetadata`, and a seed."""
 
     real: Tensor
     documents: Tensor | None
     starts: Tensor | None
     images: Tensor | None
+    seed: Tensor | None
+    """For a mixer with dropout, such as LoRA's, which must drop the same values when it is computed again."""
 
 
 class TracedLayer:
@@ -83,7 +85,9 @@ class TracedLayer:
         # The backward pass needs the cache as it was.
         before = [tensor.clone() for tensor in cached] if torch.is_grad_enabled() else cached
         weights = [] if mixer is None else list(mixer.parameters())
-        layout = metadata.real, metadata.documents, metadata.starts, metadata.images
+        drops = mixer is not None and any(isinstance(m, nn.Dropout) and m.training for m in mixer.modules())
+        seed = torch.randint(2**62, ()) if drops else None
+        layout = metadata.real, metadata.documents, metadata.starts, metadata.images, seed
         results = apply(
             _TracedPrefill, self.handle, metadata.packing_error, len(before), *layout, *before, *inputs, sinks, *weights
         )
@@ -120,7 +124,7 @@ def _run_layer(
     handle: int, packing_error: str, layout: list[Any], cached: list[Tensor], operands: list[Any]
 ) -> list[Tensor]:
     """The layer's output, then the cache's new contents."""
-    layer, (real, documents, starts, images) = _traced_layers[handle], _Layout(*layout)
+    layer, (real, documents, starts, images, seed) = _traced_layers[handle], _Layout(*layout)
     begins = None if documents is None else pad(documents.diff() != 0, (1, 0))
     metadata = AttentionMetadata.read(real, begins, starts)
     metadata.images = images
@@ -136,7 +140,10 @@ def _run_layer(
         named = zip(dict(layer.mixer.named_parameters()), weights, strict=True)
         return torch.func.functional_call(layer.mixer, dict(named), args, kwargs)
 
-    output = layer.student(layer.mixer and mixer, inputs, sinks, metadata, cache)
+    with torch.random.fork_rng([x.device] if x.is_cuda else [], enabled=seed is not None):
+        if seed is not None:
+            torch.manual_seed(int(seed))
+        output = layer.student(layer.mixer and mixer, inputs, sinks, metadata, cache)
     return [output.to((x if q is None else q).dtype).contiguous(), *cached]
 
 

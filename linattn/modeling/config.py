@@ -22,6 +22,8 @@ class StudentConfig(FamilyClass):  # type: ignore[misc]
 
     lora_targets: tuple[str, ...] = ()
     """The attention projections, with the output projection last."""
+    mixer_projections: frozenset[str] = frozenset()
+    """LoRA's further targets: the projections of the loaded mixers that replace a whole attention module."""
 
     # Any other implementation would be softmax without RoPE, so a request for one reaches only a vision tower.
     @property
@@ -47,9 +49,10 @@ class StudentConfig(FamilyClass):  # type: ignore[misc]
     def _offer_peft_targets(self, constants: dict[str, Any]) -> None:
         """peft knows default targets only by model type. This adds entries for ours, which no other model reads."""
         *projections, _ = self.lora_targets
+        lora = [*self.lora_targets, *sorted(self.mixer_projections)]
         # A vision tower's projections have the same names.
-        in_text = rf".*language_model\..*\.({'|'.join(self.lora_targets)})"
-        ours = {"LORA_TARGET": in_text if self.sub_configs else [*self.lora_targets]}
+        in_text = rf".*language_model\..*\.({'|'.join(lora)})"
+        ours = {"LORA_TARGET": in_text if self.sub_configs else lora}
         # IA3 scales keys, values and the MLP's hidden units.
         fallback = {"IA3_TARGET": [*projections[-2:], "down_proj"], "IA3_FEEDFORWARD": ["down_proj"]}
         family = self.model_type.removeprefix(STUDENT_PREFIX)
@@ -57,7 +60,7 @@ class StudentConfig(FamilyClass):  # type: ignore[misc]
             if name.startswith("TRANSFORMERS_MODELS_TO_") and name.endswith("_MODULES_MAPPING"):
                 method = name.removeprefix("TRANSFORMERS_MODELS_TO_").removesuffix("_MODULES_MAPPING")
                 if (targets := ours.get(method, table.get(family, fallback.get(method)))) is not None:
-                    table.setdefault(self.model_type, targets)
+                    table[self.model_type] = targets
 
 
 def check_overrides(base: Any, spec: Spec) -> None:

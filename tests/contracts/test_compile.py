@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from support.numerics import DEVICE, assert_close
 from support.students import cache_of, make_student, padded, random_ids
@@ -60,3 +61,41 @@ def test_a_plain_call_with_gradients_left_on(student):
     assert_close(
         "logits", torch.compile(student, fullgraph=True, backend="aot_eager")(ids).logits, student(ids).logits, 1e-4
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "variant"),
+    [
+        ("gemma2", "loglinear-kept"),
+        ("gpt_oss", "gated-kept"),
+        ("gemma3", "gated"),
+        ("qwen3_vl", "gated"),
+        ("gpt2", "mamba2"),
+    ],
+)
+@torch.no_grad()
+def test_other_families_and_kinds(family, variant):
+    student = make_student(family, variant)
+    if family == "gpt_oss":  # Its eager experts loop on the host.
+        student.set_experts_implementation("batched_mm")
+    ids, mask = padded([random_ids(1, length)[0] for length in (24, 17)], "left")
+    compiled = torch.compile(student, fullgraph=True, backend="aot_eager")
+    assert_close("logits", compiled(ids, attention_mask=mask).logits, student(ids, attention_mask=mask).logits, 1e-4)
+
+
+@pytest.mark.slow
+def test_dropout_in_a_mixer_drops_the_same_values_in_the_backward_pass():
+    student = make_student(teacher=make_teacher("llama", num_hidden_layers=1), variant="delta")
+    model = get_peft_model(student, LoraConfig(lora_dropout=0.5, init_lora_weights=False)).train()
+    compiled, ids = torch.compile(model, fullgraph=True, backend="aot_eager"), random_ids(1, 20)
+    weight = student.model.layers[0].self_attn.mixer.out_proj.lora_A.default.weight
+
+    def loss():
+        torch.manual_seed(0)
+        return compiled(ids, labels=ids).loss
+
+    before = loss()
+    (gradient,) = torch.autograd.grad(before, weight)
+    weight.data += 1e-3 * gradient / gradient.norm()
+    assert (loss() - before).item() == pytest.approx(1e-3 * gradient.norm().item(), rel=0.05)

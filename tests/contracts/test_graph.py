@@ -9,6 +9,7 @@ from transformers import CompileConfig
 from support import bundled
 from support.numerics import assert_close
 from support.students import VARIANTS, cache_of, make_student, padded, random_ids
+from support.tiny import make_teacher
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_grad")]
 
@@ -38,6 +39,11 @@ def replays(monkeypatch):
         ("gemma2", "gated-kept"),
         ("gemma3_text", "gated"),
         ("gpt2", "gated"),
+        ("glm4", "gated-kept"),
+        ("gemma4_text", "gated"),
+        ("qwen3_5_text", "gated"),
+        ("gemma3", "gated"),
+        ("qwen3_vl", "gated"),
     ],
 )
 def test_generate_replays_one_graph(family, variant, replays):
@@ -45,6 +51,29 @@ def test_generate_replays_one_graph(family, variant, replays):
     # The prompt gives the first token, and an ordinary step the second.
     assert len(replays) == NEW - 2
     assert len(set(replays)) == 1
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "llama4_text"])
+def test_learned_sinks_and_chunks_decode_as_they_prefill(family):
+    assert_close("logits", *decode(make_student(family, "gated-kept").cuda()), 1e-4)
+
+
+def test_heads_too_wide_for_the_kernels_decode_without_a_graph(replays):
+    student = make_student(teacher=make_teacher("llama", head_dim=512)).cuda()
+    assert_close("logits", *decode(student), 1e-4)
+    assert not replays
+
+
+def test_mixers_in_bfloat16_train():
+    """FSDP needs them so."""
+    student, ids = make_student(hold=0).cuda().train(), random_ids(2, 40).cuda()
+    gradients = []
+    for dtype in (torch.float32, torch.bfloat16):
+        with torch.enable_grad():
+            loss = student.to(dtype)(ids, labels=ids).loss
+        weights = [weight for name, weight in student.named_parameters() if ".mixer." in name]
+        gradients.append(torch.cat([part.flatten().float() for part in torch.autograd.grad(loss, weights)]))
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.95
 
 
 def test_growing_kept_heads_are_captured_anew(replays, monkeypatch):

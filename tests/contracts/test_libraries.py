@@ -60,14 +60,18 @@ def test_the_trainer_lowers_the_loss_on_packed_documents(variant, lora, tmp_path
         assert torch.equal(model.merge_and_unload().generate(ids, max_new_tokens=4), written)
 
 
-@pytest.mark.parametrize(
-    ("family", "targets"), [("llama", {"k_proj", "v_proj", "down_proj"}), ("olmo2", {"k_proj", "v_proj", "down_proj"})]
-)
-def test_ia3_has_default_targets(family, targets):
+@pytest.mark.parametrize("family", ["llama", "olmo2"], ids=["known to peft", "unknown to peft"])
+def test_ia3_has_default_targets(family):
     model, ids = get_peft_model(make_student(family), IA3Config(task_type="CAUSAL_LM")), random_ids(1, 20)
     model(ids, labels=ids).loss.backward()
     trained = {name.split(".")[-3] for name, w in model.named_parameters() if w.requires_grad and w.grad.any()}
-    assert trained == targets
+    assert trained == {"k_proj", "v_proj", "down_proj"}
+
+
+def test_lora_finds_the_projections_of_a_mixer_that_has_its_own():
+    model, ids = get_peft_model(make_student("llama", "delta"), LoraConfig()), random_ids(1, 20)
+    model(ids, labels=ids).loss.backward()
+    assert model.base_model.model.model.layers[0].self_attn.mixer.out_proj.lora_B.default.weight.grad.any()
 
 
 def test_lora_leaves_a_vision_tower_alone():

@@ -1,5 +1,6 @@
 """Loading an export: its other heads, overrides of its config, and what it leaves as it was."""
 
+import cProfile
 import sys
 
 import pytest
@@ -68,3 +69,14 @@ def test_loading_patches_nothing_of_the_family(tmp_path):
     AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)(random_ids(1, 12))
     for function in (family.apply_rotary_pos_emb, attention.forward):
         assert function.__globals__["__name__"].startswith("transformers.")
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", pytest.param("gemma4_text", marks=pytest.mark.slow)])
+def test_the_familys_rope_is_skipped_in_the_student_alone(family):
+    def calls(model):
+        with cProfile.Profile() as profile:
+            model(random_ids(1, 12))
+        return {getattr(entry.code, "co_name", None) for entry in profile.getstats()}
+
+    assert "rotate_half" not in calls(make_student(family))
+    assert "rotate_half" in calls(make_teacher(family))
