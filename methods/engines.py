@@ -41,11 +41,12 @@ VLLM = Engine("vLLM", "vllm serve {model}", "0.32", "0.36")
 SGLANG = Engine(
     "SGLang",
     "python -m sglang.launch_server --model-path {model}",
-    "1.0",
-    "1.0",
+    "1.0.1",
+    "1.0.x",
     (
         *("llama", "smollm3", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3_text"),
-        *("phi", "phi3", "olmo", "olmo2", "granite", "gpt2"),
+        *("phi", "phi3", "olmo", "olmo2", "granite", "gpt2", "olmo3", "olmoe", "ministral", "ministral3"),
+        *("qwen2_moe", "granitemoe", "seed_oss", "glm4", "glm4_moe", "cohere", "cohere2"),
     ),
 )
 ENGINES = (VLLM, SGLANG)

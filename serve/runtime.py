@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from linconvert.linattn.batch import Batch
-from linconvert.linattn.mixer import SequenceMixer, cache_layout, mixer_class
+from linconvert.linattn.mixer import SequenceMixer, cache_layout, make_mixer, mixer_class
 from linconvert.linattn.spec import Spec
 
 ALIGNMENT = 128
@@ -72,6 +72,15 @@ class Requests:
             starts, slots = prompts.before[own].clone(), prompts.places[own].clone()
             groups.append(Batch(offsets - offsets[0], sum(lengths), max(lengths), starts, slots, prompts.end))
         return groups
+
+
+def served_mixer(spec: Spec, layer: int, dtype: torch.dtype) -> SequenceMixer | None:
+    """The mixer of `layer`, if it has one, ready to be loaded: its weights have the dtypes of a model in `dtype`."""
+    if (mixer := make_mixer(spec, layer)) is None:
+        return None
+    for name, weight in mixer.named_parameters():
+        weight.data = weight.data.to(torch.float32 if name.startswith(mixer.float32_weights) else dtype)
+    return mixer.requires_grad_(False)
 
 
 def profile(mixer: SequenceMixer, x: Tensor, q: Tensor | None, k: Tensor | None, v: Tensor | None, out: Tensor) -> None:

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.forward_context import get_attn_backend
-from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.models.registry import ModelRegistry
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from linconvert.linattn.mixer import SequenceMixer, make_mixer
+from linconvert.linattn.mixer import SequenceMixer
+from linconvert.linattn.rotary.eager import deinterleave
 from linconvert.linattn.spec import Spec
 from linconvert.serve.configs import spec_of
-from linconvert.serve.runtime import Heads
+from linconvert.serve.runtime import Heads, served_mixer
 from linconvert.serve.sglang.backend import MixerBackend
 
 _SAME_MODEL = {"smollm3": "llama", "ministral": "llama", "olmo3": "olmo2", "seed_oss": "qwen2"}
@@ -71,6 +71,7 @@ class MixedSoftmax(nn.Module):
         """[T, Hq * D] from q, k and v before RoPE, whose heads may be flattened."""
         x, backend, layer = self.inputs.pop(), _backend(), self.layer_id
         q, k, v = (heads.reshape(len(x), -1, self.spec.head_size) for heads in (q, k, v))
+        q, k = (deinterleave(heads, self.spec.rotations[self.spec.layers[layer].rotation]) for heads in (q, k))
         if self.mixer is None:
             return backend.attend(layer, q, k, v).flatten(1)
         if not self.spec.layers[layer].kept:
@@ -105,10 +106,9 @@ class Converted(nn.Module):
     def _convert(self, path: str, spec: Spec, layer: int) -> None:
         block_path, attention_name, name = path.rsplit(".", 2)
         block = self.get_submodule(block_path)
-        with set_default_torch_dtype(torch.float32):
-            mixer = make_mixer(spec, layer)
+        mixer = served_mixer(spec, layer, torch.get_default_dtype())
         if mixer is not None:
-            self.mixers[layer] = mixer.requires_grad_(False)
+            self.mixers[layer] = mixer
             # A mixer reads the layer's input too, so the norm must not quantise it for the projections.
             if fuse := getattr(getattr(block, "input_layernorm", None), "fuse_input_quant", None):
                 fuse(None)

@@ -1,7 +1,7 @@
 """Where a converted model's cache lies in SGLang's two pools.
 
 SGLang wants every layer of a pool to have one shape, and ours differ with their kept heads. So the state pool is told
-of a single layer, whose slot holds the pages of all mixers, and kept heads are packed into as few KV layers as they fill.
+of a single layer, whose slot holds the pages of all mixers, and the kept heads of several layers share a KV layer.
 """
 
 from dataclasses import dataclass

@@ -1,5 +1,6 @@
 """What the plugin hooks into, and what it checks and settles before SGLang loads a converted model."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from pkgutil import resolve_name
@@ -76,6 +77,8 @@ def add_hooks() -> None:
     )
     for target, (hook, kind) in hooks.items():
         HookRegistry.register(target, hook, kind)
+    # Loading the tokenizer would warn that transformers does not know the model type, which it need not.
+    logging.getLogger(PreTrainedConfig.__module__).addFilter(lambda line: f"`{STUDENT_PREFIX}" not in line.getMessage())
 
 
 def _is_converted(config: PreTrainedConfig) -> bool:

@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -128,6 +130,13 @@ def _cancel(server, prompt, chunks):
     with request as stream, suppress(StopIteration):
         for _ in range(chunks):
             next(stream)
+
+
+def gpu_mebibytes(server):
+    processes = {process.pid for process in psutil.Process(server.process.pid).children(recursive=True)}
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    rows = [line.split(",") for line in subprocess.check_output(query, text=True).splitlines()]
+    return sum(int(used) for pid, used in rows if int(pid) in processes)
 
 
 @torch.no_grad()
