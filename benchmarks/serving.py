@@ -180,6 +180,7 @@ def run(model: str, options: argparse.Namespace, scratch: Path) -> dict[str, flo
     launch, name = LAUNCHES[options.engine], Path(model).name
     if model in ("teacher", *method_names()):
         fields = LLAMA_3 | SHAPES[options.shape] | {"max_position_embeddings": options.length * 5 // 4}
+        fields["num_hidden_layers"] = options.layers or fields["num_hidden_layers"]
         write_model(scratch / name, fields, model)
         model, flags = str(scratch / name), ["--load-format", "dummy"]
     else:
@@ -206,6 +207,7 @@ def main() -> None:
     )
     parser.add_argument("--engine", choices=LAUNCHES, default="vllm")
     parser.add_argument("--shape", choices=SHAPES, default="8b", help="of the random weights")
+    parser.add_argument("--layers", type=int, help="fewer than the shape has, for a quick trial")
     parser.add_argument("--length", type=int, default=32768, help="for decoding; at most 4/5 of a model's context")
     parser.add_argument("--seconds", type=float, default=3.0, help="how long decoding is timed")
     parser.add_argument(

@@ -18,7 +18,7 @@ KINDS = ("gated", "loglinear")
 SOAK_SECONDS = 120
 # The servers share the GPU. Their blocks are too few for the requests, so that some are preempted.
 FLAGS = "--kv-cache-memory-bytes 2G --gpu-memory-utilization 0.02 --max-num-seqs 64 --enable-prompt-tokens-details"
-BLOCKS = {"teacher": 2000, "gated": 48, "loglinear": 48, "kept layers": 500, "kept heads": 500}
+BLOCKS = {"teacher": 2000, "gated": 48, "loglinear": 48, "kept layers": 500, "kept heads": 1500}
 
 
 @pytest.fixture(scope="module")
