@@ -26,7 +26,7 @@ def save_teacher(model: object, tokenizer: object, root: Path, *, weights: bool 
     if weights:
         require_disk(root, model.get_memory_footprint(), "a copy of the teacher")
     root.mkdir(parents=True, exist_ok=True)
-    name = Path(model.name_or_path).name or model.config.model_type
+    name = Path(model.name_or_path or "").name or model.config.model_type
     with tempfile.TemporaryDirectory(dir=root) as scratch:
         partial = Path(scratch, "teacher")
         (model if weights else model.config).save_pretrained(partial)
