@@ -45,7 +45,12 @@ class Launch(NamedTuple):
 
 LAUNCHES = {
     "vllm": Launch(VLLM, "", "--max-num-batched-tokens 16384 --no-enable-prefix-caching", "vllm:num_requests_running"),
-    "sglang": Launch(SGLANG, "--enable-metrics", "--disable-radix-cache", "sglang:num_running_reqs"),
+    "sglang": Launch(
+        SGLANG,
+        "--enable-metrics --decode-log-interval 10",
+        "--disable-radix-cache --mem-fraction-static 0.9",
+        "sglang:num_running_reqs",
+    ),
 }
 
 

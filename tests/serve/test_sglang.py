@@ -81,7 +81,7 @@ def test_every_kind_with_a_kept_layer_beyond_the_teachers_context(kind, tmp_path
     [
         "",
         "--disable-radix-cache --enable-mixed-chunk",
-        "--mamba-radix-cache-strategy no_buffer --disable-overlap-schedule",
+        "--mamba-radix-cache-strategy no_buffer --disable-overlap-schedule --disable-decode-cuda-graph",
         "--mamba-radix-cache-strategy extra_buffer_lazy --page-size 16 --enable-mixed-chunk",
     ],
 )
