@@ -74,7 +74,14 @@ def test_a_teacher_that_changed_after_the_swap_is_refused(change, teacher, data,
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize(("change", "stage"), [*((name, "layerwise") for name in CHANGES), ("weights", "export")])
+@pytest.mark.parametrize(
+    ("change", "stage"),
+    [
+        ("moved", "layerwise"),
+        ("weights", "export"),
+        *(pytest.param(name, "layerwise", marks=pytest.mark.slow) for name in ("weights", "config")),
+    ],
+)
 def test_a_teacher_that_changes_during_a_run_costs_no_work(change, stage, teacher, llama, data, _trained, tmp_path):
     folder, pending = swap_tiny(teacher, tmp_path / "student"), [CHANGES[change]]
     before = (folder / "model.safetensors").read_bytes()
@@ -92,7 +99,7 @@ def test_a_teacher_that_changes_during_a_run_costs_no_work(change, stage, teache
     assert find_teacher(folder).source.folder == llama
 
 
-@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("overwrite", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_convert_resumes_from_the_teachers_new_place(overwrite, teacher, data, tmp_path, capsys):
     def move(update):
         if update.stage == "layerwise" and update.done == update.total:
