@@ -82,6 +82,8 @@ class Blocks:
             return cast(Tensor, ids.to(self.device))
 
         try:
+            # Llama 4 moves its input to the device of this weight.
+            table.weight = _frozen(torch.empty_like(empty[:0], device=self.device))
             with table.register_forward_pre_hook(gather):
                 yield
         finally:

@@ -72,7 +72,7 @@ def _check(teacher: Checkpoint, spec: Spec, tokenizer: PreTrainedTokenizerBase, 
 
     reference = _own_model(teacher, config) if own_code else empty_model(config, torch.float32, **_EAGER)
     _shorten_query_scaling(family.text(reference.config), length)
-    expected = _trace(teacher, reference, ids, paths, lambda layer, x: _with_probe(teacher, paths[layer], x))
+    expected = _trace(teacher, reference, ids, paths, partial(_with_probe, teacher))
     if not expected.final.isfinite().all():
         raise UserError(f"{teacher.name} gives NaN or infinity on a short text: its weights are damaged.")
 
@@ -202,9 +202,9 @@ def _trace(
     return trace
 
 
-def _with_probe(teacher: Checkpoint, path: str, x: Tensor) -> Tensor:
+def _with_probe(teacher: Checkpoint, layer: int, x: Tensor) -> Tensor:
     """x [2, length, hidden], with x[1] replaced by noise that the query projection makes `_PROBE` large."""
-    weight = teacher.read(f"{path}.{family_of(teacher.config).projections[0]}.weight")
+    weight = teacher.read(f"{family_of(teacher.config).projection_paths(teacher.skeleton, layer)[0]}.weight")
     gain = weight[:256].float().square().mean().mul(x.shape[-1]).sqrt().clamp_min(1e-6)
     noise = torch.randn(x.shape[1:], generator=torch.Generator().manual_seed(0))
     return torch.stack([x[0], noise * _PROBE / gain])

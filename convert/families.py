@@ -19,6 +19,8 @@ from linconvert.linattn.spec import STUDENT_PREFIX, Layer, Rotation, Spec
 from linconvert.methods import get_method
 
 MAX_DISTANCE = 4096
+_HEAD_SIZE = ("qk_head_dim", "head_dim", "head_size")
+_LATENT = ("q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj")
 
 FAMILIES = {
     "llama": Family("LlamaForCausalLM"),
@@ -75,6 +77,9 @@ FAMILIES = {
     "gpt_oss": Family("GptOssForCausalLM", sliding="layer_types"),
     "gemma4_text": Family("Gemma4ForCausalLM", sliding="layer_types"),
     "llama4_text": Family("Llama4ForCausalLM", interleaved=True),
+    "deepseek_v2": Family("DeepseekV2ForCausalLM", projections=_LATENT, interleaved=True),
+    "deepseek_v3": Family("DeepseekV3ForCausalLM", projections=_LATENT),
+    "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM", projections=_LATENT),
     "qwen3_next": Family("Qwen3NextForCausalLM"),
     "qwen3_5_text": Family("Qwen3_5ForCausalLM"),
     "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM"),
@@ -122,7 +127,7 @@ def trying_unlisted(config: PreTrainedConfig) -> Iterator[None]:
     """The modules of a family without a row may fail in any way. Turns that into a refusal."""
     try:
         yield
-    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, RuntimeError, StopIteration, TypeError, ValueError) as error:
         if config.model_type in FAMILIES:
             raise
         raise UserError(
@@ -147,8 +152,8 @@ def _refusal(fields: dict[str, Any]) -> str | None:
     text = text if isinstance(text, dict) else fields
     if "linconvert" in fields:
         return "it is already converted. Run `linconvert distill` to train it further, or convert its teacher."
-    if text.get("kv_lora_rank"):
-        return f"{model_type!r} uses latent attention, which has no keys and values per head."
+    if text.get("kv_lora_rank") and model_type not in FAMILIES and text is fields:
+        return f"{model_type!r} uses a form of latent attention that is not supported."
     if fields.get("is_encoder_decoder") or text.get("add_cross_attention") or text.get("cross_attention_layers"):
         return f"{model_type!r} has an encoder or cross-attention, and only decoder-only models can be converted."
     bidirectional = text.get("use_bidirectional_attention") in (True, "all") or text.get("is_causal") is False
@@ -224,6 +229,9 @@ def teacher_spec(config: PreTrainedConfig) -> Spec:
         reach = reach if reach and reach < context else None
         rotates = rotary and getattr(attention, "use_rope", slides or family.rotated == "everywhere")
         rotation = _rotation(rotary, layer_type, family.interleaved) if rotates else Rotation()
+        latent = hasattr(attention, "kv_lora_rank")
+        if latent:
+            rotation = replace(rotation, offset=attention.qk_nope_head_dim)
         by_config = slides and getattr(text, "use_bidirectional_attention", None) == "vision"
         layers.append(
             Layer(
@@ -234,8 +242,9 @@ def teacher_spec(config: PreTrainedConfig) -> Spec:
                 chunk=reach if chunked else None,
                 bidirectional={"never": False, "everywhere": True, "by_config": by_config}[family.bidirectional_images],
                 shared_kv=getattr(attention, "is_kv_shared_layer", False),
+                latent_size=attention.kv_lora_rank + attention.qk_rope_head_dim if latent else None,
                 kv_heads=text.num_attention_heads // getattr(attention, "num_key_value_groups", 1),
-                head_size=getattr(attention, "head_dim", None) or attention.head_size,
+                head_size=next(getattr(attention, name) for name in _HEAD_SIZE if hasattr(attention, name)),
             )
         )
 

@@ -212,7 +212,7 @@ def _open_data(
     tokenizer = load_tokenizer(folder)
     writer = teacher_writer(teacher, tokenizer, recipe.seed, plan.device, plan.dtype)
     length = min(length for _, length in plan.schedule.shapes)
-    size = teacher.config.vocab_size
+    size = teacher.config.get_text_config().vocab_size
     corpus = open_corpus(
         recipe, tokenizer, work_dir(folder), tokens, writer, length=length, quiet=quiet, vocab_size=size
     )

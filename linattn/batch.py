@@ -199,7 +199,7 @@ class AttentionMetadata:
         """Each run of image tokens as (sequence, start, stop). It costs a synchronisation."""
         if self.images is None:
             return []
-        edges = pad(self.images.int(), (1, 1)).diff().nonzero().view(-1, 4).tolist()
+        edges = pad(self.images.int(), (1, 1)).diff().nonzero().reshape(-1, 4).tolist()
         return [(sequence, start, stop) for sequence, start, _, stop in edges]
 
     def on(self, device: torch.device) -> "AttentionMetadata":

@@ -24,6 +24,8 @@ class Rotation:
     """The factor on the rotated dimensions, which transformers calls `attention_scaling`."""
     interleaved: bool = False
     """Whether the teacher pairs dimensions 2i and 2i + 1 instead. Its q and k are reordered before they are mixed."""
+    offset: int = 0
+    """The teacher's first rotated dimension. Those before it are moved to the end of q and k."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Layer:
     """Whether the tokens of one image see each other."""
     shared_kv: bool = False
     """Whether the teacher reuses an earlier layer's keys and values here, and so caches none."""
+    latent_size: int | None = None
+    """With latent attention, the values that the teacher caches for a token, in place of each head's key and value."""
     kv_heads: int | None = None
     head_size: int | None = None
     """These two are set where the layer's shape is not the spec's. Such a layer is always kept."""

@@ -43,7 +43,7 @@ def teacher_writer(
     teacher: Checkpoint, tokenizer: PreTrainedTokenizerBase, seed: int, device: torch.device, dtype: torch.dtype
 ) -> TextWriter:
     """For `open_corpus`. The teacher is loaded only if the cache has too little, and is freed again."""
-    return _Writer(teacher, Encoder(tokenizer, teacher.config.vocab_size), seed, device, dtype)
+    return _Writer(teacher, Encoder(tokenizer, teacher.config.get_text_config().vocab_size), seed, device, dtype)
 
 
 @dataclass(frozen=True)

@@ -35,8 +35,8 @@ class StaticLayer(DynamicLayer):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if self.keys is None or self.values is None:
-            shape = (*key_states.shape[:2], self.length, key_states.shape[3])
-            self.keys, self.values = value_states.new_empty(shape), value_states.new_empty(shape)
+            shape = (*key_states.shape[:2], self.length)
+            self.keys, self.values = (value_states.new_empty(*shape, x.shape[3]) for x in (key_states, value_states))
             self.is_initialized = True
         self.keys.index_copy_(2, self.position, key_states.to(self.keys.dtype))
         return self.keys, self.values.index_copy_(2, self.position, value_states)
@@ -49,13 +49,14 @@ def static_cache(teacher: PreTrainedModel, length: int, position: Tensor) -> Cac
 
 
 def decodes_statically(teacher: PreTrainedModel) -> bool:
-    """Whether `static_decoding` gives the teacher's own logits: it has no learned sinks, chunks or very wide heads."""
+    """Whether `static_decoding` gives the teacher's own logits: it knows only plain softmax on moderate heads."""
     if teacher.config.model_type not in FAMILIES:
         return False
     family, spec = family_of(teacher.config), teacher_spec(teacher.config)
     attention = teacher.get_submodule(family.attention_path(0))
     # Llama 4 has a `floor_scale`, and asks its cache for the position.
-    return not (hasattr(attention, "sinks") or hasattr(attention, "floor_scale") or spec.head_size > _LARGEST_HEAD)
+    special = any(hasattr(attention, name) for name in ("sinks", "floor_scale", "kv_lora_rank"))
+    return not special and spec.head_size <= _LARGEST_HEAD
 
 
 @dataclass
@@ -87,7 +88,7 @@ def _attend(
             o = (torch.tanh((q @ k.mT).float() * scale / softcap) * softcap).softmax(-1).to(v.dtype) @ v
         else:
             o = scaled_dot_product_attention(q, k, v, scale=scale)
-    return o.reshape(batch_size, 1, -1, size), None
+    return o.reshape(batch_size, 1, -1, v.shape[3]), None
 
 
 AttentionInterface.register(_ATTENTION, _attend)

@@ -60,9 +60,11 @@ def teacher_cache(teacher: Any, spec: Spec, rows: int, length: int) -> Cache:
     for layer, settings in zip((x for x in cache.layers if isinstance(x, StaticLayer)), spec.layers, strict=False):
         layer.length = min(length, settings.reach or length)
         layer.position = torch.tensor([layer.length - 1], device=teacher.device)
-        shape = (rows, settings.kv_heads or spec.kv_heads, 1, settings.head_size or spec.head_size)
-        token = torch.zeros(shape, dtype=teacher.dtype, device=teacher.device)
-        for stored in layer.update(token, token):
+        heads, sizes = settings.kv_heads or spec.kv_heads, [settings.head_size or spec.head_size] * 2
+        if settings.latent_size:
+            heads, sizes = 1, [teacher.config.kv_lora_rank, teacher.config.qk_rope_head_dim]
+        token = (torch.zeros(rows, heads, 1, size, dtype=teacher.dtype, device=teacher.device) for size in sizes)
+        for stored in layer.update(*token):
             stored.normal_()
     return cache
 

@@ -80,8 +80,10 @@ def _before_attention(attention: Any, args: tuple[Any, ...], kwargs: dict[str, A
     for name in _CACHE_NAMES:
         if (cache := kwargs.pop(name, None)) is not None:
             kwargs[LAYER_CACHE] = cache.layers[attention.layer_idx]
-    if type(attention).__name__.startswith("Llama4"):  # Its RoPE multiplies by complex numbers.
+    if type(attention).__name__.startswith(("Llama4", "DeepseekV2")):  # Their RoPE multiplies by complex numbers.
         kwargs["position_embeddings"] = x.new_ones(1, 1, 1, dtype=torch.float32)
+    elif hasattr(attention, "qk_rope_head_dim"):  # DeepSeek-V3's RoPE halves its cos and sin, and de-interleaves.
+        kwargs["position_embeddings"] = [part.expand(1, 1, attention.qk_rope_head_dim) for part in no_rotation(x)]
     elif "position_embeddings" in attention.forward_arguments and PASS not in kwargs:
         # With metadata, the caller has made these already.
         kwargs["position_embeddings"] = no_rotation(x)

@@ -290,8 +290,8 @@ def cache_bytes(spec: Spec, length: int, dtype: torch.dtype) -> int:
 
 def teacher_cache_bytes(spec: Spec, length: int, dtype: torch.dtype) -> int:
     """What the teacher's attention layers hold for one sequence of `length` tokens."""
-    cached = (layer for layer in spec.layers if not layer.shared_kv)
-    return sum(min(length, layer.reach or length) * _token_size(spec, layer) for layer in cached) * dtype.itemsize
+    cached = ((x.reach or length, x.latent_size or _token_size(spec, x)) for x in spec.layers if not x.shared_kv)
+    return sum(min(length, tokens) * size for tokens, size in cached) * dtype.itemsize
 
 
 def _token_size(spec: Spec, layer: Layer) -> int:

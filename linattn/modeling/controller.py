@@ -54,6 +54,9 @@ class Controller(TracedLayer):
         Every export in a process is called through the attention function of the last one loaded, so this signature
         must not change.
         """
+        if (missing := q.shape[-1] - v.shape[-1]) > 0:
+            # Latent attention's values are narrower than its keys, and mixers know one head size.
+            return self.attend(attention, q, k, torch.nn.functional.pad(v, (0, missing)), kwargs)[..., :-missing]
         x, sinks = kwargs[LAYER_INPUT], kwargs.get("s_aux")
         metadata = metadata_of(x, kwargs)
         inputs = self._layer_inputs(x, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), metadata)
@@ -71,6 +74,8 @@ class Controller(TracedLayer):
 
     def _layer_inputs(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, metadata: AttentionMetadata) -> LayerInputs:
         """Brings the family's q and k into the one form that mixers know: they then lack only plain RoPE."""
+        if offset := self.softmax.rotation.offset:
+            q, k = q.roll(-offset, -1), k.roll(-offset, -1)
         q, k = deinterleave(q, self.softmax.rotation), deinterleave(k, self.softmax.rotation)
         if metadata.rope_shift is not None:
             q, k = apply_rope(q, *metadata.rope_shift.unbind()), apply_rope(k, *metadata.rope_shift.unbind())

@@ -16,7 +16,7 @@ from linconvert.convert.recipe import Recipe
 from linconvert.convert.swap import swap
 from linconvert.distill import run
 from linconvert.linattn.modeling.attention import attention_modules
-from linconvert.linattn.modeling.cache import cache_bytes
+from linconvert.linattn.modeling.cache import cache_bytes, teacher_cache_bytes
 from support.converting import BRIEF, CPU, SHAPE_FLAGS, linconvert, logits, refusal
 from support.runs import distance, prepared, swapped, trained, write_text
 from support.students import assert_same, make_student, padded, random_ids
@@ -65,7 +65,9 @@ def test_streaming_blocks_trains_the_same_weights(family, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gated", "loglinear"])
-@pytest.mark.parametrize("family", [*WIRED, "gpt_oss", "llama4", "mistral3", "gemma3", "qwen3_vl", "cohere2"])
+@pytest.mark.parametrize(
+    "family", [*WIRED, "gpt_oss", "llama4", "mistral3", "gemma3", "qwen3_vl", "cohere2", "deepseek_v3"]
+)
 def test_every_command_runs(family, kind, tmp_path):
     teacher, out = save_teacher(family, tmp_path / "teacher"), tmp_path / "out"
     linconvert("convert", teacher, "--out", out, "--dry-run", *SHAPE_FLAGS)
@@ -95,6 +97,15 @@ def test_gemma_3_4b_keeps_the_sliding_layers_that_are_smaller_than_mixers(kind, 
 def test_ministral_under_mistrals_model_type_keeps_its_full_layers():
     config = parse_config(teacher_config("ministral").to_dict() | {"model_type": "mistral"}, "Ministral-8B")
     assert [layer.reach for layer in make_spec(config, **SHAPE).layers] == [50, None]
+
+
+@pytest.mark.parametrize(("heads", "thousands"), [(16, 8), (128, 61)])
+def test_the_length_from_which_a_mixer_is_smaller_than_latent_attention(heads, thousands):
+    spec = make_spec(
+        AutoConfig.for_model("deepseek_v3", num_hidden_layers=1, num_attention_heads=heads, num_key_value_heads=heads)
+    )
+    assert teacher_cache_bytes(spec, 1, torch.bfloat16) == (512 + 64) * 2
+    assert round(cache_bytes(spec, 2**17, torch.bfloat16) / (512 + 64) / 2000) == thousands
 
 
 def test_yarn_extends_the_context_by_its_factor():
@@ -128,7 +139,7 @@ def test_an_unlisted_family_with_other_attention_is_refused(family, reason, tmp_
 
 REFUSALS = {
     "already converted": lambda: make_student().config,
-    "latent attention": lambda: AutoConfig.for_model("deepseek_v3"),
+    "latent attention": lambda: AutoConfig.for_model("deepseek_v32"),
     "is an encoder": lambda: AutoConfig.for_model("bert"),
     "not causal": lambda: teacher_config("gemma3_text", use_bidirectional_attention=True),
     "has an encoder": lambda: AutoConfig.for_model("t5"),

@@ -16,8 +16,17 @@ from linconvert.convert.recipe import Recipe
 from linconvert.distill import run
 from support.converting import CPU, SHAPE_FLAGS, linconvert, logits, refusal, swap_tiny
 from support.runs import write_text
-from support.students import assert_same
-from support.tiny import IMAGE, MULTIMODAL, SHAPE, make_teacher, make_tokenizer, save_teacher, teacher_config
+from support.students import assert_same, make_student, padded, random_ids
+from support.tiny import (
+    IMAGE,
+    MEDIA_TOKENS,
+    MULTIMODAL,
+    SHAPE,
+    make_teacher,
+    make_tokenizer,
+    save_teacher,
+    teacher_config,
+)
 
 PICTURES = list(map(Image.fromarray, np.random.default_rng(0).integers(256, size=(2, 16, 16, 3), dtype="uint8")))
 TEMPLATE = (
@@ -67,7 +76,8 @@ def test_the_export_answers_about_an_image(family, tmp_path):
     def answer(folder, picture):
         answering = pipeline("image-text-to-text", str(folder), trust_remote_code=True, device="cpu")
         options = {"max_new_tokens": 8, "do_sample": False}
-        return answering(ask(picture), return_tensors=True, generate_kwargs=options)[0]["generated_token_ids"]
+        (result,) = answering(ask(picture), return_tensors=True, generate_kwargs=options)
+        return result["generated_token_ids"].tolist()
 
     assert answer(out, PICTURES[0]) == answer(teacher, PICTURES[0])
 
@@ -82,6 +92,45 @@ def test_the_export_answers_about_an_image(family, tmp_path):
     first, second = (processor.apply_chat_template(ask(picture, "And? " * 12), **options) for picture in PICTURES)
     with torch.no_grad():
         assert not torch.allclose(student(**first).logits[:, -1], student(**second).logits[:, -1], atol=1e-4)
+
+
+def image_inputs(family):
+    """Two padded prompts with an image of four tokens each, at different places. No token leaves a window of 32."""
+    noise = torch.Generator().manual_seed(0)
+    image = torch.full((4,), IMAGE)
+    rows = [torch.cat([random_ids(1, n)[0], image, random_ids(1, 5, seed=1)[0]]) for n in (11, 3)]
+    ids, mask = padded(rows, "left")
+    inputs, types = {"input_ids": ids, "attention_mask": mask}, (ids == IMAGE).long()
+    if family.startswith("qwen"):
+        pixels, grid = torch.randn(32, 96, generator=noise), torch.tensor([[1, 4, 4]] * 2)
+        return inputs | {"pixel_values": pixels, "image_grid_thw": grid, "mm_token_type_ids": types}
+    if family == "gemma4":
+        pixels, places = torch.rand(2, 16, 48, generator=noise), torch.cartesian_prod(*[torch.arange(4)] * 2)
+        return inputs | {
+            "pixel_values": pixels,
+            "image_position_ids": places.repeat(2, 1, 1),
+            "mm_token_type_ids": types,
+        }
+    own = {"gemma3": {"token_type_ids": types}, "mistral3": {"image_sizes": torch.full((2, 2), 16)}, "llama4": {}}
+    return inputs | {"pixel_values": torch.randn(2, 3, 16, 16, generator=noise)} | own[family]
+
+
+@pytest.mark.parametrize("variant", ["gated-kept", pytest.param("loglinear", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", MULTIMODAL)
+@torch.no_grad()
+def test_an_image_inside_the_window_gives_the_teachers_logits(family, variant):
+    teacher, inputs = make_teacher(family), image_inputs(family)
+    student, real = make_student(family, variant, window=32), inputs["attention_mask"].bool()
+    if family == "llama4":  # Its teacher counts padding as positions.
+        inputs = {name: value[:1] for name, value in inputs.items()}
+        real = real[:1]
+    inputs["position_ids"] = None if family.startswith("qwen") else (real.cumsum(1) - 1).clamp_min(0)
+    assert_same(student(**inputs).logits[real], teacher(**inputs).logits[real], 1e-4)
+    del inputs["position_ids"]
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "suppress_tokens": MEDIA_TOKENS}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    ours, theirs = (torch.stack(model.generate(**inputs, **options).logits) for model in (student, teacher))
+    assert_same(ours, theirs, 1e-4)
 
 
 QUICK = ("gemma3", "qwen3_vl_moe", "llama4")

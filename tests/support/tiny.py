@@ -44,6 +44,9 @@ _QWEN_EXPERTS = _EXPERTS | {"num_experts": 3, "moe_intermediate_size": 24, "shar
 _DELTA = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "full_attention"]}
 _DELTA |= {"head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 _DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_LATENT = _GROUPED | _EXPERTS | {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 24, "v_head_dim": 16}
+_LATENT |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "first_k_dense_replace": 1, "moe_intermediate_size": 24}
+_LATENT |= {"n_routed_experts": 4, "n_group": 1, "topk_group": 1}
 
 # Between them they turn on everything that makes attention differ. Against SHAPE, a sliding window of 12 keeps its
 # layer and one of 50 is converted with a reach.
@@ -99,6 +102,9 @@ FAMILIES = {
     "llama4_text": _GROUPED
     | {"head_dim": 16, "intermediate_size_mlp": 96, "num_local_experts": 3, "interleave_moe_layer_step": 2}
     | {"no_rope_layers": [1, 0], "attention_chunk_size": 24, "floor_scale": 8, "attn_scale": 0.5},
+    "deepseek_v2": _LATENT | {"q_lora_rank": None},
+    "deepseek_v3": _LATENT | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "glm4_moe_lite": _LATENT | {"v_head_dim": 24},
     "qwen3_next": _GROUPED | _QWEN_EXPERTS | _DELTA,
     "qwen3_5_text": _GROUPED | _DELTA | _MROPE,
     "qwen3_5_moe_text": {"num_key_value_heads": 2} | _QWEN_EXPERTS | _DELTA | _MROPE,
