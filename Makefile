@@ -40,3 +40,4 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	touch $@
 
 -include serve/vllm.mk
+-include convert/targets/gguf.mk

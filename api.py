@@ -17,6 +17,7 @@ from linconvert.common.progress import Callback, Update, notify, reporting_to
 from linconvert.common.version import __version__
 from linconvert.convert.folder import default_folder, is_hub_id, require_converted
 from linconvert.convert.recipe import Recipe
+from linconvert.convert.targets.manifest import FORMATS, default_output
 from linconvert.data.in_memory import Sources, as_sources, save_rows
 from linconvert.workflow import (
     RecipeSource,
@@ -45,6 +46,7 @@ __all__ = [
     "convert",
     "distill",
     "evaluate",
+    "export",
     "load",
     "load_tokenizer",
     "push",
@@ -223,10 +225,38 @@ def load_tokenizer(folder: PathLike, *, revision: str | None = None) -> "PreTrai
         return load_tokenizer(local)
 
 
+def export(
+    folder: PathLike,
+    *,
+    format: str = "native",
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    revision: str | None = None,
+    progress: Callback | None = None,
+) -> Path:
+    """Writes a mamba2 or delta conversion, in a folder or on the Hub, for engines without linconvert. Returns `out`.
+
+    Args:
+        format: "native" is a stock architecture for transformers, vLLM and SGLang. "gguf" is for llama.cpp.
+        out: the folder to write; by default ./<its name>-native or ./<its name>-GGUF.
+        overwrite: replaces an earlier export in `out`.
+    """
+    with _running(progress):
+        if format not in FORMATS:
+            raise UserError(f"--format must be {' or '.join(FORMATS)}, not {format!r}.")
+        local = _local_folder(folder, revision)
+        target = user_path(out) if out else default_output(user_path(folder).resolve().name, format)
+
+        from linconvert.convert.targets.export import export_stock
+
+        export_stock(local, format, target, overwrite)
+        return target
+
+
 def push(
     folder: PathLike, repo_id: str, *, private: bool = False, overwrite: bool = False, progress: Callback | None = None
 ) -> str:
-    """Uploads a conversion in one commit, and returns the repository's URL. Working files stay here."""
+    """Uploads a conversion or an export in one commit, and returns the repository's URL. Working files stay here."""
     with _running(progress):
         from linconvert.convert.hub import push
 

@@ -329,6 +329,24 @@ def chat(
     run(Conversation(model, tokenizer, system, **generation), prompt, recipe.seed)
 
 
+@_command("export")
+def export(
+    context: Context,
+    folder: Conversion,
+    format: Annotated[
+        Text, _value("native|gguf", "For transformers, vLLM and SGLang, or for llama.cpp.  [default: native]")
+    ] = None,
+    out: Annotated[Text, _value("OUT", "Where to write.  [default: ./<DIR's name>-native or -GGUF]")] = None,
+    overwrite: Annotated[bool, _switch("--overwrite", "Replace an earlier export in OUT.")] = False,
+    revision: Revision = None,
+) -> None:
+    """Write a mamba2 or delta model for engines that run it without linconvert."""
+    from linconvert import api
+
+    written = api.export(**_keywords(context))
+    say(f"Wrote {written}. To publish it: linconvert push {shlex.quote(str(written))} OWNER/NAME")
+
+
 @_command("push")
 def push(
     folder: Folder,

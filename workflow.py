@@ -174,7 +174,7 @@ def _check_swap(recipe: Recipe, out: Path, *, training: bool) -> "Estimate | Non
 
     from linconvert.common.devices import parse_device, pick_device, pick_dtype
     from linconvert.convert.keep_layers import layers_to_choose
-    from linconvert.convert.swap import check_disk, check_output, plan_swap
+    from linconvert.convert.swap import check_disk, check_output, plan_swap, warn_about_export
     from linconvert.distill.dry_run import estimate
     from linconvert.distill.plan import check_plan, heads_to_choose
 
@@ -185,6 +185,7 @@ def _check_swap(recipe: Recipe, out: Path, *, training: bool) -> "Estimate | Non
     heads_to_choose(recipe, spec)
     layers_to_choose(recipe, spec)
     if recipe.dry_run:
+        warn_about_export(teacher, spec, recipe)
         return estimate(recipe, teacher.config, spec, out)
     working = check_plan(recipe, teacher.config, spec).working_bytes if training else 0
     check_output(out, teacher, recipe.overwrite)

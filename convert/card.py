@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,11 @@ from linconvert.convert.licence import licence_name, terms_of
 from linconvert.convert.tables import PLOTS, REPORT_NAME, Report, Table, tables
 from linconvert.linattn.spec import STUDENT_PREFIX, Spec
 from linconvert.methods import get_method
-from linconvert.methods.engines import ENGINES
+from linconvert.methods.engines import ENGINES, STOCK_ARCHITECTURES
 
 _BEGIN = "<!-- linconvert rewrites this card from here to the next mark. -->"
 _END = "<!-- End of linconvert's part. -->"
+_BAD_REPORT = (LookupError, TypeError, AttributeError, ValueError)
 
 
 def write_card(folder: Path, report: Report | None = None, *, stage: Path | None = None) -> None:
@@ -35,12 +37,12 @@ def write_card(folder: Path, report: Report | None = None, *, stage: Path | None
 
 def published_card(folder: Path, repo_id: str) -> bytes:
     """The card with its examples naming `repo_id`."""
-    report = read_json(folder / REPORT_NAME) if (folder / REPORT_NAME).is_file() else None
+    report = _saved_report(folder)
     try:
         return card_text(folder, report, name=repo_id).encode()
     except UnicodeDecodeError:
         raise UserError(f"{folder / CARD} is not UTF-8, which the Hub needs. Save it as UTF-8.") from None
-    except (LookupError, TypeError, AttributeError, ValueError) as error:
+    except _BAD_REPORT as error:
         if report is None:
             raise
         raise damaged(folder / REPORT_NAME, repr(error)) from error
@@ -55,24 +57,57 @@ def card_text(
     # The name goes into Python and a shell command, so it keeps only what a Hub id may hold.
     name = re.sub(r"[^\w./-]", "_", name or f"{record['name'].rpartition('/')[2]}-{spec.kind}", flags=re.ASCII)
     distilled = (weights / ADAPTER_WEIGHTS).is_file()
+    adapters = f"The LoRA adapters in `{ADAPTERS}/` are already merged: only `linconvert distill` needs them."
     sections = [
         _introduction(name, record, spec, distilled),
         _usage(name, (folder / "chat_template.jinja").is_file()),
         _attention(spec),
         _quality(folder, report),
         _serving(name, read_json(weights / CONFIG)["model_type"].removeprefix(STUDENT_PREFIX), spec),
-        _provenance(record, distilled),
+        _provenance(record, [*[adapters] * distilled, "The Python files are linconvert's, under the MIT licence."]),
     ]
-    ours = "\n\n".join([_BEGIN, *sections, _END])
+    return _with_sections(folder, sections) or _new_card(sections, _metadata(record, spec))
+
+
+def exported_card(folder: Path, name: str, usage: str, library: str) -> str:
+    """The card of `folder`'s export to a stock architecture. It has what the user wrote, but for how to run it."""
+    record, spec = teacher_record(folder), read_spec(folder)
+    try:
+        quality = _quality(folder, _saved_report(folder))
+    except _BAD_REPORT as error:
+        raise damaged(folder / REPORT_NAME, repr(error)) from error
+    sections = [
+        _introduction(name, record, spec, (folder / ADAPTER_WEIGHTS).is_file()),
+        f"## Use\n\n{usage}",
+        _attention(spec),
+        quality,
+        _provenance(record, []),
+    ]
+    with suppress(UnicodeDecodeError):
+        if _END in (card := _with_sections(folder, sections) or ""):
+            return card.replace("library_name: transformers", f"library_name: {library}", 1)
+    return _new_card(sections, _metadata(record, spec) | {"library_name": library})
+
+
+def _saved_report(folder: Path) -> Report | None:
+    return read_json(folder / REPORT_NAME) if (folder / REPORT_NAME).is_file() else None
+
+
+def _new_card(sections: list[str], metadata: dict[str, Any]) -> str:
+    return "\n\n".join([f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---", _BEGIN, *sections, _END]) + "\n"
+
+
+def _with_sections(folder: Path, sections: list[str]) -> str | None:
+    """`folder`'s card with `sections` between our marks, if it has both. None if there is no card."""
     if not (folder / CARD).is_file():
-        return f"---\n{yaml.safe_dump(_metadata(record, spec), sort_keys=False)}---\n\n{ours}\n"
+        return None
     old = (folder / CARD).read_bytes().decode()
     if "\0" in old:
         raise UnicodeDecodeError("utf-8", b"\0", 0, 1, "UTF-16 without a byte order mark")
     before, _, rest = old.partition(_BEGIN)
     _, marked, after = rest.partition(_END)
-    line_end = "\r\n" if "\r\n" in before else "\n"
-    return before + ours.replace("\n", line_end) + after if marked else old
+    ours = "\n\n".join([_BEGIN, *sections, _END]).replace("\n", "\r\n" if "\r\n" in before else "\n")
+    return before + ours + after if marked else old
 
 
 def escape(text: object) -> str:
@@ -112,16 +147,20 @@ def _introduction(name: str, record: dict[str, Any], spec: Spec, distilled: bool
     return "\n\n".join(parts)
 
 
-def _usage(name: str, chat: bool) -> str:
+def pipeline_example(name: str, chat: bool, remote_code: bool) -> str:
     prompt = json.dumps([{"role": "user", "content": "Who are you?"}] if chat else "Once upon a time")
-    return f"""## Use
-
-```python
+    return f"""```python
 from transformers import pipeline
 
-generate = pipeline("text-generation", model="{name}", trust_remote_code=True)
+generate = pipeline("text-generation", model="{name}"{", trust_remote_code=True" * remote_code})
 print(generate({prompt})[0]["generated_text"])
-```
+```"""
+
+
+def _usage(name: str, chat: bool) -> str:
+    return f"""## Use
+
+{pipeline_example(name, chat, remote_code=True)}
 
 It needs only torch and transformers 5.17 or later. On a GPU with Triton, it runs the kernels in this repository."""
 
@@ -154,17 +193,17 @@ def _serving(name: str, family: str, spec: Spec) -> str:
             parts.append(f"{engine.name} cannot serve this model: {escape(reason)}.")
         else:
             parts.append(f"```sh\n{engine.command.format(model=name)}\n```")
+    if host := STOCK_ARCHITECTURES.get(spec.kind):
+        parts.append(f"`linconvert export` writes a copy that needs no plugin, or GGUF, where {host} can hold it.")
     return "\n\n".join(parts)
 
 
-def _provenance(record: dict[str, Any], distilled: bool) -> str:
+def _provenance(record: dict[str, Any], about_files: list[str]) -> str:
     revision = f" at revision {escape(record['revision'])}" if record["revision"] else ""
     lines = [f"Made from {_teacher(record)}{revision}. `{RECIPE}` holds the settings, apart from local paths."]
-    if distilled:
-        lines.append(f"The LoRA adapters in `{ADAPTERS}/` are already merged: only `linconvert distill` needs them.")
     name = licence_name(record)
     lines.append(f"The teacher's licence{f', {escape(name)},' if name else ''} applies to the weights: see `NOTICE`.")
-    lines.append("The Python files are linconvert's, under the MIT licence.")
+    lines += about_files
     if terms := terms_of(record):
         lines.append(f"\n{terms.notice}")
     return "## Origin and licence\n\n" + "\n".join(lines)

@@ -16,13 +16,14 @@ from linconvert.common.terminal import say, warn
 from linconvert.convert.card import published_card
 from linconvert.convert.commit import writing
 from linconvert.convert.contents import goes_with_weights, is_tokenizer_file, model_files
-from linconvert.convert.folder import CARD, CONFIG, require_converted, teacher_record
+from linconvert.convert.folder import CARD, CONFIG, lock, require_converted, teacher_record
 from linconvert.convert.licence import licence_warnings
 from linconvert.convert.privacy import without_paths
 from linconvert.convert.remote_code import require_whole_code
 from linconvert.convert.shards import Shard, require_weights
 from linconvert.convert.source import NETWORK_ERRORS, busy_reason
 from linconvert.convert.stub import MODULE
+from linconvert.convert.targets.manifest import FORMATS, MANIFEST, Manifest, read_manifest
 from linconvert.convert.tokenizer import require_tokenizer
 
 RETRY_SECONDS = (2.0, 8.0, 30.0)
@@ -42,6 +43,9 @@ _OTHER_SETTINGS = re.compile(
     r"|[^/]+\.(jinja|tiktoken|vocab)|vocab\.txt|template|params|system"
 )
 
+_STUB = f"{MODULE}.py"
+_MARKERS = (_STUB, *map(MANIFEST.format, FORMATS))
+
 Result = TypeVar("Result")
 Files = dict[str, Path | bytes]
 
@@ -55,14 +59,23 @@ class Repository(NamedTuple):
 
 def push(folder: Path, repo_id: str, private: bool = False, overwrite: bool = False) -> str:
     """Upload and return the repository's URL. Repeating it sends only what the Hub does not have yet."""
-    require_converted(folder)
+    if (manifest := read_manifest(folder)) is None:
+        require_converted(folder)
     check_repo_id(repo_id)
-    with writing(folder):
-        record, files = teacher_record(folder), _checked_files(folder)
-        repository = prepare_repository(repo_id, record["id"], private, overwrite)
+    with lock(folder) if manifest else writing(folder):
+        record = manifest.teacher if manifest else teacher_record(folder)
+        files = _checked_export(folder, manifest) if manifest else _checked_conversion(folder)
+        # The user's own, which belongs to the model but is never ours to replace.
+        files |= {path.name: path for path in folder.glob("LICENSE") if path.is_file()}
+        marker = MANIFEST.format(manifest.format) if manifest else _STUB
+        repository = prepare_repository(repo_id, record["id"], private, overwrite, marker)
         for warning in licence_warnings(folder, record, repository.id.rpartition("/")[2]):
             warn(warning)
-        _upload(repository, files | {CARD: published_card(folder, repository.id)})
+        if manifest:
+            card = (folder / CARD).read_bytes().replace(manifest.name.encode(), repository.id.encode())
+        else:
+            card = published_card(folder, repository.id)
+        _upload(repository, files | {CARD: card})
     return repository.url
 
 
@@ -73,8 +86,13 @@ def check_repo_id(repo_id: str) -> None:
         raise UserError(f"{repo_id} is not a repository id such as owner/name.") from error
 
 
-def prepare_repository(repo_id: str, teacher: str | None, private: bool, overwrite: bool) -> Repository:
-    """Create the repository, or check that the one that exists may be written to and replaced."""
+def prepare_repository(
+    repo_id: str, teacher: str | None, private: bool, overwrite: bool, marker: str = _STUB
+) -> Repository:
+    """Create the repository, or check that the one that exists may be written to and replaced.
+
+    `marker` is the file that shows a model to be in the format that is about to be pushed.
+    """
     check_repo_id(repo_id)
     api = HfApi()
     url = _on_hub(repo_id, lambda: api.create_repo(repo_id, private=private or None, exist_ok=True))
@@ -87,21 +105,40 @@ def prepare_repository(repo_id: str, teacher: str | None, private: bool, overwri
     if private and info.private is False:
         raise UserError(f"{repo_id} exists and is public. Make it private on the Hub, or leave out --private.")
     holds_model = CONFIG in remote or any(map(_OTHER_WEIGHTS.fullmatch, remote))
-    if holds_model and f"{MODULE}.py" not in remote and not overwrite:
-        raise UserError(f"{repo_id} holds a model that is not a conversion. `linconvert push --overwrite` replaces it.")
+    if holds_model and marker not in remote and not overwrite:
+        ours = any(name in remote for name in _MARKERS)
+        held = "in another format, which needs a repository of its own" if ours else "that is not a conversion"
+        raise UserError(f"{repo_id} holds a model {held}. `linconvert push --overwrite` replaces it.")
     _on_hub(repo_id, lambda: _require_write_access(api, repo_id))
     return Repository(repo_id, str(url), remote)
 
 
-def _checked_files(folder: Path) -> Files:
+def _checked_conversion(folder: Path) -> Files:
     """The model's files, having checked that it would load: a push replaces what may be its only good copy."""
     require_weights(folder)
     require_tokenizer(folder)
     require_whole_code(folder)
     published_card(folder, "owner/name")
-    files: Files = {name: _publishable(folder / name) for name in model_files(folder)}
-    # The user's own, which belongs to the model but is never ours to replace.
-    return files | {path.name: path for path in folder.glob("LICENSE") if path.is_file()}
+    return {name: _publishable(folder / name) for name in model_files(folder)}
+
+
+def _checked_export(folder: Path, manifest: Manifest) -> Files:
+    """The files that `export` wrote. A user may leave out some of the GGUF files, and edit those that are text."""
+    present = [name for name in manifest.files if (folder / name).is_file()]
+    is_gguf = any(name.endswith(".gguf") for name in present)
+    for name, size in manifest.files.items():
+        if name not in present and not (is_gguf and name.endswith(".gguf")):
+            raise UserError(f"{folder / name} is missing. Export the model again.")
+        if name in present and name.endswith((".gguf", ".safetensors")) and (folder / name).stat().st_size < size:
+            raise UserError(f"{folder / name} is cut short. Export the model again.")
+    if not is_gguf:
+        require_weights(folder)
+        require_tokenizer(folder)
+    try:
+        (folder / CARD).read_bytes().decode()
+    except UnicodeDecodeError:
+        raise UserError(f"{folder / CARD} is not UTF-8, which the Hub needs. Save it as UTF-8.") from None
+    return {name: _publishable(folder / name) for name in (*present, MANIFEST.format(manifest.format))}
 
 
 def _publishable(path: Path) -> Path | bytes:
@@ -145,7 +182,7 @@ def _upload(repository: Repository, files: Files) -> None:
 
 def _stale(remote: list[str], files: Files) -> list[str]:
     """Old files that a loader or an engine could prefer to the new ones, or apply on top of them."""
-    tests = (goes_with_weights, is_tokenizer_file, _OTHER_WEIGHTS.fullmatch, _OTHER_SETTINGS.fullmatch)
+    tests = (goes_with_weights, is_tokenizer_file, _OTHER_WEIGHTS.fullmatch, _OTHER_SETTINGS.fullmatch, _MARKERS.count)
     return sorted(name for name in remote if name not in files and any(test(name) for test in tests))
 
 

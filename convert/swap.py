@@ -30,6 +30,7 @@ from linconvert.convert.folder import (
     update_state,
 )
 from linconvert.convert.integrity import weights_digest
+from linconvert.convert.keep_layers import layers_to_choose
 from linconvert.convert.licence import licence_warnings, read_licence, write_notices
 from linconvert.convert.mixers import new_mixers
 from linconvert.convert.multimodal import processor_template, write_processor
@@ -37,6 +38,7 @@ from linconvert.convert.provenance import SHAPE, save_recipe
 from linconvert.convert.recipe import Recipe, flag, parse_size
 from linconvert.convert.shards import shard_names
 from linconvert.convert.source import PEFT_CONFIG
+from linconvert.convert.targets.fit import export_warnings
 from linconvert.convert.tokenizer import teacher_tokenizer, write_tokenizer
 from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
@@ -156,9 +158,16 @@ def _write(out: Path, teacher: Checkpoint, spec: Spec, recipe: Recipe, check: Ca
         warn(advice)
     for warning in licence_warnings(out, record, out.resolve().name):
         warn(warning)
+    warn_about_export(teacher, spec, recipe)
     for engine in ENGINES:
         if reason := engine.refusal(teacher.config.model_type, spec):
             warn(f"{engine.name} cannot serve this model: {reason}.")
+
+
+def warn_about_export(teacher: Checkpoint, spec: Spec, recipe: Recipe) -> None:
+    """Says before any training what would keep the model from a stock engine."""
+    for warning in export_warnings(teacher.config, spec, undecided=layers_to_choose(recipe, spec) > 0):
+        warn(warning)
 
 
 def _runs_own_code(teacher: Checkpoint, trusted: bool) -> bool:

@@ -36,7 +36,7 @@ def require_tokenizer(folder: Path) -> None:
     """Refuses a folder whose tokenizer or chat template is missing or damaged."""
     if not (folder / _SETTINGS).is_file():
         raise UserError(f"{folder} has no tokenizer: {_SETTINGS} is missing. Restore the tokenizer's files.")
-    tokenizer = load_tokenizer(folder)
+    tokenizer = _load(folder, parse_config(read_json(folder / CONFIG), str(folder)), str(folder))
     try:
         tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
     except TemplateSyntaxError as error:

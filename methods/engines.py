@@ -50,3 +50,6 @@ SGLANG = Engine(
     ),
 )
 ENGINES = (VLLM, SGLANG)
+
+STOCK_ARCHITECTURES = {"mamba2": "GraniteMoeHybrid", "delta": "Qwen3.5"}
+"""The kinds whose layers engines run with no plugin, and the architecture that `export` writes each as."""

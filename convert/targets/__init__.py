@@ -1,0 +1,1 @@
+"""`export`: a conversion as a stock architecture, which engines run with no plugin and no remote code."""
