@@ -9,13 +9,12 @@ from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.utils.torch_utils import direct_register_custom_op, set_default_torch_dtype
+from vllm.utils.torch_utils import direct_register_custom_op
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 
-from linconvert.linattn.mixer import make_mixer
 from linconvert.linattn.spec import Spec
 from linconvert.serve.paged import PagedCache, paged_attention
-from linconvert.serve.runtime import memory_in, profile
+from linconvert.serve.runtime import memory_in, profile, served_mixer
 from linconvert.serve.vllm.metadata import Metadata, PagedBackend, StateBackend
 from linconvert.serve.vllm.startup import OPERATOR, largest_page
 
@@ -46,9 +45,7 @@ class StateLayer(nn.Module, MambaBase):  # type: ignore[misc]
 
     def __init__(self, spec: Spec, layer: int, config: VllmConfig, name: str) -> None:
         super().__init__()
-        with set_default_torch_dtype(torch.float32):
-            self.mixer = make_mixer(spec, layer)
-        self.requires_grad_(False)
+        self.mixer = served_mixer(spec, layer, config.model_config.dtype)
         self.layer_name, self.page_bytes, self.dtype = name, largest_page(config), config.model_config.dtype
         config.compilation_config.static_forward_context[name] = self
 

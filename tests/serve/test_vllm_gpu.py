@@ -1,12 +1,10 @@
 """Real models in `vllm serve` on a GPU, compiled and under CUDA graphs, against transformers."""
 
 import shutil
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-import psutil
 import pytest
 
 from linconvert.serve.server import Server
@@ -67,22 +65,15 @@ def test_concurrent_requests_are_as_close_to_transformers_as_the_teacher(models,
         assert preemptions > 0 and hits > 0
 
 
-def gpu_mebibytes(server):
-    processes = {process.pid for process in psutil.Process(server.process.pid).children(recursive=True)}
-    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
-    rows = [line.split(",") for line in subprocess.check_output(query, text=True).splitlines()]
-    return sum(int(used) for pid, used in rows if int(pid) in processes)
-
-
 def test_mixed_load_with_cancelled_requests_leaks_nothing_and_mixes_up_no_state(models, servers, text, teacher_errors):
     def soak(kind):
         server = servers[kind].ready()
         # The allocator's pool grows until it has seen the largest batches.
         replies = serving.soak(server, text, SOAK_SECONDS / 4)
-        before = gpu_mebibytes(server)
+        before = serving.gpu_mebibytes(server)
         replies += serving.soak(server, text, SOAK_SECONDS * 3 / 4)
         time.sleep(2)
-        return replies, before, gpu_mebibytes(server)
+        return replies, before, serving.gpu_mebibytes(server)
 
     with ThreadPoolExecutor() as pool:
         results = dict(zip(KINDS, pool.map(soak, KINDS), strict=True))
