@@ -1,6 +1,8 @@
 """`export --format gguf`. The tests that run llama.cpp need its programs on the PATH, as in `make test-gguf`."""
 
 import json
+import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -20,10 +22,11 @@ from linconvert.convert.targets import llama_cpp
 from linconvert.convert.targets.export import CHECK_TEXT
 from linconvert.convert.targets.gguf_vocabulary import gguf_vocabulary
 from linconvert.convert.targets.granitemoehybrid import GraniteMoeHybrid
-from support.stock import CASES, LLAMA_3, Case, convert_case
+from support.stock import CASES, LLAMA_3, Case, convert_case, trained_model
 from support.tiny import SPECIAL_TOKENS, make_tokenizer
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="run `make test-gguf`")
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 TEXT = "It's 12345 camelCase words,  I'LL say:\n\n\tif x == 10: # naïve 東京 🙂"
 
 
@@ -152,25 +155,52 @@ def test_llama_cpp_is_told_the_right_tokenizer(name, tmp_path):
         assert llama_cpp.last_logits(out / "tiny-F32.gguf", TEXT)[0] == tokenizer.encode(TEXT)
 
 
-@needs_llama_cpp
-def test_docker_model_runners_command_answers_a_chat_request(exported):
-    folder, out = exported
-    messages = [{"role": "user", "content": "Who are you?"}]
+def ask_as_docker_does(folder, out, **request):
+    """The answer to `QUESTION` from llama-server, started with Docker Model Runner's arguments."""
+    (model,) = out.glob("*-Q4_K_M.gguf")
     # A socket's path must be short.
     with tempfile.TemporaryDirectory() as scratch:
         socket, template = Path(scratch, "llama.sock"), out / "chat_template.jinja"
-        command = ["llama-server", "-ngl", "999", "--metrics", "--model", out / "tiny-Q4_K_M.gguf", "--host", socket]
+        command = ["llama-server", "-ngl", "999", "--metrics", "--model", model, "--host", socket]
         client = httpx.Client(transport=httpx.HTTPTransport(uds=str(socket)), base_url="http://localhost", timeout=120)
         with subprocess.Popen([*command, "--chat-template-file", template, "--jinja"]) as server, client:
             try:
                 while not (socket.exists() and client.get("/health").is_success):
                     assert server.poll() is None
                     time.sleep(0.1)
-                # The random model's bytes would not be UTF-8.
-                request = {"messages": messages, "max_tokens": 4, "grammar": "root ::= [a-z]{9}"}
-                answer = client.post("/v1/chat/completions", json=request).raise_for_status().json()
+                answer = (
+                    client.post("/v1/chat/completions", json={"messages": QUESTION, **request})
+                    .raise_for_status()
+                    .json()
+                )
             finally:
                 server.kill()
-    prompt = api.load_tokenizer(folder).apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert (answer["usage"]["prompt_tokens"], answer["usage"]["completion_tokens"]) == (len(prompt), 4)
-    assert len(answer["choices"][0]["message"]["content"]) == 4
+    prompt = api.load_tokenizer(folder).apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
+    assert answer["usage"]["prompt_tokens"] == len(prompt)
+    return answer["choices"][0]["message"]["content"]
+
+
+@needs_llama_cpp
+def test_docker_model_runners_command_answers_a_chat_request(exported):
+    # The random model's own bytes would not be UTF-8.
+    assert re.fullmatch("[a-z]{4}", ask_as_docker_does(*exported, max_tokens=4, grammar="root ::= [a-z]{9}"))
+
+
+@needs_llama_cpp
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["mamba2", "delta"])
+def test_a_trained_model_answers_and_loses_under_a_percent_in_q8_0(kind, tmp_path):
+    folder = trained_model(kind, tmp_path)
+    out = api.export(folder, format="gguf", out=tmp_path / "smol-GGUF")
+    answer = ask_as_docker_does(folder, out, max_tokens=40, temperature=0)
+    manual = "\n\n".join(page.read_text() for page in sorted((Path(__file__).parents[2] / "docs").rglob("*.md")))
+    (tmp_path / "text").write_text(manual)
+    text, perplexity = os.environ.get("LINCONVERT_TEST_TEXT", tmp_path / "text"), {}
+    for precision in ("BF16", "Q8_0", "Q4_K_M"):
+        command = ["llama-perplexity", "-m", out / f"smol-{precision}.gguf", "-f", text, "-c", "2048", "--chunks", "4"]
+        log = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+        perplexity[precision] = float(re.search(r"Final estimate: PPL = (\S+)", log)[1])
+    print(f"{kind}: {answer!r}, perplexity {perplexity}")
+    assert len(answer.split()) > 3
+    assert perplexity["Q8_0"] < 1.01 * perplexity["BF16"]
+    assert perplexity["Q4_K_M"] < 1.2 * perplexity["BF16"]

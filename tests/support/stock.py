@@ -1,10 +1,13 @@
-"""Tiny conversions that a stock architecture can hold."""
+"""Conversions that a stock architecture can hold."""
 
+import os
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
 
+from linconvert import api
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.swap import swap
 from support.tiny import save_teacher
@@ -51,3 +54,11 @@ def convert_case(case, root, dtype=torch.float32):
             weights[name] = (0.8 * noise + 0.3).to(dtype)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def trained_model(kind, root):
+    """SmolLM2-135M-Instruct, briefly distilled, unless LINCONVERT_TEST_MODELS names a folder with one of this kind."""
+    if prepared := os.environ.get("LINCONVERT_TEST_MODELS"):
+        return Path(prepared, kind)
+    teacher = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return api.convert(teacher, to=kind, keep_layers="3::4", out=root / kind).folder
