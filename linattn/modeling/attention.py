@@ -23,6 +23,8 @@ IMPLEMENTATION = "linconvert"
 
 # Families and releases of transformers differ in what they call the cache.
 _CACHE_NAMES = ("cache", "past_key_values", "layer_past")
+# The modules whose decorators only rename the cache or swap in a kernel for RoPE.
+_DISPENSABLE_WRAPPERS = ("transformers.utils.deprecation", "kernels.")
 
 
 def text_model(model: Any) -> Any:
@@ -116,7 +118,7 @@ def _without_rope(family: Any) -> Any:
     on this shortcut, so a forward of any other form is left alone.
     """
     forward = family.forward
-    while hasattr(forward, "__wrapped__") and forward.__code__.co_filename.endswith("deprecation.py"):
+    while hasattr(forward, "__wrapped__") and forward.__globals__["__name__"].startswith(_DISPENSABLE_WRAPPERS):
         forward = forward.__wrapped__
     ropes = {"apply_rotary_pos_emb", "apply_rotary_emb"}.intersection(forward.__code__.co_names)
     if not ropes:

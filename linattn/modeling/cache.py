@@ -136,7 +136,7 @@ class CacheLayer(CacheLayerMixin):
 
     def activate_past_recording(self, **_: Any) -> None:
         """Lets `crop` take back the tokens that follow. Assisted decoding calls this."""
-        self.record_past = True
+        self.record_past = self.is_croppable = True
 
     def record(self, inputs: LayerInputs, metadata: AttentionMetadata, replay: Replay) -> None:
         """Notes tokens that are about to be written."""

@@ -81,6 +81,8 @@ class BaseHooks:
         mask = padding_mask(kwargs.pop(_MASK, kwargs.pop("attention_mask", None)), inputs)
         given = _first(kwargs.pop("cache", None), kwargs.pop("past_key_values", None))
         keep, reserved, images = kwargs.pop(KEEP, 0), kwargs.pop(RESERVED, False), kwargs.pop(_IMAGES, None)
+        # With it, Gemma 4 would skip tokens in the layers that share keys, but here they have caches of their own.
+        kwargs.pop("logits_to_keep", None)
         cache = self._cache(base, given, kwargs)
 
         metadata = self._metadata(inputs, mask, kwargs, cache, given is not None, reserved)
@@ -105,7 +107,8 @@ class BaseHooks:
     def after(self, base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         if _EARLIER not in kwargs:
             return None
-        hidden = torch.cat([*kwargs[_EARLIER], output[0]], 1)
+        earlier, keep = kwargs[_EARLIER]
+        hidden = torch.cat([*earlier, output[0]], 1)[:, -keep:]
         cache = kwargs[self.cache_name] if kwargs["use_cache"] else None
         if isinstance(output, tuple):
             return (hidden,) if cache is None else (hidden, cache)
@@ -221,7 +224,7 @@ class BaseHooks:
                 hidden = base(**part, attention_mask=mask)[0]
                 if not keep or cut.stop > seq_len - keep:
                     earlier.append(hidden)
-        return part | {_EARLIER: earlier}, mask
+        return part | {_EARLIER: (earlier, keep)}, mask
 
 
 def _first(preferred: Any, fallback: Any) -> Any:
