@@ -80,7 +80,7 @@ def auto_classes(teacher_type: str) -> dict[str, str]:
 def _backbone_class(teacher_type: str) -> Any:
     """The family's model without a head. Llama 4 with its vision tower has none."""
     model = family_named(teacher_type).teacher_class()
-    name = MODEL_MAPPING_NAMES.get(teacher_type, model.__name__)
+    name = str(MODEL_MAPPING_NAMES.get(teacher_type, model.__name__))
     return None if name == model.__name__ else getattr(import_module(model.__module__), name, None)
 
 

@@ -68,7 +68,7 @@ def _take_over(attention: Any, controller: Controller) -> None:
     attention.controller = controller
     attention.forward_arguments = tuple(inspect.signature(type(attention).forward).parameters)
     attention.register_forward_pre_hook(_before_attention, with_kwargs=True)
-    attention.__class__ = _without_rope(type(attention))
+    attention.__class__ = _without_rope(attention.__class__)
     # Llama 4 would read its positions from the cache that it no longer gets.
     if getattr(attention, "attn_temperature_tuning", False) and not attention.use_rope:
         attention.attn_temperature_tuning = False

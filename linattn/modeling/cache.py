@@ -127,7 +127,7 @@ class CacheLayer(CacheLayerMixin):
         """Copies the tensors that were made under `torch.inference_mode()`: outside it they cannot be updated."""
         if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
             return
-        tensors = (self.length, self.seen, self.kept and self.kept.store, *self.tensors.values())
+        tensors = (self.length, self.seen, self.kept.store if self.kept else None, *self.tensors.values())
         if any(tensor is not None and tensor.is_inference() for tensor in tensors):
             self.length = None if self.length is None else _static(self.length.clone())
             self._replace_tensors(torch.clone)

@@ -16,6 +16,7 @@ from linconvert.linattn.batch import AttentionMetadata
 from linconvert.linattn.common.backend import apply, torch_operator
 from linconvert.linattn.mixer import cache_layout
 from linconvert.linattn.modeling.cache import CacheLayer, LayerInputs
+from linconvert.linattn.spec import Spec
 
 # An operator takes only tensors and numbers, so it finds its layer by a number.
 _traced_layers: "WeakValueDictionary[int, TracedLayer]" = WeakValueDictionary()
@@ -36,7 +37,7 @@ class _Layout(NamedTuple):
 class TracedLayer:
     """The part of a `Controller` that turns `student` into an operator."""
 
-    spec: Any
+    spec: Spec
     layer: int
 
     def __init__(self) -> None:

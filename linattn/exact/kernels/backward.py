@@ -4,9 +4,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from linconvert.linattn.common.kernels import device_function, kernel, load_tile, store_tile
+from linconvert.linattn.common.kernels import LOG2E, device_function, kernel, load_tile, store_tile
 from linconvert.linattn.exact.kernels.forward import (
-    LOG2E,
     cap_scores,
     count_columns,
     key_rows,
