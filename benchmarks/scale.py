@@ -4,7 +4,8 @@
 
 Every measurement has a process of its own. They all start at once. Those that measure only memory share the GPU;
 the others then take turns on it, so that reading and writing weights overlap with training, but no two trainings do.
-The rows swap, 12gb and 24gb need 50 GB of disk; the others keep their weights in memory.
+The rows swap, 12gb and 24gb need 50 GB of disk; the others keep their teacher in memory.
+Each mamba2 row needs 35 GB of disk for its checkpoints and 50 GB of host memory, so those run only when named.
 """
 
 import argparse
@@ -26,9 +27,12 @@ ROWS = {
     "swap": ["teacher", "swap"],
     "12gb": ["teacher", "swap", "12gb"],
     "24gb": ["teacher", "swap", "24gb"],
+    "mamba2-80gb": ["mamba2-80gb"],
+    "mamba2-24gb": ["mamba2-24gb"],
     "70b": ["70b-2-layers", "70b-8-layers"],
     "tenfold": ["tenfold-base", "tenfold-data", "tenfold-tokens"],
 }
+_BY_DEFAULT = [row for row in ROWS if not row.startswith("mamba2")]
 _HOST_MEMORY = ["swap", *ROWS["tenfold"]]
 
 
@@ -74,14 +78,14 @@ def measure_all(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; all by default")
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; by default all but mamba2's")
     parser.add_argument("--work", help="where the temporary files go")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     parser.add_argument("--tiny", action="store_true", help="tiny shapes, to try the script itself")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"no row is called {unknown.pop()}")
-    names = list(dict.fromkeys(name for row in options.rows or ROWS for name in ROWS[row]))
+    names = list(dict.fromkeys(name for row in options.rows or _BY_DEFAULT for name in ROWS[row]))
 
     in_memory = Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free > 20 * GB
     results = {}

@@ -88,12 +88,12 @@ def timed_training(setting: Setting, folder: Path, started: run.Run, train: Call
     return figures
 
 
-def layerwise(setting: Setting, name: str, shape: str, layers: int | None, tokens: int, **fields: Any) -> Figures:
-    """The layerwise stage alone, on a teacher that is never written to disk."""
+def in_memory(setting: Setting, name: str, shape: str, layers: int | None, tokens: int, **fields: Any) -> Figures:
+    """Training, by default the layerwise stage alone, on a teacher that is never written to disk."""
     folder = setting.work / name
-    recipe = setting.recipe(folder, tokens, layerwise_share=1, **fields)
+    recipe = setting.recipe(folder, tokens, **{"layerwise_share": 1} | fields)
     teacher = RandomTeacher(folder, "tiny" if setting.tiny else shape, layers)
-    spec, device, tokenizer = make_spec(teacher.config), pick_device(), make_tokenizer()
+    spec, device, tokenizer = make_spec(teacher.config, recipe.to), pick_device(), make_tokenizer()
     limit_memory(device, recipe.max_memory)
     plan = check_plan(recipe, teacher.config, spec)
     corpus = open_corpus(recipe, tokenizer, work_dir(folder), plan.schedule.total_tokens, quiet=True)
@@ -142,14 +142,17 @@ def _link_weights(source: str, target: str) -> None:
     (os.link if source.endswith(".safetensors") else shutil.copy)(source, target)
 
 
-_SMALL = partial(layerwise, shape="8b", layers=2, placement="streamed", activation_memory="200MB")
-_HUGE = partial(layerwise, shape="70b", tokens=20_000, placement="streamed", max_memory="24GB")
+_SMALL = partial(in_memory, shape="8b", layers=2, placement="streamed", activation_memory="200MB")
+_HUGE = partial(in_memory, shape="70b", tokens=20_000, placement="streamed", max_memory="24GB")
+_MAMBA2 = partial(in_memory, shape="8b", layers=None, tokens=64_000, to="mamba2", lengths=(4096, 2048))
 MEASUREMENTS: dict[str, Callable[[Setting, str], Figures]] = {
     "teacher": make_teacher,
     "swap": swap_teacher,
-    "resident": partial(layerwise, shape="8b", layers=None, tokens=70_000),
+    "resident": partial(in_memory, shape="8b", layers=None, tokens=70_000),
     "12gb": partial(capped, tokens=480_000, report=False, max_memory="12GB", layerwise_share=1),
     "24gb": partial(capped, tokens=32_000, report=True, max_memory="24GB", layerwise_share=0.5, lengths=(8192,)),
+    "mamba2-80gb": partial(_MAMBA2, max_memory="80GB", layerwise_share=0.5),
+    "mamba2-24gb": partial(_MAMBA2, max_memory="24GB"),
     "70b-2-layers": partial(_HUGE, layers=2),
     "70b-8-layers": partial(_HUGE, layers=8),
     "tenfold-base": partial(_SMALL, tokens=32_000),

@@ -175,6 +175,12 @@ def make_plan(
             )
         selects: Literal["heads", "layers"] | None = "heads" if heads else "layers" if layers else None
         schedule = make_schedule(recipe, spec, shapes, device.type, layerwise_share, selects, history.steps)
+    # The weights and their moments, and a copy of them on the way to or from a file.
+    if (on_host := 2 * footprint.trained(footprint.converted, stored=True) * local_world_size()) > host_memory():
+        notes.append(
+            f"The mixers may need {short_bytes(on_host, 1000)} of host memory, and this machine has "
+            f"{short_bytes(host_memory(), 1000)}. Listing more --keep-layers would lower that."
+        )
     too_large = footprint.layerwise(longest, streamed=False) > available
     return TrainingPlan(
         schedule=schedule,

@@ -30,7 +30,9 @@ def on_a_gpu(monkeypatch):
     def make(gigabytes, processes=1, history=None, **settings):
         monkeypatch.setenv("WORLD_SIZE", str(processes))
         recipe, room = Recipe(dtype="bfloat16", **settings), gigabytes * 10**9
-        return plan.make_plan(recipe, LLAMA_3_8B, SPEC, torch.device("cuda"), room, history or History())
+        return plan.make_plan(
+            recipe, LLAMA_3_8B, make_spec(LLAMA_3_8B, recipe.to), torch.device("cuda"), room, history or History()
+        )
 
     return make
 
@@ -62,6 +64,16 @@ def test_12_gb_streams_and_says_that_it_does_without_the_second_stage(on_a_gpu):
     assert "does without it" in made.describe()[-1]
     stage = made.schedule.stages[0]
     assert made.peak(stage) < 12e9 and made.buffer_tokens(stage) * 4096 * 2 <= 4e9
+
+
+@pytest.mark.parametrize("kind", ["mamba2", "delta"])
+def test_recurrent_layers_take_all_stages_on_80_gb_and_go_layer_by_layer_on_24(on_a_gpu, kind):
+    large, small = on_a_gpu(80, to=kind), on_a_gpu(24, to=kind)
+    assert names(large) == ["layerwise", "selection", "end to end"] and large.placement == "resident"
+    assert names(small) == ["layerwise", "selection"] and small.streamed and small.layers_to_keep == 8
+    for made in (large, small):
+        assert all(made.peak(stage) < made.capacity for stage in made.schedule.stages)
+        assert made.schedule.total_tokens <= 20e6
 
 
 def test_several_small_gpus_shard_the_model(on_a_gpu):
