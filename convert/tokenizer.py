@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from jinja2 import TemplateSyntaxError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, TokenizersBackend
-from transformers.integrations.mistral import convert_tekken_tokenizer
+from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
 from linconvert.common.errors import UserError
 from linconvert.common.files import read_json, write_json

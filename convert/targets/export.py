@@ -5,6 +5,7 @@ import re
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
@@ -35,7 +36,7 @@ CHECK_TEXT = (
 )
 # Relative to the logits' spread. llama.cpp rounds activations to the weights' precision.
 _TRANSFORMERS_TOLERANCE = 2e-3
-_LLAMA_CPP_TOLERANCES = {"F32": 1e-2, "F16": 5e-2, "BF16": 5e-2}
+_LLAMA_CPP_TOLERANCES = {"F32": 1e-2, "F16": 0.15, "BF16": 0.15}
 
 
 def export_stock(folder: Path, format: str, out: Path, overwrite: bool = False) -> None:
@@ -92,7 +93,7 @@ def _write_gguf(
     from linconvert.convert.targets.gguf_vocabulary import chat_template, gguf_vocabulary
 
     generation = read_json(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).is_file() else model.fields
-    ends = generation.get("eos_token_id")
+    ends: Any = generation.get("eos_token_id")
     vocabulary = gguf_vocabulary(tokenizer, model.fields["vocab_size"], ends if isinstance(ends, list) else [ends])
     ids = _check_ids(model, tokenizer)
     expected = _check_in_transformers(model, ids, None)

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import cast
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from linconvert.common.errors import Failure
 from linconvert.convert.blocks import Blocks
@@ -83,7 +84,7 @@ class StockModel:
     def host_logits(self, ids: list[int], written: Path | None = None) -> Tensor:
         """Those of transformers' class for the host, from the files in `written` if there are any."""
         weights = Checkpoint(written) if written else cast(Checkpoint, self)
-        model = empty_model(weights.config, torch.float32, MODEL_FOR_CAUSAL_LM_MAPPING[type(weights.config)])
+        model = empty_model(weights.config, torch.float32, getattr(transformers, self.fields["architectures"][0]))
         self.host.prepare_reference(model)
         return _logits(weights, model, ids)
 

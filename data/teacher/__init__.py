@@ -36,7 +36,7 @@ _WORK = {"cpu": 40 * 1024 * 135e6, "mps": 256 * 1024 * 135e6}
 _LEAST_TEXTS = 8
 _MOST_BATCHES = 8
 _HOST_BATCH_BYTES = 1.25 * 2**30
-_CARD_SHARE = 0.7
+_GPU_FRACTION = 0.7
 
 
 def teacher_writer(
@@ -95,7 +95,7 @@ class _Writer:
         if self.device.type == "cuda":
             free, weights = free_memory(self.device), self.teacher.parameters * self.dtype.itemsize
             # A teacher that leaves less than a fifth free is offloaded, and then leaves half.
-            room = _CARD_SHARE * (free - weights if weights <= 0.8 * free else free / 2)
+            room = _GPU_FRACTION * (free - weights if weights <= 0.8 * free else free / 2)
         return max(1, int(room // (cache + logits)))
 
     def _write(self, folder: Path, purpose: Purpose, texts: int, length: int, batch: int) -> None:
@@ -110,10 +110,10 @@ class _Writer:
                 done += size
 
     def _batch(
-        self, model: PreTrainedModel, chance: Random, size: int, length: int, progress: Progress
+        self, model: PreTrainedModel, rng: Random, size: int, length: int, progress: Progress
     ) -> list[list[int]]:
         before, stops = progress.done, self._stops()
-        scripts = [self._script(chance, chat=row % 2 == 1, length=length) for row in range(size)]
+        scripts = [self._script(rng, chat=row % 2 == 1, length=length) for row in range(size)]
         vocabulary = min(self.encoder.vocabulary, self.teacher.config.get_text_config().vocab_size)
         return sample(
             model,
@@ -122,20 +122,20 @@ class _Writer:
             stops=stops,
             banned=[token for token in self.encoder.special if token not in stops and token < vocabulary],
             vocabulary=vocabulary,
-            seed=chance.getrandbits(63),
+            seed=rng.getrandbits(63),
             device=self.device,
             on_step=lambda position: progress.update(before + position * size),
         ).tolist()
 
-    def _script(self, chance: Random, chat: bool, length: int) -> list[int]:
+    def _script(self, rng: Random, chat: bool, length: int) -> list[int]:
         """A conversation in the teacher's template, or else a text's first words. They leave half of it free."""
         if chat and (form := self.encoder.chat_form):
-            first, *later = prompts.requests(chance)
+            first, *later = prompts.requests(rng)
             turns = [form.opening + first, *(form.to_user + request for request in later)]
             opening, *rest = self.encoder.encode([turn + form.to_assistant for turn in turns])
             if len(opening) < length // 2:
                 return [*self.encoder.opened(opening), FREE, *(token for turn in rest for token in (*turn, FREE))]
-        opening = self.encoder.encode([prompts.opening(chance)])[0]
+        opening = self.encoder.encode([prompts.opening(rng)])[0]
         return [*self.encoder.opened(opening[: length // 2]), FREE]
 
     def _stops(self) -> list[int]:

@@ -75,3 +75,12 @@ def test_tekken_alone(tmp_path):
     tokenizer = exported(tmp_path / "teacher", tmp_path / "out")
     assert tokenizer.encode("a red") == [1, 13 + ord("a"), 13 + ord(" "), 13 + 257]
     assert tokenizer.eos_token_id == 2
+
+
+def test_tiktoken_alone(tmp_path):
+    ranks = [*(bytes([byte]) for byte in range(256)), b"re", b"red"]
+    teacher_config("llama").save_pretrained(tmp_path / "teacher")
+    lines = (f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(ranks))
+    (tmp_path / "teacher/tokenizer.model").write_text("".join(lines))
+    (tmp_path / "teacher/tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    assert exported(tmp_path / "teacher", tmp_path / "out").encode("red a") == [257, ord(" "), ord("a")]
