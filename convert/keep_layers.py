@@ -9,7 +9,7 @@ import torch
 from linconvert.common.errors import UserError
 from linconvert.convert.recipe import Recipe
 from linconvert.linattn.memory import slot_bytes
-from linconvert.linattn.mixer import cache_layout
+from linconvert.linattn.mixer import cache_layout, mixer_class
 from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
 
@@ -44,8 +44,12 @@ def layers_to_choose(recipe: Recipe, spec: Spec) -> int:
 
 
 def stays(spec: Spec, index: int, dtype: torch.dtype) -> bool:
-    """Whether a layer's cache is bounded already, and a mixer either cannot replace it or would be no smaller."""
+    """Whether a mixer cannot replace a layer, or the layer's cache is bounded already and no larger than a mixer's."""
     layer = spec.layers[index]
+    alike = [later for later in spec.layers[index + 1 :] if later.reach == layer.reach]
+    # Later layers read this one's keys and values, which a mixer with its own projections does not compute.
+    if not layer.shared_kv and alike and alike[0].shared_kv and mixer_class(spec).replaces == "attention":
+        return True
     if layer.reach is None:
         return False
     window_bytes = layer.reach * spec.kv_heads * 2 * spec.head_size * dtype.itemsize

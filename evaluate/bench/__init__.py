@@ -75,6 +75,8 @@ def bench(
     name, config, specs = _subjects(model, revision)
     lengths = tuple(sorted(lengths or (GPU_LENGTHS if place.type == "cuda" else CPU_LENGTHS)))
     lengths = _within_positions(lengths, config)
+    if compile and (family_of(config).softmax_blocks or any(layer.shared_kv for layer in specs[0].layers)):
+        raise UserError("--compile needs a model whose blocks each have a KV cache of their own. Leave it out.")
     out = out or Path(f"{name}-bench")
     try:
         out.mkdir(parents=True, exist_ok=True)

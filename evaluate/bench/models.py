@@ -15,7 +15,7 @@ from linconvert.convert.stub import student_config
 from linconvert.data.teacher.cache import StaticLayer, static_cache
 from linconvert.linattn.modeling import attach
 from linconvert.linattn.modeling.attention import attention_modules
-from linconvert.linattn.modeling.cache import StudentCache
+from linconvert.linattn.modeling.cache import StudentCache, student_layers
 from linconvert.linattn.spec import Spec
 
 
@@ -34,8 +34,8 @@ def student_of(teacher: Any, spec: Spec) -> Any:
 
 def student_cache(student: Any, spec: Spec, rows: int, length: int) -> Cache:
     """Rows of about `length` tokens. They differ, so that work done once a window or a block is spread evenly."""
-    cache, device = StudentCache(spec), student.device
-    layers: list[Any] = cache.layers
+    cache, device = StudentCache(spec, config=student.config), student.device
+    layers: list[Any] = student_layers(cache)
     columns, seen = layers[0].counters(rows, device)
     # One step makes the tensors.
     student(torch.zeros(rows, 1, dtype=torch.long, device=device), past_key_values=cache)
