@@ -41,7 +41,7 @@ def calibrate(
     student: Student, sampler: Sampler, plan: TrainingPlan, processes: Processes
 ) -> dict[str, Preconditioner]:
     """A preconditioner for every weight that may train. A resumed run sees the same text, and finds the same."""
-    preconditioners = {}
+    preconditioners: dict[str, Preconditioner] = {}
     ids, _ = sampler.batch(0, plan.schedule.longest, 1)
     for layer, sample in _teacher_samples(student, ids[:, :_DAMPING_TOKENS], plan.streamed):
         factors = Sizes(*map(_factor, _sizes(sample, student.spec, layer), USUAL))

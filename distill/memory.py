@@ -125,7 +125,9 @@ class Footprint:
         blocks = [sum(p.numel() for p in block.parameters()) for block in stack.blocks]
         # A vision tower counts as parameters, but is never loaded.
         ends = sum(p.numel() for p in (*stack.embeddings.parameters(), *stack.output_head.parameters()))
-        ends -= stack.output_head[1].weight.numel() * (f"{family.head}.weight" in model.all_tied_weights_keys)
+        ends -= stack.output_head[1].get_parameter("weight").numel() * (
+            f"{family.head}.weight" in model.all_tied_weights_keys
+        )
         projections = (model.get_parameter(f"{path}.weight") for path in family.projection_paths(model, 0))
         with torch.device("meta"):
             mixer = mixer_class(spec)(spec.keeping({0: ()}), 0)

@@ -1,7 +1,6 @@
 """--to delta."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from linconvert.linattn.mixer.delta import DeltaMixer
 from linconvert.linattn.spec import Spec
 from linconvert.methods import register
 from linconvert.methods.base import Description, TeacherSample
-from linconvert.methods.recurrent import CONV_SIZE, Recurrent, set_decay
+from linconvert.methods.recurrent import Recurrent, set_decay
 from linconvert.methods.recurrent.calibration import fit_teacher
 
 # The sizes that the kernels of all engines take.
@@ -19,18 +18,15 @@ _STEP = 0.31
 
 
 class DeltaMethod(Recurrent):
-    def configure(self, teacher: Spec, settings: Mapping[str, Any]) -> Spec:
+    def sizes(self, teacher: Spec, settings: Mapping[str, Any]) -> dict[str, int]:
         """One key head for each of the teacher's query heads, and values of about twice the hidden size."""
         head_size = next((size for size in _HEAD_SIZES if size >= 2 * teacher.head_size), _HEAD_SIZES[-1])
         group = max(1, round(2 * teacher.hidden_size / (teacher.query_heads * head_size)))
-        options = {
+        return {
             "key_heads": teacher.query_heads,
             "value_heads": teacher.query_heads * group,
             "head_size": head_size,
-            "conv_size": CONV_SIZE,
-            "norm_eps": teacher.norm_eps,
         }
-        return replace(teacher, kind=self.name, options=options)
 
     def start(self, mixer: DeltaMixer, sample: TeacherSample) -> None:
         value_size = mixer.out_proj.in_features // mixer.spec.query_heads

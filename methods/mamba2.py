@@ -1,7 +1,6 @@
 """--to mamba2 and --to loglinear-mamba2."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from linconvert.linattn.mixer.mamba2 import Mamba2Mixer
 from linconvert.linattn.spec import Spec
 from linconvert.methods import register
 from linconvert.methods.base import Description, TeacherSample
-from linconvert.methods.recurrent import CONV_SIZE, Recurrent, set_decay
+from linconvert.methods.recurrent import Recurrent, set_decay
 from linconvert.methods.recurrent.calibration import fit_teacher
 
 # llama.cpp takes only this inner width, and its Vulkan kernels no smaller state.
@@ -23,7 +22,7 @@ _TOTAL_STEP = 5.0
 
 
 class Mamba2Method(Recurrent):
-    def configure(self, teacher: Spec, settings: Mapping[str, Any]) -> Spec:
+    def sizes(self, teacher: Spec, settings: Mapping[str, Any]) -> dict[str, int]:
         """One group for each of the teacher's query heads."""
         inner, groups = _EXPAND * teacher.hidden_size, teacher.query_heads
         if inner % groups:
@@ -33,16 +32,13 @@ class Mamba2Method(Recurrent):
             )
         sizes = [size for size in range(1, _MAX_HEAD_SIZE + 1) if inner // groups % size == 0]
         head_size = max(sizes, key=lambda size: (size % 16 == 0, size))
-        options = {
+        return {
             "heads": inner // head_size,
             "head_size": head_size,
             "groups": groups,
             "state_size": min(_STATE_SIZE, 1 << (2 * teacher.head_size - 1).bit_length()),
-            "conv_size": CONV_SIZE,
-            "norm_eps": teacher.norm_eps,
+            **({"levels": settings.get("levels", _LEVELS)} if "levels" in self.options else {}),
         }
-        levels = {"levels": settings.get("levels", _LEVELS)} if "levels" in self.options else {}
-        return replace(teacher, kind=self.name, options=options | levels)
 
     def start(self, mixer: Mamba2Mixer, sample: TeacherSample) -> None:
         state_size = mixer.spec.options["state_size"]

@@ -50,7 +50,7 @@ class ShortConvolution(nn.Module):
             assert cache is not None
             y, step = x.new_empty(x.shape), convolution_step_triton if triton else convolution_step_torch
             step(x, self.weight, self.bias, cache, batch.slots, batch.positions, y)
-            return y.split(self.sizes, 1)
+            return tuple(y.split(self.sizes, 1))
         history, convolve = initial_state(cache, batch), convolve_triton if triton else convolve_torch
         parts = convolve(x, self.weight, self.bias, history, batch.owners, batch.offsets, self.sizes)
         if cache is not None:
@@ -70,7 +70,7 @@ def convolve_torch(
         earlier = 0 if history is None else history[owners, (index - lag).clamp(max=-1)]
         lagged = torch.where((index >= lag).unsqueeze(1), pad(inputs, (0, 0, lag, 0))[: len(x)], earlier)
         total = torch.addcmul(total, lagged, taps[lag])
-    return silu(total).to(x.dtype).split(sizes, 1)
+    return tuple(silu(total).to(x.dtype).split(sizes, 1))
 
 
 @torch_operator(mutates=("cache", "y"))

@@ -1,5 +1,7 @@
 """What --to mamba2, loglinear-mamba2 and delta share: how they start, and how they train."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from linconvert.linattn.spec import Spec
 from linconvert.methods.base import Method, ParameterGroup, Preconditioner, TeacherSample, TrainingDefaults
 from linconvert.methods.recurrent.calibration import fit_output, output_size, whitening
 
-CONV_SIZE = 4
+_CONV_SIZE = 4
 _TUNED_WIDTH = 576
 """The hidden size of SmolLM2-135M, on which the rates were chosen."""
 _GATE_RATE = 2.0
@@ -24,6 +26,19 @@ class Recurrent(Method):
     training = TrainingDefaults(
         tokens=19_000_000, seq_len=4096, keep_layers=0.25, adapts_mlp=True, calibration_sequences=8
     )
+
+    def configure(self, teacher: Spec, settings: Mapping[str, Any]) -> Spec:
+        if any(layer.shared_kv for layer in teacher.layers):
+            raise ValueError(
+                f"--to {self.name} removes a layer's keys and values, but this teacher's later layers reuse them. "
+                "Use --to gated."
+            )
+        options = self.sizes(teacher, settings) | {"conv_size": _CONV_SIZE, "norm_eps": teacher.norm_eps}
+        return replace(teacher, kind=self.name, options=options)
+
+    def sizes(self, teacher: Spec, settings: Mapping[str, Any]) -> dict[str, int]:
+        """The options that shape this kind of layer."""
+        raise NotImplementedError
 
     def start(self, mixer: Any, sample: TeacherSample) -> None:
         """Sets the input projections that are not to be zero, and the decays."""

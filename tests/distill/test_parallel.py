@@ -8,10 +8,11 @@ import pytest
 
 from linconvert.common.errors import UserError
 from linconvert.convert.load import read_spec
-from linconvert.convert.recipe import write_recipe
+from linconvert.convert.recipe import Recipe, write_recipe
 from linconvert.distill import run
 from linconvert.distill.parallel import local_gpu
 from support.runs import LOOPBACK, copy_of, distance, exit_code, exported, one_of_two, start, swapped
+from support.tiny import SHAPE
 
 
 def free_port():
@@ -42,6 +43,20 @@ def test_two_processes_give_what_one_does(alone, tmp_path, placement):
     processes = [start(one_of_two, folder, recipe, rank, port, placement == "sharded") for rank in range(2)]
     assert [exit_code(process) for process in processes] == [0, 0]
     assert_like_one_process(folder, alone[2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("placement", ["resident", "sharded"])
+def test_two_processes_calibrate_select_and_train_mamba2_as_one_does(tmp_path, placement):
+    shape = {name: getattr(Recipe(), name) for name in SHAPE}
+    folder, recipe = swapped(tmp_path, to="mamba2", lengths=(32, 64), placement=placement, **shape)
+    run.distill(copy_of(folder, tmp_path / "alone"), replace(recipe, placement="resident"), report=False)
+    port = free_port()
+    processes = [start(one_of_two, folder, recipe, rank, port, placement == "sharded") for rank in range(2)]
+    assert [exit_code(process) for process in processes] == [0, 0]
+    assert read_spec(folder) == read_spec(tmp_path / "alone")
+    expected = exported(tmp_path / "alone")
+    assert distance(exported(folder), expected, dict.fromkeys(expected, 0)) < 1e-3
 
 
 @pytest.mark.parametrize(("visible", "expected"), [(1, 0), (4, 3), (2, None)])

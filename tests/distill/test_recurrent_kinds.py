@@ -14,6 +14,8 @@ from linconvert.convert.recipe import Recipe, read_recipe, with_settings, write_
 from linconvert.distill import loop, resume, run
 from linconvert.distill.muon import orthogonalize
 from linconvert.distill.optimizer import Optimizer, Rates
+from linconvert.evaluate import evaluate
+from linconvert.evaluate.bench import bench
 from linconvert.linattn.mixer.recurrent import RecurrentMixer
 from linconvert.methods.base import Preconditioner
 from support.numerics import DEVICE, assert_close
@@ -54,7 +56,7 @@ def finished(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_weight_trains_and_the_export_is_what_was_trained(tmp_path, capsys, kind):
+def test_every_weight_trains_and_the_export_is_what_was_trained(tmp_path, kind):
     folder, recipe = recurrent(tmp_path, kind, tokens=512)
     started = prepared(folder, recipe)
     student = started.job.student
@@ -62,8 +64,7 @@ def test_every_weight_trains_and_the_export_is_what_was_trained(tmp_path, capsys
     run.train(folder, started)
     assert [stage.name for stage in started.position.schedule.stages] == ["layerwise", "selection", "end to end"]
     assert not [name for name, weight in student.trainable().items() if torch.equal(weight, before[name])]
-    run.distill(folder, recipe)
-    assert "erplexity" in capsys.readouterr().out
+    run.distill(folder, recipe, report=False)
     assert_close("export", load_student(folder, CPU, torch.float32)(IDS).logits, logits_of(student), 1e-4)
     (kept,) = kept_layers(read_spec(folder))
     stored = [name for name in exported(folder) if "q_proj" in name]
@@ -77,7 +78,11 @@ def test_every_weight_trains_and_the_export_is_what_was_trained(tmp_path, capsys
 @pytest.mark.parametrize(
     "family", [pytest.param(f, marks=[] if f in ("gpt2", "qwen3", "mixtral") else pytest.mark.slow) for f in FAMILIES]
 )
-def test_every_family_converts(tmp_path, family):
+def test_every_family_converts_unless_its_layers_share_keys(tmp_path, family):
+    if family.startswith("gemma4"):
+        with pytest.raises(UserError, match="later layers reuse them"):
+            recurrent(tmp_path, family=family)
+        return
     folder, recipe = recurrent(tmp_path, "delta" if family == "qwen3" else "mamba2", family, tokens=256)
     started = prepared(folder, recipe)
     run.train(folder, started)
@@ -125,6 +130,15 @@ def test_a_run_that_stops_in_each_stage_ends_with_the_same_weights(finished, tmp
         assert (resume.read_position(folder).stage, resume.read_position(folder).step) == (stage, 1)
     run.distill(folder, recipe, report=False)
     assert_same(exported(folder), exported(finished[2]))
+
+
+def test_a_distilled_model_is_evaluated_and_timed(finished, tmp_path):
+    folder = copy_of(finished[2], tmp_path / "student")
+    report = evaluate(folder, finished[1], quick=True)
+    assert 0 < report["student"]["kl"] < 2 and "window" in report
+    assert "A converted layer is Mamba-2" in (folder / "README.md").read_text()
+    timed = bench(str(folder), (32,), "cpu", out=tmp_path / "bench")["measurements"]
+    assert {row["measure"] for row in timed if row["model"] == "mamba2"} == {"prefill", "generate", "decode"}
 
 
 def test_a_download_is_neither_calibrated_nor_selected_again(finished, tmp_path):

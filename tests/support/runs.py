@@ -150,5 +150,8 @@ def one_of_two(folder, recipe, rank, port, sharded):
 
     Sampler.batch, end_to_end.EndToEnd.finish = reading, finishing
     run.distill(folder, recipe, report=False)
-    assert read - {(1, None)} == {(4, range(2 * rank, 2 * rank + 2)), (2, range(rank, rank + 1))}
+    assert {entry for entry in read if entry[1] is not None} == {
+        (4, range(2 * rank, 2 * rank + 2)),
+        (2, range(rank, rank + 1)),
+    }
     assert shards == {sharded}
