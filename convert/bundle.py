@@ -8,7 +8,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from textwrap import indent
@@ -34,7 +34,7 @@ class Module:
     source: str
     tree: ast.Module
 
-    @property
+    @cached_property
     def needs(self) -> list[ast.ImportFrom]:
         """Its imports from linattn."""
         return [node for node in ast.walk(self.tree) if isinstance(node, ast.ImportFrom) and _is_runtime(node)]

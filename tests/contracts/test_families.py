@@ -40,7 +40,8 @@ def test_a_family_is_swapped_distilled_and_decoded(family, tmp_path):
         expected, student = teacher(ids).logits, load_student(folder, CPU, torch.float32)
         untrained = student(ids).logits
         assert_same(untrained[:, :EXACT], expected[:, :EXACT], 1e-4)
-        for attention in attention_modules(student):
+        for layer, attention in enumerate(attention_modules(student)):
+            assert attention is student.get_submodule(family_of(teacher.config).attention_path(layer))
             attention.controller.mode = "teacher"
         assert_same(student(ids).logits, expected, 1e-4)
 
