@@ -60,8 +60,8 @@ REPOS = {
 READER = """
 import json, sys
 import datasets.config, huggingface_hub.constants
-from linconvert.convert.errors import UserError
-from linconvert.distill.data_sources import Tally, parse_source, read_source
+from linconvert.common.errors import UserError
+from linconvert.data.sources import Tally, parse_source, read_source
 
 # It would ask a second host, named after the endpoint, for what the data set viewer knows.
 datasets.config.USE_PARQUET_EXPORT = False
