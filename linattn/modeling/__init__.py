@@ -9,7 +9,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 
 from linconvert.linattn.mixer import make_mixer, mixer_class
 from linconvert.linattn.modeling.attention import IMPLEMENTATION, attention_modules, set_mixer, text_model
-from linconvert.linattn.modeling.config import FamilyClass, StudentConfig, check_overrides
+from linconvert.linattn.modeling.config import FamilyClass, StudentConfig, warn_of_edits
 from linconvert.linattn.modeling.generation import StudentGeneration
 from linconvert.linattn.modeling.hooks import KEEP, BaseHooks, NoRotation, before_multimodal
 from linconvert.linattn.spec import Spec
@@ -72,7 +72,7 @@ class StudentBackbone(FamilyClass):  # type: ignore[misc]
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)
         spec = Spec.from_dict(config.linconvert)
-        check_overrides(text_model(self), spec)
+        warn_of_edits(text_model(self), spec)
         attach(self, spec)
         float32 = {f"mixer.{name}" for name in mixer_class(spec).float32_weights}
         self._keep_in_fp32_modules_strict: set[str] = {*(self._keep_in_fp32_modules_strict or ()), *float32}

@@ -1,6 +1,7 @@
 """The mixin that makes a family's config a student's, and the check that the two still agree."""
 
 import sys
+import warnings
 from math import isclose
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,12 @@ if TYPE_CHECKING:
     FamilyClass = Any
 else:
     FamilyClass = object
+
+_FIXED_SETTINGS = (
+    "rope_parameters", "rope_scaling", "sliding_window", "attention_chunk_size", "layer_types",
+    "attn_logit_softcapping", "query_pre_attn_scalar", "attention_multiplier",
+)  # fmt: skip
+"""The teacher's settings that the `Spec` has taken over."""
 
 
 class StudentConfig(FamilyClass):  # type: ignore[misc]
@@ -35,6 +42,17 @@ class StudentConfig(FamilyClass):  # type: ignore[misc]
         if value != IMPLEMENTATION:
             vars(PreTrainedConfig)["_attn_implementation"].fset(self, value)
         self._attn_implementation_internal = IMPLEMENTATION
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        for name in _FIXED_SETTINGS:
+            stored = config_dict.get("rope_parameters" if name == "rope_scaling" else name)
+            if kwargs.get(name, stored) != stored:
+                raise ValueError(
+                    f"{name} cannot be overridden: the mixers were trained with the stored value, and run with it. "
+                    "Convert a teacher that has the new setting."
+                )
+        return super().from_dict(config_dict, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:
         fields: dict[str, Any] = super().to_dict()
@@ -63,18 +81,19 @@ class StudentConfig(FamilyClass):  # type: ignore[misc]
                     table[self.model_type] = targets
 
 
-def check_overrides(base: Any, spec: Spec) -> None:
-    """Refuses a config whose attention settings were changed after the conversion, since they would have no effect.
+def warn_of_edits(base: Any, spec: Spec) -> None:
+    """Warns if the config's attention settings were edited after the conversion, since that has no effect.
 
-    `base` is the family's text model, built from that config and not yet converted.
+    `base` is the family's text model, built from that config and not yet converted. This is no error, since a newer
+    transformers may also read an unchanged config differently, and the `Spec` is right in either case.
     """
     config, attentions = base.config, attention_modules(base)
-    layer_types = getattr(config, "layer_types", None)
+    layer_types = getattr(config, "layer_types", None) or None
     rotary = None if getattr(base, "rotary_emb", None) is None else cpu_rotary(base)
     for attention, layer in zip(attentions, spec.layers, strict=False):
         layer_type, rotation = layer_types and layer_types[attention.layer_idx], spec.rotations[layer.rotation]
         # Configs keep keys that their family ignores, and then the class has no default for them.
-        slides = layer_type == "sliding_attention" if layer_types else hasattr(type(config), "sliding_window")
+        slides = hasattr(type(config), "sliding_window") and layer_type in (None, "sliding_attention")
         window = (
             config.attention_chunk_size if layer.chunk else config.sliding_window if slides or layer.reach else None
         )
@@ -85,10 +104,12 @@ def check_overrides(base: Any, spec: Spec) -> None:
             "sliding_window": min(window or spec.context, spec.context) == (layer.reach or spec.context),
         }
         if changed := [name for name, same in agrees.items() if not same]:
-            raise ValueError(
-                f"{changed[0]} in this model's config is not what the model was converted with, and cannot be changed "
-                "afterwards. Load it without the override, or convert a teacher that has the new setting."
+            warnings.warn(
+                f"{changed[0]} in this model's config is not what it was converted with, and is ignored: the mixers "
+                "run with the value that they were trained with. Convert a teacher that has the new setting.",
+                stacklevel=2,
             )
+            return
 
 
 def _same_rope(rotary: Any, layer_type: str | None, rotation: Rotation) -> bool:

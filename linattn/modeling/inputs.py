@@ -66,7 +66,8 @@ def mrope_axes(rotary: Any) -> tuple[int, ...]:
 
     Families lay the axes out differently, so this moves one token along each axis and sees which angles change.
     """
-    _, sin = rotary(torch.zeros(1, device="cpu"), torch.eye(3, dtype=torch.long, device="cpu")[:, None])
+    one_step = torch.eye(3, dtype=torch.long, device="cpu")[:, None]
+    _, sin = rotary(torch.zeros(1, dtype=torch.float32, device="cpu"), one_step)
     return tuple(sin[0, :, : len(rotary.inv_freq)].abs().argmax(0).tolist())
 
 

@@ -4,11 +4,12 @@ import cProfile
 import sys
 
 import pytest
+import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from support import bundled
 from support.students import assert_same, make_student, padded, random_ids, save_student
-from support.tiny import FAMILIES, make_teacher
+from support.tiny import FAMILIES, FAMILY_CASES, make_teacher
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -49,10 +50,22 @@ def test_a_backbone_and_a_classifier_run_the_mixers(family, tmp_path):
         ("gemma2", "scale", {"query_pre_attn_scalar": 7}),
     ],
 )
-def test_an_override_that_would_have_no_effect_is_refused(family, named, override, tmp_path):
+def test_an_override_is_refused_and_an_edit_is_not_ignored_in_silence(family, named, override, tmp_path):
     student = make_student(family)
-    with pytest.raises(ValueError, match=f"{named} in this model's config is not what"):
+    with pytest.raises(ValueError, match=f"{next(iter(override))} cannot be overridden"):
         type(student).from_pretrained(save_student(student, tmp_path), **override)
+    student.config.update(override)
+    with pytest.warns(UserWarning, match=f"{named} in this model's config is not what"):
+        type(student)(student.config)
+
+
+@pytest.mark.filterwarnings("error:.*is not what it was converted with")
+@pytest.mark.parametrize("family", FAMILY_CASES)
+def test_an_unchanged_config_gives_no_warning_in_half_precision(family):
+    student = make_student(family)
+    with torch.device("meta"):
+        narrow = type(student)._from_config(student.config, dtype=torch.float16)
+    assert len({bundled.model.text_model(model).hooks.mrope_axes for model in (narrow, student)}) == 1
 
 
 def test_a_kept_layer_of_a_yarn_teacher_sees_its_whole_range():
