@@ -1,5 +1,6 @@
 """SGLang's own models, with their attention replaced."""
 
+import copy
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -10,7 +11,8 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.models.registry import ModelRegistry
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from linconvert.linattn.mixer import SequenceMixer
@@ -94,14 +96,15 @@ class MixedAttention(nn.Module):
 class Converted(nn.Module):
     """Comes before a family's class among the bases of its converted model."""
 
-    def __init__(self, config: PreTrainedConfig, *args: Any, **kwargs: Any) -> None:
-        super().__init__(config, *args, **kwargs)
-        spec = spec_of(config)
+    def __init__(self, config: PreTrainedConfig, quant_config: Any = None, **kwargs: Any) -> None:
+        super().__init__(_with_plain_rope(config), quant_config, **kwargs)
+        self.teacher_config, spec = config, spec_of(config)
         self.mixers: dict[int, SequenceMixer] = {}
         for path, softmax in list(self.named_modules()):
             if isinstance(softmax, RadixAttention):
                 self._convert(path, spec, softmax.layer_id)
-        self.unloaded = {(layer, name) for layer, mixer in self.mixers.items() for name in mixer.state_dict()}
+        # Quantisation adds weights that no checkpoint has.
+        self.required = [name for name, _ in self.named_parameters() if quant_config is None or ".mixer." in name]
 
     def _convert(self, path: str, spec: Spec, layer: int) -> None:
         block_path, attention_name, name = path.rsplit(".", 2)
@@ -123,22 +126,38 @@ class Converted(nn.Module):
         return output
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Any:
-        loaded = super().load_weights(self._without_mixers(weights))  # type: ignore[misc]
-        if self.unloaded:
-            layer, name = min(self.unloaded)
-            raise ValueError(f"the checkpoint lacks the weight {name} of layer {layer}'s mixer. Export it again")
+        """The first call must bring every weight, which SGLang itself does not check. Later ones may update a few."""
+        required = {name: self.get_parameter(name).data for name in self.required}
+        self.required = []
+        for weight in required.values():
+            weight.view(-1)[:1] = torch.nan
+        loaded = super().load_weights(self._for_engine(weights))  # type: ignore[misc]
+        if missing := [name for name, weight in required.items() if weight.view(-1)[:1].isnan().any()]:
+            raise ValueError(f"SGLang found no weight for {missing[0]} in this converted model's checkpoint.")
         return loaded
 
-    def _without_mixers(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """Loads the mixers' weights, and yields those that the family's model still has."""
+    def _for_engine(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Loads the mixers' weights, and yields the others as a teacher's checkpoint has them: with experts unfused."""
+        with torch.device("meta"):
+            teacher = AutoModelForCausalLM.from_config(copy.deepcopy(self.teacher_config))
         for name, weight in weights:
             match = _ATTENTION_WEIGHT.search(name)
             mixer = self.mixers.get(int(match["layer"])) if match else None
             if match and mixer is not None and match["mixer"]:
                 mixer.state_dict()[match["mixer"]].copy_(weight)
-                self.unloaded.discard((mixer.layer, match["mixer"]))
             elif mixer is None or mixer.replaces == "softmax":
-                yield name, weight
+                yield from revert_weight_conversion(teacher, {name: weight}).items()
+
+
+def _with_plain_rope(config: PreTrainedConfig) -> PreTrainedConfig:
+    """SGLang's RoPE is never run, so it is spared the kinds of scaling that it cannot build."""
+    plain, rope = copy.deepcopy(config), getattr(config, "rope_parameters", None) or {}
+    if config.model_type == "ministral3":
+        # Its scaling of the queries does run, and SGLang looks for this length outside the RoPE's parameters.
+        plain.original_max_position_embeddings = rope["original_max_position_embeddings"]
+    elif rope and config.model_type != "gemma3_text":
+        plain.rope_parameters = {"rope_type": "default", "rope_theta": 10_000.0}
+    return plain
 
 
 @cache

@@ -27,7 +27,9 @@ FLAGS = "--chunked-prefill-size 160 --mamba-track-interval 64 --max-mamba-cache-
 FLAGS += f" --mem-fraction-static 0.9 --dtype {'float16' if ON_GPU else 'float32'}"
 # SGLang's own models lack these options of the tiny teachers.
 PLAIN = {
-    "phi": {"num_key_value_heads": 4, "qk_layernorm": False},
+    "phi": {"num_key_value_heads": 4, "qk_layernorm": False, "intermediate_size": 256},
+    "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": False},
     "olmo": {"num_key_value_heads": 4},
 }
 
@@ -122,12 +124,13 @@ def test_what_cannot_be_served_is_refused_in_one_line(family, flags, reason, tmp
     assert last.startswith("ValueError: SGLang cannot serve this converted model: ") and last.endswith(reason)
 
 
-def test_a_missing_mixer_weight_stops_the_server(tmp_path):
+@pytest.mark.parametrize("missing", ["mixer.gates.bias", "o_proj.weight"])
+def test_a_missing_weight_stops_the_server(missing, tmp_path):
     file = save_student(make_student(), tmp_path) / "model.safetensors"
     weights = {name: weight.clone() for name, weight in load_file(file).items()}
-    del weights["model.layers.1.self_attn.mixer.gates.bias"]
+    del weights[f"model.layers.1.self_attn.{missing}"]
     save_file(weights, file)
-    assert "lacks the weight gates.bias of layer 1's mixer" in refusal(tmp_path)
+    assert f"{missing} in this converted model's checkpoint" in refusal(tmp_path)
 
 
 def test_an_old_release_refuses_converted_models_alone(tmp_path):

@@ -52,8 +52,8 @@ def sglang_server(model, log, flags="", **environment):
     command += ["--enable-cache-report", "--enable-metrics", "--skip-server-warmup"]
     if torch.cuda.is_available():
         return Server(command, log, LOOPBACK | environment)
-    os.environ |= LOOPBACK
+    os.environ |= LOOPBACK | {"TORCHDYNAMO_DISABLE": "1"}  # SGLang's compiled helpers would each cost a run of g++.
     for module in ("entrypoints.http_server", "models.registry", "layers.attention.linear.gdn_backend"):
         import_module(f"sglang.srt.{module}")
     with patch.object(subprocess, "Popen", _Forked):
-        return Server(command, log, environment | {"TORCHDYNAMO_DISABLE": "1"})
+        return Server(command, log, environment)
