@@ -40,4 +40,5 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	touch $@
 
 -include serve/vllm.mk
+-include serve/sglang.mk
 -include convert/targets/gguf.mk
