@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from linconvert.convert.families import Family, finish_logits
 from linconvert.linattn.batch import AttentionMetadata
 from linconvert.linattn.modeling.attention import no_rotation
-from linconvert.linattn.modeling.controller import PASS
+from linconvert.linattn.modeling.controller import METADATA
 
 # Gemma 4's text model feeds every block an embedding of its own through these.
 _PER_LAYER = ("embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm")
@@ -57,7 +57,7 @@ class Stack:
     def block_kwargs(hidden: Tensor) -> dict[str, Any]:
         """For calling blocks and attention modules on `hidden`. They then share one set of index tables."""
         metadata = AttentionMetadata.dense(hidden.shape[0], hidden.shape[1], hidden.device)
-        return {PASS: metadata, "position_embeddings": no_rotation(hidden), "position_ids": metadata.positions}
+        return {METADATA: metadata, "position_embeddings": no_rotation(hidden), "position_ids": metadata.positions}
 
     def attention_kwargs(self, layer: int, k: Tensor, v: Tensor) -> dict[str, Any]:
         """What an attention module needs besides, outside its block. k and v [B, T, H, D] are the teacher's."""

@@ -16,7 +16,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from linconvert.linattn.mixer import SequenceMixer
 from linconvert.linattn.modeling.cache import LayerInputs
-from linconvert.linattn.modeling.controller import LAYER_CACHE, LAYER_INPUT, PASS, Controller, metadata_of
+from linconvert.linattn.modeling.controller import LAYER_CACHE, LAYER_INPUT, METADATA, Controller, metadata_of
 from linconvert.linattn.spec import Spec
 
 IMPLEMENTATION = "linconvert"
@@ -86,7 +86,7 @@ def _before_attention(attention: Any, args: tuple[Any, ...], kwargs: dict[str, A
         kwargs["position_embeddings"] = x.new_ones(1, 1, 1, dtype=torch.float32)
     elif hasattr(attention, "qk_rope_head_dim"):  # DeepSeek-V3's RoPE halves its cos and sin, and de-interleaves.
         kwargs["position_embeddings"] = [part.expand(1, 1, attention.qk_rope_head_dim) for part in no_rotation(x)]
-    elif "position_embeddings" in attention.forward_arguments and PASS not in kwargs:
+    elif "position_embeddings" in attention.forward_arguments and METADATA not in kwargs:
         # With metadata, the caller has made these already.
         kwargs["position_embeddings"] = no_rotation(x)
     if "position_ids" in attention.forward_arguments and kwargs.get("position_ids") is None:

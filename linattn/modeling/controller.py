@@ -15,7 +15,7 @@ from linconvert.linattn.modeling.compiled import TracedLayer
 from linconvert.linattn.rotary.eager import apply_rope, deinterleave
 from linconvert.linattn.spec import Spec
 
-PASS = "linconvert_pass"
+METADATA = "linconvert_metadata"
 """The keyword under which the `AttentionMetadata` travels from the text model down to each attention module."""
 LAYER_INPUT, LAYER_CACHE = "linconvert_input", "linconvert_cache"
 """The keywords under which an attention module's input and its `CacheLayer` travel through the family's forward."""
@@ -156,7 +156,11 @@ class Controller(TracedLayer):
 
 def metadata_of(x: Tensor, kwargs: dict[str, Any]) -> AttentionMetadata:
     """The metadata for an attention module's input x. A block that is called alone gets fresh, unpadded sequences."""
-    return kwargs[PASS].on(x.device) if PASS in kwargs else AttentionMetadata.dense(x.shape[0], x.shape[1], x.device)
+    return (
+        kwargs[METADATA].on(x.device)
+        if METADATA in kwargs
+        else AttentionMetadata.dense(x.shape[0], x.shape[1], x.device)
+    )
 
 
 def _mix(

@@ -10,7 +10,7 @@ from transformers.cache_utils import Cache
 from linconvert.linattn.batch import AttentionMetadata
 from linconvert.linattn.modeling.attention import IMPLEMENTATION, no_rotation
 from linconvert.linattn.modeling.cache import CacheLayer, StudentCache, adopt, is_hybrid, student_layers
-from linconvert.linattn.modeling.controller import PASS, Controller
+from linconvert.linattn.modeling.controller import METADATA, Controller
 from linconvert.linattn.modeling.inputs import (
     OFFSET_KEYWORDS,
     document_starts,
@@ -102,7 +102,7 @@ class BaseHooks:
             metadata = self._metadata(inputs[:, -((inputs.shape[1] - 1) % chunk + 1) :], mask, {}, cache, True)
         if cache is not None:
             _advance(student_layers(cache)[0], metadata)
-        return (), {**kwargs, PASS: metadata, "attention_mask": metadata.real, "position_ids": metadata.positions}
+        return (), {**kwargs, METADATA: metadata, "attention_mask": metadata.real, "position_ids": metadata.positions}
 
     def after(self, base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         if _EARLIER not in kwargs:
