@@ -44,7 +44,7 @@ def test_a_sharded_teacher_is_pinned_to_its_commit_and_found_again_offline(hub, 
     ("changes", "reason"),
     [
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "encoder"),
-        ({"model_type": "deepseek_v3", "kv_lora_rank": 16}, "latent attention"),
+        ({"model_type": "deepseek_v32", "kv_lora_rank": 16}, "latent attention"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ({"model_type": "homemade", "auto_map": {"AutoConfig": "own.Config"}}, "not supported"),
     ],
