@@ -27,6 +27,8 @@ class Engine:
             return f"it serves text models, and this is a {family} model. Convert with --text-only"
         if family == "gpt_oss":
             return f"a {family} teacher has learned attention sinks"
+        if any(layer.latent_size for layer in spec.layers):
+            return f"a {family} teacher has latent attention"
         if any(layer.chunk for layer in spec.layers):
             return f"a {family} teacher has chunked attention"
         if self.families is not None and family not in self.families:

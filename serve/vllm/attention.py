@@ -34,12 +34,14 @@ class ServedAttention(nn.Module):
             return
         if attention.attn.has_sink:
             raise ValueError("vLLM cannot serve this converted model: its attention has learned sinks.")
-        name = _remove_native_layer(attention, config)
-        if spec.mixed_heads(layer):
-            self.state = StateLayer(own, layer, config, f"{name}.state")
+        heads, name = attention.attn.num_kv_heads, _remove_native_layer(attention, config)
+        if not spec.mixed_heads(layer):
+            self.paged = PagedLayer(own, layer, heads, f"{name}.paged")
+            return
+        self.state = StateLayer(own, layer, config, f"{name}.state")
         if most := max(len(part.layers[layer].kept) for part in shards):
             # With a divisor of the heads, vLLM fills a page by giving it more tokens.
-            cached = next(count for count in range(most, own.kv_heads + 1) if own.kv_heads % count == 0)
+            cached = next(count for count in range(most, heads + 1) if heads % count == 0)
             self.paged = PagedLayer(own, layer, cached, f"{name}.paged")
 
     def forward(self, attention: Any, q: Tensor, k: Tensor, v: Tensor, kwargs: dict[str, Any]) -> Tensor:

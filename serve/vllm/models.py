@@ -53,6 +53,11 @@ class _Converted(TransformersForCausalLM):  # type: ignore[misc]
         self.config = self.text_config = teacher_of(self.config)
         super()._patch_config()
 
+    def _create_hf_to_vllm_mapper(self) -> None:
+        # An export has no stale weights, and vLLM 0.32 would take GPT-2's c_attn.bias for the stale attn.bias.
+        self.model._keys_to_ignore_on_load_unexpected = set()
+        super()._create_hf_to_vllm_mapper()
+
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         """Loads this rank's part of the mixers, and leaves the teacher's weights to vLLM."""
         states = {path: module for path, module in self.named_modules() if isinstance(module, StateLayer)}

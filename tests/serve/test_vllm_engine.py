@@ -1,5 +1,7 @@
 """vLLM's real scheduler and model runner, in this process, against transformers."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -24,6 +26,7 @@ def in_process(monkeypatch):
     # An engine collects garbage a dozen times, which would be most of a test's time.
     monkeypatch.setattr("gc.collect", lambda *generation: 0)
     # Even an eager vLLM compiles its sampler, which takes longer than all of these tests.
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     with torch.compiler.set_stance("force_eager"):
         yield
 
@@ -160,3 +163,24 @@ def test_unsupported_options_are_refused_at_startup(tmp_path, options, message):
     _, folder = converted(tmp_path, "llama")
     with pytest.raises(ValueError, match=message):
         vllm.EngineArgs(str(folder), **OPTIONS | options).create_engine_config()
+
+
+def test_the_number_of_sequences_is_lowered_to_what_fits(tmp_path):
+    from linconvert.serve.vllm.startup import largest_page, limit_sequences
+
+    student, folder = converted(tmp_path, "llama")
+    options = OPTIONS | {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.5, "max_num_seqs": 256}
+    config = vllm.EngineArgs(str(folder), **options).create_engine_config()
+    weights = 4 * sum(weight.numel() for name, weight in student.named_parameters() if ".mixer." not in name)
+    limit_sequences(config, 2 * (weights + 100 * 3 * largest_page(config)))
+    assert config.scheduler_config.max_num_seqs == 85
+
+
+def test_a_cache_that_vllm_drops_is_freed(start, tmp_path):
+    from vllm.v1.worker.utils import clear_layer_kv_caches
+
+    engine = start(converted(tmp_path, "llama")[1])
+    layer = next(iter(engine.llm_engine.vllm_config.compilation_config.static_forward_context.values()))
+    memory = weakref.ref(layer.kv_cache.memory)
+    clear_layer_kv_caches([layer])
+    assert memory() is None

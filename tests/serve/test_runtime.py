@@ -1,11 +1,20 @@
-"""What the plugin does to a batch, without vLLM: these also run on a card."""
+"""What the plugins do to a batch, without an engine. These also run on a GPU."""
 
 import pytest
 import torch
 
 from linconvert.linattn.batch import Batch
 from linconvert.linattn.memory import Memory, slot_bytes
-from linconvert.serve.runtime import ALIGNMENT, Requests, memory_in, page_bytes
+from linconvert.serve.runtime import (
+    ALIGNMENT,
+    Heads,
+    Requests,
+    memory_in,
+    page_bytes,
+    served_mixer,
+    shard,
+    shard_weight,
+)
 from support.mixers import random_inputs, random_mixer, small_spec
 from support.numerics import DEVICE, assert_close
 
@@ -102,3 +111,41 @@ def test_a_captured_step_follows_its_slots_and_skips_padding(shape):
         graph.replay()
         assert_close(f"position {position}", out[order != 1], alone[order[order != 1], position], 1e-4)
     assert (pool[[0, 1, 3, 5]] == 255).all()
+
+
+@torch.no_grad()
+def test_many_prompts_are_mixed_in_bounded_groups(monkeypatch):
+    monkeypatch.setattr("linconvert.serve.runtime.PROMPTS_AT_ONCE", 2)
+    spec, lengths = small_spec(), [3, 20, 2, 9, 14]
+    mixer, (_, memory) = random_mixer(spec, "auto"), dirty_pages(spec)
+    inputs, offsets, slots = (
+        random_inputs(spec, sum(lengths)),
+        indices([0, *lengths]).cumsum(0),
+        indices([5, 0, 3, 1, 2]),
+    )
+    expected = mixer(*inputs, Batch(offsets, sum(lengths), max(lengths)))
+
+    groups = []
+    mixer.register_forward_pre_hook(lambda _, arguments: groups.append(arguments[4].places.tolist()))
+    prompts, out = Batch(offsets, sum(lengths), max(lengths), 0 * slots, slots, 20), torch.empty_like(expected)
+    Requests(slots[:0], slots[:0], prompts, lengths).mix(mixer, memory, *inputs, out)
+    assert groups == [[5, 0], [3, 1], [2]]
+    assert_close("output", out, expected, 1e-4)
+
+
+@torch.no_grad()
+def test_the_ranks_of_tensor_parallelism_compute_the_whole_mixer():
+    spec = small_spec(query_heads=8, kv_heads=4).keeping({0: (1,)})
+    mixer, batch = random_mixer(spec, "auto"), Batch.dense(1, 40, DEVICE)
+    x, *heads = random_inputs(spec.keeping({0: ()}), 40)
+    expected = mixer(x, *(Heads(spec, 0).split(part)[0] for part in heads), batch)
+
+    outputs = []
+    for rank, kept in enumerate([(1,), ()]):
+        own = shard(spec, rank, 2)
+        assert (own.query_heads, own.kv_heads, own.layers[0].kept) == (4, 2, kept)
+        part = served_mixer(own, 0, torch.float32).to(DEVICE)
+        part.load_state_dict({name: shard_weight(spec, 0, name, w, rank, 2) for name, w in mixer.state_dict().items()})
+        local = [tensor.chunk(2, 1)[rank] for tensor in heads]
+        outputs.append(part(x, *(Heads(own, 0).split(tensor)[0] if kept else tensor for tensor in local), batch))
+    assert_close("output", torch.cat(outputs, 1), expected, 1e-4)
