@@ -33,6 +33,16 @@ def _normalise(norm: Any, x: Tensor) -> Tensor:
     return rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon)
 
 
+def _is_plain_rms_norm(norm: Any) -> bool:
+    """Tries it, since under the same names some families have no weight, or one that is an offset from 1."""
+    weight = getattr(norm, "weight", None)
+    if not type(norm).__name__.endswith("RMSNorm") or not hasattr(norm, "variance_epsilon") or weight is None:
+        return False
+    x = torch.linspace(1, 2, weight.numel()).view(weight.shape)
+    expected = rms_norm(x, x.shape, x, norm.variance_epsilon)
+    return torch.allclose(torch.func.functional_call(norm, {"weight": x}, x), expected)
+
+
 class Student:
     """Frozen weights stay in the checkpoint until `weights` fills a part. What trains starts on the CPU."""
 
@@ -54,8 +64,7 @@ class Student:
         self.sharded = False
         self._adapted = True
         for module in self.model.modules():
-            # Gemma's, whose weight is an offset from 1, call their constant `eps`.
-            if type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
+            if _is_plain_rms_norm(module):
                 module.forward = partial(_normalise, module)
         self._add_adapters(rank, torch.Generator().manual_seed(seed))
         for layer, attention in enumerate(self.attentions):
