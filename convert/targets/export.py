@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from linconvert.common.errors import Failure
 from linconvert.common.files import read_json, require_disk, write_json
@@ -76,7 +76,8 @@ def _model_name(out: Path) -> str:
 
 
 def _write_native(stage: Path, folder: Path, model: StockModel, tokenizer: PreTrainedTokenizerBase) -> None:
-    write_tokenizer(stage, tokenizer, model.config)
+    # For MoE, some releases of transformers force a tokenizer class whatever is saved. The host's caveats say so.
+    write_tokenizer(stage, tokenizer, PreTrainedConfig() if model.host.experts else model.config)
     _copy(folder, stage, [GENERATION_CONFIG])
     # Not through `save_pretrained`, which rewrites keys that other engines need.
     write_json(stage / CONFIG, model.fields)

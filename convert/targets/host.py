@@ -74,7 +74,7 @@ class Host(ABC):
         """Why this host cannot hold the model exactly, if it cannot."""
         teacher, layers = self.teacher, [self.spec.layers[i] for i in self.kept]
         if teacher.model_type not in self.families:
-            return f"the blocks of a {teacher.model_type} model are not of its form"
+            return f"a {teacher.model_type} model is not of its form"
         if teacher.hidden_act != "silu" or getattr(teacher, "mlp_bias", False):
             return "its MLP is a SwiGLU without biases"
         has_dense = getattr(teacher, "mlp_only_layers", None) or getattr(teacher, "decoder_sparse_step", 1) != 1

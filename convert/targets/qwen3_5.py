@@ -15,7 +15,8 @@ _PLAIN_YARN = {"rope_type", "type", "rope_theta", "factor", "original_max_positi
 
 class Qwen3_5(Host):
     title = "Qwen3.5"
-    families = tuple(family for family in Host.families if family != "granite")
+    # Mixtral's weights would fit, but transformers 5.27 forces Qwen's tokenizer on this host's MoE form.
+    families = tuple(family for family in Host.families if family not in ("granite", "mixtral"))
 
     @property
     def interval(self) -> int | None:
@@ -55,6 +56,11 @@ class Qwen3_5(Host):
 
     def caveats(self) -> list[str]:
         caveats = ["vLLM needs 0.27 or later.", *self.spacing_warnings()]
+        if self.experts:
+            caveats.append(
+                "In transformers 5.27, `AutoTokenizer` gives this model Qwen3.5's tokenizer, which splits scripts with "
+                "combining marks differently. `PreTrainedTokenizerFast.from_pretrained` gives the teacher's."
+            )
         if self.bypasses_norm:
             caveats.append(
                 "The softmax layers' query and key weights are tiny by design. float16, or quantising them, destroys "

@@ -37,7 +37,10 @@ def test_a_tokenizer_that_transformers_repairs_by_its_id_keeps_its_spaces(hub, t
     assert exported(name, tmp_path / "by id").encode(TEXT) == expected
     assert "loses spaces" not in capsys.readouterr().err
     assert exported(teacher, tmp_path / "copy").encode(TEXT) == expected
-    assert "loses spaces" in capsys.readouterr().err
+    # Newer releases of transformers repair a copy too.
+    assert ("loses spaces" in capsys.readouterr().err) == (
+        AutoTokenizer.from_pretrained(teacher).encode(TEXT) != expected
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
