@@ -111,7 +111,7 @@ def _training_flops(plan: TrainingPlan, config: PreTrainedConfig) -> float:
         recomputes = plan.full_model_config(1, plan.schedule.longest).checkpointing != Checkpointing.NONE
         return (3 + recomputes) * (_STREAMED_SLOWDOWN if plan.placement == "streamed" else 1)
 
-    # A mixer's matrices train in full, and a step of Muon costs about as much as a pass of 4,096 tokens through them.
+    # A mixer's matrices train in full, at 6 FLOPs for each weight and token. Muon costs about as much again.
     matrices = 12 * plan.footprint.matrix_weights * plan.footprint.converted
     return sum(
         (forward * passes(stage) + matrices) * plan.schedule.tokens(stage.steps) for stage in plan.schedule.stages

@@ -16,7 +16,7 @@ from linconvert.convert.recipe import Recipe, parse_size
 from linconvert.distill.memory import Checkpointing, Footprint, MicroBatchConfig, capacity, host_memory, runs_kernels
 from linconvert.distill.parallel import launched_with_fsdp
 from linconvert.distill.resume import History
-from linconvert.distill.schedule import Schedule, Stage, default_layerwise_share, make_schedule, step_shapes
+from linconvert.distill.schedule import Schedule, Stage, make_schedule, step_shapes, training_defaults
 from linconvert.distill.streams import LAYERWISE_STREAMS
 from linconvert.linattn.mixer import mixer_class
 from linconvert.linattn.spec import Spec
@@ -219,7 +219,7 @@ def _layerwise_share(recipe: Recipe, spec: Spec, device: torch.device, history: 
     if recipe.layerwise_share is not None:
         return recipe.layerwise_share
     # Training layer by layer again would undo what the layers have learned together.
-    return 0.0 if history.end_to_end else default_layerwise_share(spec, device.type)
+    return 0.0 if history.end_to_end else training_defaults(spec, device.type).layerwise_share
 
 
 def _without_end_to_end(recipe: Recipe, needed: int) -> str:

@@ -2,19 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from linconvert.common.errors import UserError
 from linconvert.convert.recipe import Recipe
 from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
+from linconvert.methods.base import TrainingDefaults
 
-T = TypeVar("T")
 StageName = Literal["layerwise", "selection", "end to end"]
 
-# On a GPU, `Method.training` has the defaults. Any other accelerator is treated as a CPU.
-CPU_TOKENS, CPU_SEQ_LEN, CPU_LAYERWISE_SHARE = 48_000, 1024, 1.0
-STEP_TOKENS = {"cuda": 4096, "cpu": 1024}
+CPU_DEFAULTS = TrainingDefaults(tokens=48_000, step_tokens=1024, seq_len=1024, layerwise_share=1.0)
 SELECTION_STEPS = {"heads": {"cuda": 80, "cpu": 16}, "layers": {"cuda": 8, "cpu": 2}}
 SHORTEST = 2048
 WARM_UP = 0.05
@@ -80,7 +78,7 @@ def step_shapes(recipe: Recipe, spec: Spec, device_type: str, processes: int) ->
             f"Sequences of {min(lengths)} tokens fit in the window and sinks ({exact}), so there is nothing to learn. "
             f"Raise {source}, or swap with a smaller --window."
         )
-    tokens = recipe.step_tokens or _by_device(STEP_TOKENS, device_type)
+    tokens = recipe.step_tokens or training_defaults(spec, device_type).step_tokens
     return tuple((math.ceil(max(1, tokens // length) / processes) * processes, length) for length in lengths)
 
 
@@ -95,9 +93,10 @@ def make_schedule(
 ) -> Schedule:
     """`layerwise_share` of the tokens go to the layerwise stage. Selection comes on top of them."""
     cycle = Schedule(shapes, ())
-    tokens = recipe.tokens or (get_method(spec.kind).training.tokens if device_type == "cuda" else CPU_TOKENS)
+    tokens = recipe.tokens or training_defaults(spec, device_type).tokens
     layerwise = cycle.steps(tokens * layerwise_share)
-    selection = min(_by_device(SELECTION_STEPS[selects], device_type), max(8, cycle.steps(tokens))) if selects else 0
+    most = SELECTION_STEPS[selects]["cuda" if device_type == "cuda" else "cpu"] if selects else 0
+    selection = min(most, max(8, cycle.steps(tokens)))
     counts: dict[StageName, int] = {
         "layerwise": layerwise,
         "selection": selection,
@@ -111,16 +110,13 @@ def make_schedule(
     return Schedule(shapes, tuple(stages))
 
 
-def default_layerwise_share(spec: Spec, device_type: str) -> float:
-    return get_method(spec.kind).training.layerwise_share if device_type == "cuda" else CPU_LAYERWISE_SHARE
-
-
-def _by_device(defaults: dict[str, T], device_type: str) -> T:
-    return defaults.get(device_type, defaults["cpu"])
+def training_defaults(spec: Spec, device_type: str) -> TrainingDefaults:
+    """Where the recipe is silent. Any accelerator but a GPU is treated as a CPU."""
+    return get_method(spec.kind).training if device_type == "cuda" else CPU_DEFAULTS
 
 
 def _default_seq_len(spec: Spec, device_type: str) -> int:
-    usual = get_method(spec.kind).training.seq_len if device_type == "cuda" else CPU_SEQ_LEN
+    usual = training_defaults(spec, device_type).seq_len
     return min(spec.context, max(usual, _shortest_useful(spec)))
 
 

@@ -47,9 +47,10 @@ class TeacherSample(NamedTuple):
 
 
 class TrainingDefaults(NamedTuple):
-    """How a kind of layer trains where the recipe is silent. The first three hold on a GPU only."""
+    """How a kind of layer trains where the recipe is silent. The first four hold on a GPU only."""
 
     tokens: int = 4_000_000
+    step_tokens: int = 4096
     seq_len: int = LONGEST_TRAINING_TEXT
     layerwise_share: float = 0.4
     keep_layers: float = 0.0

@@ -24,7 +24,13 @@ class Recurrent(Method):
     """A layer that has its own projections and no softmax. It trains in full, with Muon on its matrices."""
 
     training = TrainingDefaults(
-        tokens=19_000_000, seq_len=4096, keep_layers=0.25, adapts_mlp=True, calibration_sequences=8
+        tokens=19_500_000,
+        step_tokens=8192,
+        seq_len=4096,
+        layerwise_share=0.5,
+        keep_layers=0.25,
+        adapts_mlp=True,
+        calibration_sequences=8,
     )
 
     def configure(self, teacher: Spec, settings: Mapping[str, Any]) -> Spec:
