@@ -17,9 +17,11 @@ pytestmark = pytest.mark.gpu
 
 KINDS = ("gated", "loglinear")
 SOAK_SECONDS = 120
-# The servers share the GPU. They admit more tokens than they have room for, so that some requests are preempted.
-FLAGS = "--mem-fraction-static 0.95 --max-total-tokens 16000 --schedule-conservativeness 0 --chunked-prefill-size 2048"
-FLAGS += " --cuda-graph-max-bs-decode 32 --disable-prefill-cuda-graph --max-mamba-cache-size 120"
+# The servers share the GPU. Some batches are too large for the graphs.
+FLAGS = "--mem-fraction-static 0.95 --max-total-tokens 48000 --max-mamba-cache-size 200 --chunked-prefill-size 2048"
+FLAGS += " --cuda-graph-max-bs-decode 32 --disable-prefill-cuda-graph"
+# SGLang admits requests too carefully to preempt any by chance.
+PREEMPT = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "23"}
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +38,7 @@ def servers(models, tmp_path_factory):
     logs = tmp_path_factory.mktemp("logs")
     with ExitStack() as stack:
         yield {
-            name: stack.enter_context(sglang_server(model, logs / f"{name}.log", FLAGS))
+            name: stack.enter_context(sglang_server(model, logs / f"{name}.log", FLAGS, **PREEMPT))
             for name, model in models.items()
         }
 
