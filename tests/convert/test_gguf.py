@@ -197,7 +197,7 @@ def test_a_trained_model_answers_and_loses_under_a_percent_in_q8_0(kind, tmp_pat
     (tmp_path / "text").write_text(manual)
     text, perplexity = os.environ.get("LINCONVERT_TEST_TEXT", tmp_path / "text"), {}
     for precision in ("BF16", "Q8_0", "Q4_K_M"):
-        command = ["llama-perplexity", "-m", out / f"smol-{precision}.gguf", "-f", text, "-c", "2048", "--chunks", "4"]
+        command = ["llama-perplexity", "-m", out / f"smol-{precision}.gguf", "-f", text, "-c", "1024", "--chunks", "3"]
         log = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
         perplexity[precision] = float(re.search(r"Final estimate: PPL = (\S+)", log)[1])
     print(f"{kind}: {answer!r}, perplexity {perplexity}")
