@@ -62,6 +62,8 @@ class Workload(NamedTuple):
 
 PER_CALL = 32
 """Requests that share one HTTP call, since the client is slow with hundreds of connections."""
+STEADY_STEPS = 20
+"""The batch is full when it has not grown for this many steps."""
 
 
 class Bench:
@@ -115,10 +117,13 @@ class Bench:
                 steps[0] += len(chunk.choices[0].logprobs.token_logprobs)
 
         tasks, sent = [asyncio.create_task(count_steps())], 1
-        most, grown = 0.0, time.perf_counter()
-        while time.perf_counter() - grown < self.seconds:
+        most, grown, grown_step = 0.0, time.perf_counter(), 0
+        # Steps count too, since a server stands still while it compiles a kernel.
+        while time.perf_counter() - grown < self.seconds or steps[0] - grown_step < STEADY_STEPS:
+            if tasks[0].done():
+                raise RuntimeError(f"the streamed request ended before the batch was full: {tasks[0].exception()}")
             if (running := await self.running()) > most:
-                most, grown = running, time.perf_counter()
+                most, grown, grown_step = running, time.perf_counter(), steps[0]
             if sent - running < (2 * PER_CALL if shared else 2):
                 call = (
                     self.complete(prompt, tokens, n=PER_CALL) if shared else self.complete(self.prompt(length), tokens)
