@@ -21,6 +21,7 @@ from linconvert.convert.provenance import saved_recipe
 from linconvert.convert.recipe import parse_size
 from linconvert.convert.shards import Layout, write_weights
 from linconvert.convert.stub import write_remote_code
+from linconvert.linattn.mixer import mixer_class
 from linconvert.linattn.spec import Spec
 
 # Room for the tokenizer, the code and the adapters.
@@ -71,7 +72,7 @@ def write_model(
     def read(name: str) -> Tensor:
         notify("export", next(written), len(layouts), "tensors")
         if name in mixers:
-            return _finite(name, mixers[name].float())
+            return _finite(name, mixers[name].to(layouts[name].dtype))
         if adapters and name in factors:
             return _finite(name, adapters.merge(teacher.read(name), factors[name], transposed))
         return teacher.read(name)
@@ -90,7 +91,12 @@ def _layouts(config: PreTrainedConfig, teacher: Checkpoint, mixers: dict[str, Te
     if given != expected:
         name = min(name for name, _ in given.items() ^ expected.items())
         raise ValueError(f"the spec needs {name} with shape {expected.get(name)}, not {given.get(name)}")
-    layouts = teacher.layouts | {name: Layout(shape, torch.float32) for name, shape in expected.items()}
+    float32 = mixer_class(Spec.from_dict(config.linconvert)).float32_weights
+    dtype = config.dtype if isinstance(config.dtype, torch.dtype) else teacher.dtype
+    layouts = teacher.layouts | {
+        name: Layout(shape, torch.float32 if name.partition(".mixer.")[2].startswith(float32) else dtype)
+        for name, shape in expected.items()
+    }
     return {name: layouts[name] for name in student if name in layouts}
 
 

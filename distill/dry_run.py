@@ -59,7 +59,8 @@ def estimate(recipe: Recipe, config: PreTrainedConfig, spec: Spec, folder: Path)
         plan = check_plan(recipe, config, spec, read_history(folder))
     stored = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
     parameters, added = plan.footprint.parameters, plan.footprint.added_weights(plan.footprint.finally_converted)
-    disk = parameters * stored.itemsize + 4 * added
+    matrices = plan.footprint.matrix_weights * plan.footprint.finally_converted
+    disk = (parameters + matrices) * stored.itemsize + 4 * (added - matrices)
     student = _with_any_heads_kept(spec, heads_to_choose(recipe, spec) + plan.layers_to_keep * spec.kv_heads)
     caches = {
         length: {"teacher": teacher_cache_bytes(spec, length, stored), "student": cache_bytes(student, length, stored)}

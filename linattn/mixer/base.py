@@ -14,7 +14,7 @@ from linconvert.linattn.spec import Spec
 class SequenceMixer(nn.Module):
     """One layer's mixing of tokens, with a cache of fixed size. transformers and the engines know only this class.
 
-    Weights are stored in float32 under the attention module's `mixer`.
+    Weights are stored under the attention module's `mixer`.
     """
 
     replaces: ClassVar[Literal["softmax", "attention"]] = "softmax"
@@ -25,7 +25,7 @@ class SequenceMixer(nn.Module):
     "attention": the mixer has its own projections. q, k and v are None, and it returns [T, hidden].
     """
     float32_weights: ClassVar[tuple[str, ...]] = ("",)
-    """How the names of the weights begin that load in float32. The others take the model's dtype."""
+    """Prefixes of the weights that are stored and loaded in float32. The others take the model's dtype."""
     shared_weights: ClassVar[tuple[str, ...]] = ()
     """The weights that all heads share. Every other weight's first dimension is the KV head."""
 

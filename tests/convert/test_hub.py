@@ -8,6 +8,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
+from linconvert import api
 from linconvert.common.errors import Failure, UserError
 from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.hub import push
@@ -252,3 +253,11 @@ def test_a_download_from_a_busy_hub_is_named_as_such(status, name, hub, monkeypa
     hub.failures["config.json"] = [status] * 50
     with pytest.raises(Failure, match=name):
         Checkpoint("someone/model")
+
+
+def test_a_delta_model_converts_chats_and_is_pushed(hub, here, tmp_path):
+    teacher, text = save_teacher("llama", tmp_path / "teacher"), write_text(tmp_path / "text.jsonl")
+    linconvert("convert", teacher, "--to", "delta", "--keep-layers", "1::2", "--data", text, *BRIEF, "--out", "model")
+    assert linconvert("chat", "model", "--prompt", "Hello", "--max-new-tokens", "4").stdout
+    linconvert("push", "model", "someone/delta")
+    torch.testing.assert_close(logits(api.load("someone/delta", device="cpu")), logits(here / "model"))

@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from linconvert.common.errors import UserError
 from linconvert.convert.families import make_spec
 from linconvert.convert.keep_layers import layers_to_choose
 from linconvert.convert.load import load_student, read_spec
 from linconvert.convert.recipe import Recipe, read_recipe, with_settings, write_recipe
+from linconvert.convert.swap import swap
 from linconvert.distill import loop, resume, run
 from linconvert.distill.muon import orthogonalize
 from linconvert.distill.optimizer import Optimizer, Rates
@@ -20,7 +22,7 @@ from linconvert.linattn.mixer.recurrent import RecurrentMixer
 from linconvert.methods.base import Preconditioner
 from support.numerics import DEVICE, assert_close
 from support.runs import assert_same, copy_of, distance, exported, prepared, swapped, trained
-from support.tiny import FAMILIES, SHAPE, make_teacher, teacher_config
+from support.tiny import FAMILIES, SHAPE, make_teacher, save_teacher, teacher_config
 
 CPU = torch.device("cpu")
 KINDS = ("mamba2", "loglinear-mamba2", "delta")
@@ -70,9 +72,14 @@ def test_every_weight_trains_and_the_export_is_what_was_trained(tmp_path, kind):
     stored = [name for name in exported(folder) if "q_proj" in name]
     assert len(stored) == 3 and all(f"layers.{kept}." in name for name in stored)
 
-    halved = dict(load_student(folder, CPU, torch.bfloat16).named_parameters())
-    assert {weight.dtype for name, weight in halved.items() if "_proj" in name} == {torch.bfloat16}
-    assert {weight.dtype for name, weight in halved.items() if "A_log" in name} == {torch.float32}
+
+def test_projections_are_stored_and_loaded_in_the_models_dtype_and_decays_in_float32(tmp_path):
+    folder = swap(
+        Recipe(str(save_teacher("llama", tmp_path / "teacher", dtype=torch.bfloat16)), to="mamba2"), tmp_path / "out"
+    )
+    for weights in (load_file(folder / "model.safetensors"), load_student(folder, CPU, torch.bfloat16).state_dict()):
+        assert {weight.dtype for name, weight in weights.items() if "_proj" in name} == {torch.bfloat16}
+        assert {weight.dtype for name, weight in weights.items() if "A_log" in name} == {torch.float32}
 
 
 @pytest.mark.parametrize(
