@@ -56,7 +56,7 @@ class PoolLayout:
         return [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
     def slot_bytes(self, dtype: torch.dtype) -> int:
-        return self.pages(dtype)[-1].stop
+        return int(self.pages(dtype)[-1].stop)
 
     def token_bytes(self, dtype: torch.dtype) -> int:
         """What the KV pool takes for each token."""
@@ -64,5 +64,6 @@ class PoolLayout:
 
     @property
     def mamba2_cache_params(self) -> _SlotParams:
+        assert isinstance(self.config.dtype, torch.dtype)
         shape = _SlotShape((1, 1, self.slot_bytes(self.config.dtype) // SLOT_DTYPE.itemsize))
         return _SlotParams(shape=shape, layers=[0], dtype=Mamba2StateDType(conv=SLOT_DTYPE, temporal=SLOT_DTYPE))

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from linconvert.methods.engines import SGLANG
+from support.hub import running_hub
 from support.students import RECURRENT_VARIANTS, make_student, random_ids, save_student
 from support.tiny import make_teacher, make_tokenizer
 
@@ -19,7 +20,7 @@ if not find_spec("sglang"):
     pytest.skip("needs SGLang: run `make test-sglang`", allow_module_level=True)
 
 from support import serving
-from support.sglang_server import sglang_server
+from support.sglang_server import PREEMPT, sglang_server
 
 ON_GPU = torch.cuda.is_available()
 # Prompts span several chunks, and replies pass a checkpoint of the prefix cache.
@@ -89,17 +90,35 @@ def test_every_kind_with_a_kept_layer_beyond_the_teachers_context(kind, tmp_path
 )
 def test_preempted_requests_and_shared_prefixes_under_each_scheduler(flags, tmp_path):
     student, text = make_student(variant="gated-kept"), random_ids(1, 400)[0].tolist()
-    flags += " --max-total-tokens 320 --schedule-conservativeness 0"
-    with sglang_server(save_student(student, tmp_path), tmp_path / "log", f"{FLAGS} {flags}") as server:
+    with sglang_server(save_student(student, tmp_path), tmp_path / "log", f"{FLAGS} {flags}", **PREEMPT) as server:
         server.ready()
-        # Together they outgrow the cache.
         with ThreadPoolExecutor(4) as pool:
             replies = list(pool.map(lambda i: serving.complete(server, text[i : i + 50], 45), range(200, 204)))
         # The second shows SGLang where the prompts part, and leaves a checkpoint there for the third.
         replies += [serving.complete(server, text[:140] + text[i : i + 70], 2) for i in range(300, 303)]
     assert_matches(student, replies)
-    assert "--disable-radix-cache" in flags or "Retract requests" in server.log.read_text()
+    assert "#retracted_reqs" in server.log.read_text()
     assert replies[-1].cached_tokens == 128 or "--disable" in flags
+
+
+def test_a_model_on_the_hub_chats_and_streams_as_in_transformers(tmp_path):
+    student, tokenizer, messages = (
+        make_student(),
+        make_tokenizer(),
+        [{"role": "user", "content": "Who are you, and why?"}],
+    )
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    length = prompt["input_ids"].shape[1]
+    with running_hub(tmp_path / "hub") as hub:
+        hub.publish("someone/tiny", save_student(student, tmp_path / "model"))
+        with sglang_server("someone/tiny", tmp_path / "log", f"{FLAGS} --trust-remote-code") as server:
+            request = {"model": server.ready().model, "messages": messages, "temperature": 0, "max_tokens": 4}
+            reply = server.client.chat.completions.create(**request)
+            chunks = list(server.client.chat.completions.create(**request, stream=True))
+    written = student.generate(**prompt, max_new_tokens=4, do_sample=False)[0, length:]
+    streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert reply.usage.prompt_tokens == length
+    assert reply.choices[0].message.content == streamed == tokenizer.decode(written, skip_special_tokens=True)
 
 
 def test_other_models_are_served_as_before(tmp_path):

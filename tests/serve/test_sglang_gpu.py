@@ -11,7 +11,7 @@ if not find_spec("sglang"):
     pytest.skip("needs SGLang: run `make test-sglang`", allow_module_level=True)
 
 from support import serving
-from support.sglang_server import sglang_server
+from support.sglang_server import PREEMPT, sglang_server
 
 pytestmark = pytest.mark.gpu
 
@@ -20,8 +20,6 @@ SOAK_SECONDS = 120
 # The servers share the GPU. Some batches are too large for the graphs.
 FLAGS = "--mem-fraction-static 0.95 --max-total-tokens 48000 --max-mamba-cache-size 200 --chunked-prefill-size 2048"
 FLAGS += " --cuda-graph-max-bs-decode 32 --disable-prefill-cuda-graph"
-# SGLang admits requests too carefully to preempt any by chance.
-PREEMPT = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "23"}
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,8 @@ import torch
 from linconvert.serve.server import Server
 
 LOOPBACK = {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+PREEMPT = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "23"}
+"""Preempts requests every so many steps. SGLang admits them too carefully for that to happen by chance."""
 POPEN = subprocess.Popen
 
 
@@ -40,6 +42,9 @@ def _launch_on_cpu(arguments, log, environment):
     multiprocessing.set_start_method = MagicMock()
     # SGLang allows checkpoints of the prefix cache only where its own layers can write them.
     import_module("sglang.srt.arg_groups.mamba_hook")._platform_supports_mamba_cache_extra_buffer = lambda: True
+    if "SGLANG_TEST_RETRACT" in environment:  # Read at import, which was before the fork.
+        scheduler = import_module("sglang.srt.managers.scheduler")
+        scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = True, int(environment["SGLANG_TEST_RETRACT_INTERVAL"])
     torch.Tensor.pin_memory = lambda self: self
     sys.modules["vllm"] = sys.modules["vllm._custom_ops"] = MagicMock()
     sys.argv = [*arguments, "--device", "cpu"]
