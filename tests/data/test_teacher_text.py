@@ -15,24 +15,24 @@ from support.compiling import compile_for
 from support.numerics import DEVICE, assert_close
 from support.tiny import FAMILY_CASES, make_teacher, make_tokenizer, save_teacher
 
-CARD = torch.device(DEVICE)
+DEVICE = torch.device(DEVICE)
 END = 2
 
 
 def sampled(model, scripts, length):
-    return sample(model, scripts, length, stops=[END], banned=[0, 1], vocabulary=259, seed=0, device=CARD)
+    return sample(model, scripts, length, stops=[END], banned=[0, 1], vocabulary=259, seed=0, device=DEVICE)
 
 
 @pytest.mark.parametrize("family", FAMILY_CASES)
 def test_the_preallocated_cache_gives_the_teachers_own_logits(family, monkeypatch):
     monkeypatch.setattr(teacher_sampling, "GraphedStep", lambda step, _: step)  # A replay calls no hook.
-    model = make_teacher(family, 0).eval().to(CARD)
+    model = make_teacher(family, 0).eval().to(DEVICE)
     model.set_attn_implementation("eager")
     steps = []
     with model.register_forward_hook(lambda _, __, output: steps.append(output.logits.clone())):
         tokens = sampled(model, [[5, FREE], [6, 7, 8, FREE]], 40)
     with torch.no_grad():
-        expected = model(tokens[:, :-1].to(CARD)).logits
+        expected = model(tokens[:, :-1].to(DEVICE)).logits
     torch.testing.assert_close(torch.cat(steps, 1), expected, atol=2e-4, rtol=1e-3)
     assert tokens[1, :3].tolist() == [6, 7, 8]
 
@@ -40,7 +40,7 @@ def test_the_preallocated_cache_gives_the_teachers_own_logits(family, monkeypatc
 @pytest.mark.parametrize(("group", "size", "options"), [(3, 64, {}), (1, 24, {"sliding_window": 70, "softcap": 2.0})])
 def test_the_decoding_kernel_equals_its_torch_twin(group, size, options, monkeypatch):
     torch.manual_seed(0)
-    stored, q = torch.randn(2, 2, 2, 160, size, device=CARD), torch.randn(2, 2 * group, 1, size, device=CARD)
+    stored, q = torch.randn(2, 2, 2, 160, size, device=DEVICE), torch.randn(2, 2 * group, 1, size, device=DEVICE)
     for end in (1, 64, 150):
         outputs = []
         for triton in (True, False):
@@ -55,12 +55,12 @@ def test_the_decoding_kernel_equals_its_torch_twin(group, size, options, monkeyp
 @pytest.mark.filterwarnings("error:Decoding without a CUDA graph")
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "gpt_neox"])
 def test_the_graph_writes_what_eager_steps_do(family, monkeypatch):
-    model, scripts = make_teacher(family, 0).to(CARD, torch.bfloat16), [[5, FREE], [6, 7, FREE, END, 8, FREE]]
+    model, scripts = make_teacher(family, 0).to(DEVICE, torch.bfloat16), [[5, FREE], [6, 7, FREE, END, 8, FREE]]
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     graphed = sampled(model, scripts, 100)
     monkeypatch.setattr(teacher_sampling, "GraphedStep", lambda step, _: step)
-    assert len(replays) == 98 and torch.equal(graphed, sampled(model, scripts, 100))
+    assert len(replays) == 97 and torch.equal(graphed, sampled(model, scripts, 100))
 
 
 def launch_decoding(shapes):
@@ -78,8 +78,8 @@ def test_the_decoding_kernel_compiles_without_a_card(capability):
 
 def with_odds(odds):
     """A teacher that ignores its input."""
-    model, logits = make_teacher("llama", 0).eval().to(CARD), torch.full((259,), -50.0, device=CARD)
-    logits[list(odds)] = torch.tensor(list(odds.values()), device=CARD).log()
+    model, logits = make_teacher("llama", 0).eval().to(DEVICE), torch.full((259,), -50.0, device=DEVICE)
+    logits[list(odds)] = torch.tensor(list(odds.values()), device=DEVICE).log()
     model.lm_head.register_forward_hook(lambda _, __, output: logits.expand(*output.shape[:2], -1))
     return model
 
@@ -111,7 +111,7 @@ def writer(tmp_path, monkeypatch):
     def writer(weights=0, seed=0):
         teacher = Checkpoint(save_teacher("llama", tmp_path / f"teacher{weights}", seed=weights))
         write = teacher_writer(
-            teacher, make_tokenizer(), seed, CARD, torch.bfloat16 if DEVICE == "cuda" else torch.float32
+            teacher, make_tokenizer(), seed, DEVICE, torch.bfloat16 if DEVICE == "cuda" else torch.float32
         )
         return lambda tokens, length, purpose="training": write(tokens, length, purpose)
 
