@@ -20,8 +20,8 @@ _ALIASES = {
 }
 _ROLES = {alias: role for role, aliases in _ALIASES.items() for alias in aliases.split()}
 _ROLE_KEYS = ("role", "from", "speaker", "author", "sender", "type")
-_CONTENT_KEYS = ("content", "value", "text", "parts")
-_CALL_KEYS = ("tool_calls", "function_call")
+_CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
+_CALL_KEYS = ("tool_calls", "toolcalls", "function_call", "function_calls", "functioncall")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -101,10 +101,13 @@ def _messages(turn: object, notes: Counter[str]) -> Iterator[Message]:
     role, content = _ROLES.get(given, given), _first(fields, _CONTENT_KEYS)
 
     calls = _parsed(_first(fields, _CALL_KEYS) or [])
+    if isinstance(calls, str):
+        # Calls that are written as code, such as f(x=1), stay text.
+        calls, content = [], [content_text(content, notes), calls]
     calls = list(calls) if isinstance(calls, list) else [calls]
     if given in ("function_call", "tool_call") and isinstance(call := _parsed(content), Mapping) and "name" in call:
         calls, content = [*calls, call], None
-    if role == "tool" and isinstance(content, Mapping):
+    if role == "tool" and _is_record(content):
         content = json.dumps(_plain_json(content), ensure_ascii=False)
     if isinstance(content, list):
         calls += _parts_of_type(content, "tool_use")
@@ -141,6 +144,13 @@ def _thinking(thought: object) -> str:
 
 def _has_content(fields: Mapping[str, Any]) -> bool:
     return bool(fields.keys() & {*_CONTENT_KEYS, *_CALL_KEYS})
+
+
+def _is_record(content: object) -> bool:
+    """Whether a tool's result is data, as opposed to text or a list of content parts."""
+    if not isinstance(content, list):
+        return isinstance(content, Mapping)
+    return not all(isinstance(part, str) or _part_type(part) for part in content)
 
 
 def _part_type(part: object) -> object:

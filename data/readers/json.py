@@ -23,8 +23,11 @@ _JSON_START = re.compile(r'\s*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:')
 
 
 def looks_like_json(head: str) -> bool:
-    """Whether a text starts with a JSON object, or with an array of them."""
-    return _JSON_START.match(head) is not None
+    """Whether a text starts with a JSON object or an array of them, or else most of its first lines do."""
+    lines = _first_lines(head)
+    return bool(_JSON_START.match(head)) or sum(bool(_JSON_START.match(line)) for line in lines) > max(
+        2, len(lines) / 2
+    )
 
 
 def split_lines(chunks: Iterator[str], name: str) -> Iterator[str]:
@@ -53,9 +56,23 @@ def read_json(chunks: Iterator[str], name: str, text_field: str | None) -> Itera
         yield from _unwrapped(row, text_field)
 
 
+def _first_lines(head: str) -> list[str]:
+    lines = (line for line in head.split("\n", 200) if line.strip() and not line.lstrip().startswith(_COMMENTS))
+    return list(itertools.islice(lines, 20))
+
+
+def _is_whole_chat(line: str) -> bool:
+    try:
+        return line.startswith("[") and is_message(_DECODER.decode(line)[0])
+    except (ValueError, RecursionError, IndexError):
+        return False
+
+
 def _spans_lines(head: str) -> bool:
     """Whether a file's values may span lines. Its second line decides where the first could be a row cut short."""
-    lines = (line for line in head.split("\n", 200) if line.strip() and not line.lstrip().startswith(_COMMENTS))
+    lines = _first_lines(head)
+    if sum(map(_is_whole_chat, lines)) > len(lines) / 2:
+        return False
     first, second, *_ = [*lines, "", ""]
     first = first.strip()
     # An array of documents may begin {"content": ...} too, but no line after it then begins the same way.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from linconvert.common.terminal import plain
-from linconvert.data.readers.chats import Messages, content_text, history_turns, is_message, to_messages
+from linconvert.data.readers.chats import Messages, content_text, history_turns, is_message, parsed_list, to_messages
 from linconvert.data.readers.fields import Malformed, by_name, clean_text, field_name
 
 
@@ -77,12 +77,12 @@ def to_document(value: object, text_field: str | None, notes: Counter[str]) -> D
         return Document(_chat(row, content, notes) if is_chat else _content(content, notes), text_field)
     for name in _CONVERSATIONS:
         if row.get(name):
-            return Document(_chat(row, row[name], notes), name)
+            return Document(_chat(row, parsed_list(row[name], "messages"), notes), name)
     # Before "text": Alpaca's repeats the other fields in a prompt format that the teacher never saw.
     for exchange in _EXCHANGES:
         asks = exchange.question in row and (row[exchange.question] or row.get(exchange.context))
         if asks and row.get(exchange.answer) not in (None, ""):
-            turns = [*history_turns(row.get("history")), *_exchange_turns(row, exchange, notes)]
+            turns = _exchange_turns(row, exchange, notes)
             return Document(_chat(row, turns, notes), f"{exchange.question} and {exchange.answer}")
     name = "content" if names == ("content",) else "text"
     return Document(_content(row.get(name), notes), name)
@@ -106,17 +106,18 @@ def _content(value: object, notes: Counter[str]) -> str | Messages:
     return to_messages(value, notes) if isinstance(value, list) else clean_text(value)
 
 
-def _chat(row: dict[str, Any], turns: object, notes: Counter[str]) -> Messages:
+def _chat(row: dict[str, Any], turns: list[object], notes: Counter[str]) -> Messages:
     system, tools = row.get("system") or row.get("system_prompt"), row.get("tools") or row.get("functions")
-    return to_messages(turns, notes, system, tools)
+    # --text-field may have named the history itself.
+    earlier = [] if turns is row.get("history") else history_turns(row.get("history"))
+    return to_messages([*earlier, *turns], notes, system, tools)
 
 
 def _exchange_turns(row: dict[str, Any], exchange: _Exchange, notes: Counter[str]) -> list[object]:
     """Either side may be a text, or a list of messages."""
     question, answer = row[exchange.question], row[exchange.answer]
     if not _is_chat(question):
-        context = row.get(exchange.context) or row.get("input") or row.get("context")
-        parts = (content_text(part, notes) for part in (question, context))
+        parts = (content_text(part, notes) for part in (question, row.get("input"), row.get("context")))
         question = [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
     return [*question, *(answer if _is_chat(answer) else [{"role": "assistant", "content": answer}])]
 

@@ -34,6 +34,25 @@ def read_row(tmp_path, row):
 
 
 @pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (turn("assistant", None, toolCalls=[FUNCTION]), CALL),
+        (turn("assistant", None, function_calls="weather('Oslo')"), turn("assistant", "weather('Oslo')")),
+        (turn("assistant", None, refusal="No."), turn("assistant", "No.")),
+        (turn("tool", [{"city": "Oslo", "text": "cold"}, 5]), turn("tool", '[{"city": "Oslo", "text": "cold"}, 5]')),
+    ],
+)
+def test_a_turn_that_has_no_plain_content_is_kept(given, expected, tmp_path):
+    assert read_row(tmp_path, {"messages": [ASK, given]}) == ([ASK, expected], "")
+
+
+def test_the_fields_beside_a_conversation_belong_to_it(tmp_path):
+    assert read_row(tmp_path, {"history": [["Hi", "Hello"]], "messages": [ASK, REPLY]}) == ([*EARLIER, ASK, REPLY], "")
+    exchange = {"instruction": "a", "input": "b", "context": "c", "response": "Cold."}
+    assert read_row(tmp_path, exchange) == ([turn("user", "a\n\nb\n\nc"), REPLY], "")
+
+
+@pytest.mark.parametrize(
     "turns",
     [
         [turn("assistant", None, tool_calls=[{"type": "function", "function": OPENAI}]), turn("tool", "5 C")],

@@ -34,6 +34,22 @@ def test_json_lines_under_any_name(name, tmp_path):
     assert read_documents(tmp_path / name) == read_documents(tmp_path / f"{name} (1).gz") == (TEXTS, "")
 
 
+@pytest.mark.parametrize(("start", "skips"), [(b"# Export\n", False), (b"```json\n", False), (b'of a row"}\n', True)])
+def test_json_lines_under_another_name_need_not_start_with_a_row(start, skips, tmp_path):
+    (tmp_path / "a.txt").write_bytes(start + LINES)
+    documents, told = read_documents(tmp_path / "a.txt")
+    assert (documents, "not valid JSON" in told) == (TEXTS, skips)
+
+
+@pytest.mark.parametrize("at", [0, 20])
+def test_a_cut_row_among_bare_conversations_with_any_keys(at, tmp_path):
+    lines = [json.dumps([{"speaker": "user", "text": text}]) for text in TEXTS]
+    (tmp_path / "a.jsonl").write_text("\n".join([*lines[:at], '[{"spe', *lines[at:]]))
+    documents, told = read_documents(tmp_path / "a.jsonl")
+    assert documents == [[{"role": "user", "content": text}] for text in TEXTS]
+    assert f"line {at + 1}" in told
+
+
 @pytest.mark.parametrize("name", ["a.tsv.bak", "a.csv (2)", "unicode text.txt"])
 def test_a_table_under_another_name(name, tmp_path):
     (tmp_path / name).write_text(tsv(TEXTS), encoding="utf-16")
