@@ -16,7 +16,7 @@ from linconvert.common.files import cache_folder, user_path
 from linconvert.common.progress import Callback, Update, notify, reporting_to
 from linconvert.common.version import __version__
 from linconvert.convert.folder import default_folder, is_hub_id, require_converted
-from linconvert.convert.recipe import Recipe
+from linconvert.convert.recipe import Recipe, parse_count
 from linconvert.convert.targets.manifest import FORMATS, default_output
 from linconvert.data.in_memory import Sources, as_sources, save_rows
 from linconvert.workflow import (
@@ -150,10 +150,10 @@ def evaluate(
     data: Data | None = None,
     text_field: str | None = None,
     seq_len: int | str | None = None,
-    texts: int | None = None,
+    texts: int | str | None = None,
     tasks: str | Sequence[str] = (),
     include_path: PathLike | None = None,
-    limit: int | None = None,
+    limit: int | str | None = None,
     keep_card: bool = False,
     teacher: "Model | None" = None,
     revision: str | None = None,
@@ -186,10 +186,10 @@ def evaluate(
             settled,
             teacher=settled.teacher,
             length=settled.seq_len,
-            texts=texts,
+            texts=parse_count(texts) if isinstance(texts, str) else texts,
             tasks=tasks.replace(",", " ").split() if isinstance(tasks, str) else tasks,
             include_path=None if include_path is None else user_path(include_path),
-            limit=limit,
+            limit=parse_count(limit) if isinstance(limit, str) else limit,
             publish=not keep_card and not is_hub_id(folder),
         )
 
@@ -218,7 +218,7 @@ def load(
 def load_tokenizer(folder: PathLike, *, revision: str | None = None) -> "PreTrainedTokenizerBase":
     """A conversion's tokenizer. Unlike `AutoTokenizer`, this never asks to run the model's code."""
     with _running():
-        local = _local_folder(folder, revision)
+        local = _local_folder(folder, revision, weights=False)
 
         from linconvert.convert.tokenizer import load_tokenizer
 
@@ -295,18 +295,20 @@ def bench(
 @contextmanager
 def _running(progress: Callback | None = None) -> Iterator[ExitStack]:
     """The frame of every call. What enters the stack lasts until the call ends."""
+    if progress is not None and not callable(progress):
+        raise UserError(f"progress= takes a function of one argument, not {progress!r}.")
     with translating_errors(), reporting_to(progress), ExitStack() as scope:
         yield scope
 
 
-def _local_folder(folder: PathLike, revision: str | None) -> Path:
+def _local_folder(folder: PathLike, revision: str | None, *, weights: bool = True) -> Path:
     if not is_hub_id(folder):
         require_converted(user_path(folder))
         return user_path(folder)
 
     from linconvert.convert.download import download, find_conversion
 
-    return download(find_conversion(str(folder), revision))
+    return download(find_conversion(str(folder), revision), weights=weights)
 
 
 def _on_disk(settings: dict[str, Any], recipe: RecipeSource, scope: ExitStack, tokenizer: Any = None) -> dict[str, Any]:

@@ -55,8 +55,10 @@ class Result:
 def make_recipe(settings: Mapping[str, object], source: RecipeSource = None, base: Recipe | None = None) -> Recipe:
     """`base`, overridden by `source`, overridden by `settings`, which are spelled as flags' values are."""
     recipe = base or Recipe()
-    if source is not None:
-        recipe = source if isinstance(source, Recipe) else read_recipe(user_path(source), recipe)
+    if isinstance(source, Recipe):
+        recipe = with_settings(Recipe(), vars(source))
+    elif source is not None:
+        recipe = read_recipe(user_path(source), recipe)
     # A recipe's revision belongs to its own model, not to another that the command names.
     if recipe.model and str(settings.get("model") or recipe.model) != recipe.model:
         recipe = replace(recipe, revision=None)
@@ -151,7 +153,8 @@ def _resumed_recipe(out: Path, recipe: Recipe) -> Recipe | None:
     if recipe.overwrite and (recipe.restart or not is_same_request(read_state(out).get("request", ""), recipe)):
         return None
     model, record, known_path = user_path(str(recipe.model)), teacher_record(out), read_state(out).get("teacher")
-    if known_path == str(model.resolve()):
+    # With --teacher, MODEL may still name the place that the teacher has left.
+    if str(model.resolve()) in (known_path, recipe.teacher and saved_recipe(out).model):
         return recipe
 
     from linconvert.convert.checkpoint import Checkpoint

@@ -16,6 +16,8 @@ from linconvert.common.terminal import short_bytes
 
 def user_path(typed: str | os.PathLike[str]) -> Path:
     """With a leading ~ expanded. `Path.expanduser` would raise at a name such as ~notes.txt."""
+    if not isinstance(typed, str | os.PathLike):
+        raise UserError(f"Expected a path, as a str or a Path, not {type(typed).__name__}.")
     text = os.path.expanduser(typed)  # noqa: PTH111
     # Python turns bytes that are not UTF-8 into surrogates, which safetensors and tokenizers reject in a path.
     if re.search("[\0\ud800-\udfff]", text):

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
-from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
 from linconvert.common.errors import UserError
 from linconvert.common.files import read_json
+from linconvert.convert.contents import GENERATION_CONFIG
 from linconvert.convert.families import family_of
 from linconvert.convert.folder import CONFIG, SPEC_KEY, TEACHER_KEY, require_converted
 from linconvert.convert.privacy import without_paths
@@ -66,6 +67,15 @@ def teacher_config(folder: Path) -> PreTrainedConfig:
     """The config of a conversion's teacher, without the teacher."""
     require_converted(folder)
     return _teacher_config(_teacher_fields(read_json(folder / CONFIG)), str(folder))
+
+
+def check_generation_config(folder: Path) -> None:
+    """Refuses sampling settings with which transformers would not even load the model."""
+    if (path := folder / GENERATION_CONFIG).is_file():
+        try:
+            GenerationConfig.from_dict(read_json(path))
+        except (ValueError, TypeError) as error:
+            raise UserError(f"transformers rejects {path}: {' '.join(str(error).split())}") from error
 
 
 def _teacher_fields(stored: dict[str, Any]) -> dict[str, Any]:

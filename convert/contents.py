@@ -46,12 +46,13 @@ def model_files(folder: Path) -> list[str]:
 
 def code_files(folder: Path) -> set[str]:
     """The modules that transformers loads: those in the config's `auto_map`, and the siblings that they import."""
-    entries = read_json(folder / CONFIG).get("auto_map", {}).values()
+    auto_map = read_json(folder / CONFIG).get("auto_map")
+    entries = auto_map.values() if isinstance(auto_map, dict) else ()
     waiting = [entry.partition(".")[0] for entry in entries if isinstance(entry, str)]
     found: set[str] = set()
     while waiting:
         name = f"{waiting.pop()}.py"
         if name not in found and Path(name).name == name and (folder / name).is_file():
             found.add(name)
-            waiting += _SIBLING_IMPORT.findall((folder / name).read_text(encoding="utf-8"))
+            waiting += _SIBLING_IMPORT.findall((folder / name).read_text(encoding="utf-8", errors="replace"))
     return found

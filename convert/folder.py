@@ -139,10 +139,6 @@ def is_finished(folder: Path) -> bool:
     return bool(read_state(folder).get("finished", (folder / ADAPTERS).is_dir()))
 
 
-def mark_finished(folder: Path, finished: bool = True) -> None:
-    update_state(folder, finished=finished)
-
-
 @contextmanager
 def lock(folder: Path) -> Iterator[None]:
     """Refuses a second run in `folder`. One process may nest this, and the lock ends with the process.

@@ -15,6 +15,7 @@ from linconvert.common.files import read_json
 from linconvert.common.terminal import say, warn
 from linconvert.convert.card import published_card
 from linconvert.convert.commit import writing
+from linconvert.convert.config import check_generation_config
 from linconvert.convert.contents import goes_with_weights, is_tokenizer_file, model_files
 from linconvert.convert.folder import CARD, CONFIG, lock, require_converted, teacher_record
 from linconvert.convert.licence import licence_warnings
@@ -118,6 +119,7 @@ def _checked_conversion(folder: Path) -> Files:
     require_weights(folder)
     require_tokenizer(folder)
     require_whole_code(folder)
+    check_generation_config(folder)
     published_card(folder, "owner/name")
     return {name: _publishable(folder / name) for name in model_files(folder)}
 

@@ -42,7 +42,7 @@ def teacher_mismatch(folder: Path, teacher: Checkpoint) -> str | None:
     if hasattr(teacher.config, SPEC_KEY) or teacher.fingerprint != record["fingerprint"]:
         return other_weights
     if changed := _changed_fields(teacher.config.to_dict(), teacher_config(folder).to_dict()):
-        return f"differs from the teacher of {folder} in its config's {', '.join(changed)}"
+        return f"and {folder} differ in their configs' {', '.join(changed)}, so one was edited. Undo that if you can"
     # Format 1 has no digest. There, `require_unedited` finds an edit before it can reach an export.
     return other_weights if "digest" in record and weights_digest(teacher) != record["digest"] else None
 

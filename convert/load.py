@@ -14,7 +14,7 @@ from linconvert.common.devices import free_memory, parse_device, pick_device, pi
 from linconvert.common.errors import UserError
 from linconvert.convert.adapters import read_adapters
 from linconvert.convert.checkpoint import Checkpoint
-from linconvert.convert.config import read_spec, teacher_config
+from linconvert.convert.config import check_generation_config, read_spec, teacher_config
 from linconvert.convert.folder import read_state, require_converted, teacher_record
 from linconvert.convert.integrity import teacher_mismatch
 from linconvert.convert.tokenizer import load_tokenizer
@@ -50,6 +50,7 @@ def load_teacher(teacher: Checkpoint, device: torch.device, dtype: torch.dtype) 
 
 def _load(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
     """Weights that do not fit on `device` wait in host memory, or else on disk."""
+    check_generation_config(checkpoint.base.folder)
     # Listing the weights also downloads them and checks their names and shapes.
     size = sum(layout.nbytes // layout.dtype.itemsize for layout in checkpoint.layouts.values()) * dtype.itemsize
     return checkpoint.load(dtype, **_placement(size, device), **options)

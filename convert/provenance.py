@@ -56,9 +56,10 @@ def saved_recipe(folder: Path) -> Recipe:
 
 def training_text_is_recorded(folder: Path) -> bool:
     """Whether the working files hold all the text that the model was distilled on. A download's do not."""
-    if not (folder / ADAPTERS).is_dir():
-        return True
-    return any((folder / WORK / CORPUS).glob("[!.]*/")) and not read_state(folder).get("trained_elsewhere")
+    state = read_state(folder)
+    # A lack of adapters alone proves nothing: `save_pretrained` leaves them out.
+    untrained = state.get("finished") is False and not (folder / ADAPTERS).is_dir()
+    return (untrained or any((folder / WORK / CORPUS).glob("[!.]*/"))) and not state.get("trained_elsewhere")
 
 
 def require_same_shape(folder: Path, recipe: Recipe) -> None:

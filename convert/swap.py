@@ -15,7 +15,7 @@ from linconvert.convert.card import write_card
 from linconvert.convert.check import check_swap, looks_untrained
 from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.commit import is_interrupted_swap, staging
-from linconvert.convert.config import export_config, without_local
+from linconvert.convert.config import check_generation_config, export_config, without_local
 from linconvert.convert.contents import GENERATION_CONFIG, PROCESSOR_FILES
 from linconvert.convert.export import SMALL_FILES, write_model
 from linconvert.convert.families import FAMILIES, family_of, make_spec
@@ -186,6 +186,7 @@ def _write_generation_config(folder: Path, teacher: Checkpoint) -> None:
     if (source := teacher.source_of(GENERATION_CONFIG)).has(GENERATION_CONFIG):
         # Not through GenerationConfig, which refuses to save settings that many published models have.
         fields = without_local(source.json(GENERATION_CONFIG))
+        check_generation_config(source.folder)
     else:
         fields = GenerationConfig.from_model_config(teacher.config).to_diff_dict()
     # These describe the teacher's cache.

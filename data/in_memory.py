@@ -30,7 +30,9 @@ def as_sources(data: object) -> tuple[str, ...] | None:
         return data
     if not isinstance(data, list | tuple) or not data:
         return None
-    if any(isinstance(item, os.PathLike) for item in data) or all(map(_names_a_source, data)):
+    # Among single words, one source shows that the others are mistyped sources.
+    enough = any if all(isinstance(item, str) and len(item.split()) == 1 for item in data) else all
+    if any(isinstance(item, os.PathLike) for item in data) or enough(map(_names_a_source, data)):
         return tuple(map(str, data))
     return None
 
@@ -71,6 +73,9 @@ def _rows(data: Any, limit: int) -> Iterable[object]:
         raise UserError(f'data is a {type(data).__name__}. Pass one split or column of it, such as data["train"].')
     if isinstance(data, bytes) or not isinstance(data, Iterable):
         raise UserError(f"data takes paths, Hub ids, a Dataset, or strings or chats, not {type(data).__name__}.")
+    # Iterating over a DataFrame gives its columns' names.
+    if hasattr(data, "iterrows"):
+        return (row.to_dict() for _, row in data.iterrows())
     # By its method, since `datasets` is slow to import.
     if hasattr(data, "flatten_indices") and data.data.nbytes > limit:  # type: ignore[attr-defined]
         # The first rows of a sorted data set are no sample of it.
@@ -88,7 +93,8 @@ def _lines(rows: Iterable[object]) -> Iterator[bytes]:
         elif isinstance(row, Mapping):
             record = dict(row)
         else:
-            raise UserError(f"data[{number}] is of type {type(row).__name__}. Expected a string, a chat or a dict.")
+            advice = "Pass files in a list" if isinstance(row, os.PathLike) else "Expected a string, a chat or a dict"
+            raise UserError(f"data[{number}] is of type {type(row).__name__}. {advice}.")
         line = json.dumps(record, ensure_ascii=False, skipkeys=True, default=_plain_value) + "\n"
         # A lone surrogate becomes the escape that JSON has for it.
         yield line.encode(errors="backslashreplace")

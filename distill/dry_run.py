@@ -84,6 +84,8 @@ def estimate(recipe: Recipe, config: PreTrainedConfig, spec: Spec, folder: Path)
         f"Downloading, compiling{'' if recipe.data else ', writing the training text'} and the export come on top.",
     ]
     peaks: dict[str, int] = {stage.name: plan.peak(stage) for stage in plan.schedule.stages}
+    if max(peaks.values()) > plan.capacity:
+        lines.append("This run will probably not fit in memory. Pass a shorter --seq-len, or use a larger device.")
     return Estimate(parameters, disk, caches, peaks, next(iter(times.values())), tuple(lines))
 
 

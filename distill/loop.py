@@ -68,8 +68,10 @@ class Loop:
             stored = resume.read_tensors(self.folder, "state")
             for name, tensor in trainer.state().items():
                 # Checkpoints that linconvert 0.1 wrote have no loss scale.
-                if name in stored or not name.endswith(LOSS_SCALE):
+                if name in stored:
                     tensor.copy_(stored.pop(name))
+                elif not name.endswith(LOSS_SCALE):
+                    raise resume.damaged_checkpoint(self.folder, f"it lacks {name}")
         # The main process must not replace the checkpoint while another still reads it.
         self.job.processes.barrier()
 
@@ -163,7 +165,7 @@ def advising(work: str, plan: TrainingPlan) -> Iterator[None]:
         shorter = f"--restart --seq-len {plan.schedule.longest // 2}"
         if work in ("selection stage", "end to end stage"):
             advice = shorter if plan.placement == "streamed" else f"--placement streamed (slow), or {shorter}"
-            advice += ", or --restart --layerwise-fraction 1" if work == "end to end stage" else ""
+            advice += ", or --restart --layerwise-share 1" if work == "end to end stage" else ""
         else:
             advice = f"--activation-memory 1GB or {shorter}" if plan.streamed else "--placement streamed"
         raise UserError(f"The {work} ran out of memory. Pass {advice}.") from error

@@ -140,11 +140,18 @@ def read_position(folder: Path) -> Position | None:
         if (number := stored.pop("format")) != FORMAT:
             raise UserError(f"{path} has format {number}, and this version reads {FORMAT}. Upgrade, or pass --restart.")
         parsed = {"schedule": Schedule.from_dict(stored["schedule"]), "history": History(**stored["history"])}
-        return Position(**stored | parsed)
+        position = Position(**stored | parsed | {"settings": dict(stored["settings"])})
+        if position.stage not in range(len(position.schedule.stages) + 1):
+            raise ValueError(f"there is no stage {position.stage}")
     except (SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UserError(
-            f"{path} is damaged ({error}). Pass --restart to train from the model in the folder."
-        ) from error
+        raise damaged_checkpoint(folder, error) from error
+    return position
+
+
+def damaged_checkpoint(folder: Path, detail: object) -> UserError:
+    return UserError(
+        f"{folder / WORK / NAME} is damaged ({detail}). Pass --restart to train from the model in the folder."
+    )
 
 
 def read_tensors(folder: Path, part: str) -> dict[str, Tensor]:

@@ -21,7 +21,7 @@ from linconvert.convert.export import export, export_bytes
 from linconvert.convert.folder import ADAPTERS, CORPUS, WORK, require_converted, update_state, work_dir
 from linconvert.convert.integrity import require_unedited, weights_digest
 from linconvert.convert.load import find_teacher, load_tokenizer, read_adapters, read_mixers, read_spec, teacher_config
-from linconvert.convert.provenance import require_same_shape, save_recipe
+from linconvert.convert.provenance import require_same_shape, save_recipe, training_text_is_recorded
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.tables import Report
 from linconvert.data import Corpus, check_sources, open_corpus
@@ -100,10 +100,12 @@ def train(folder: Path, run: Run) -> None:
 
 def prepare(folder: Path, recipe: Recipe, teacher_name: str | None, processes: Processes) -> Run:
     """Checks everything, and only then records that the run has begun."""
+    # Asked first, since setting up adds this run's text to the record.
+    recorded = training_text_is_recorded(folder)
     with _dropping_new_corpus_on_error(folder) if processes.is_main else nullcontext():
         run, resumed = _set_up(folder, recipe, teacher_name, processes, rehearsal=False)
     if processes.is_main:
-        _begin(folder, run, resumed)
+        _begin(folder, run, resumed, recorded)
     return run
 
 
@@ -112,7 +114,7 @@ def prepare(folder: Path, recipe: Recipe, teacher_name: str | None, processes: P
 def rehearse(folder: Path, recipe: Recipe) -> None:
     """Puts a new swap through every check of a run, up to the first step. Its tokenised data stays for the run."""
     with joining(pick_device(recipe.device)) as processes:
-        _set_up(folder, recipe, None, processes, rehearsal=True)
+        _set_up(folder, recipe, recipe.teacher, processes, rehearsal=True)
     release_memory()
 
 
@@ -196,7 +198,10 @@ def _student(folder: Path, recipe: Recipe, teacher: Checkpoint, plan: TrainingPl
     spec = read_spec(folder).keeping(dict(enumerate(map(tuple, stored.kept))) if stored else {})
     student = Student(teacher, spec, recipe.lora_rank, recipe.seed, plan.device, plan.dtype)
     if stored:
-        student.load(resume.read_tensors(folder, "weights"))
+        weights = resume.read_tensors(folder, "weights")
+        if len(weights) < len(student.state()):
+            raise resume.damaged_checkpoint(folder, "it lacks some weights")
+        student.load(weights)
         return student
     student.load(read_mixers(folder))
     if adapters := read_adapters(folder):
@@ -219,8 +224,8 @@ def _open_data(
     return corpus, Sampler(corpus, tokenizer, recipe.seed, recipe.fact_share, recipe.repeat_share, size)
 
 
-def _begin(folder: Path, run: Run, resumed: bool) -> None:
-    """Says where the run starts, and records its recipe and its teacher."""
+def _begin(folder: Path, run: Run, resumed: bool, recorded: bool) -> None:
+    """Says where the run starts, and records its recipe, its teacher, and whether earlier text is `recorded`."""
     recipe, position, hardware = run.job.recipe, run.position, _hardware(run.job.plan)
     stages = position.schedule.stages
     if not resumed:
@@ -237,6 +242,6 @@ def _begin(folder: Path, run: Run, resumed: bool) -> None:
     changes: dict[str, object] = {"finished": False}
     if run.teacher.source.id is None:
         changes["teacher"] = str(run.teacher.source.folder)
-    if not resumed and not position.history.steps and (folder / ADAPTERS).is_dir():
+    if (folder / ADAPTERS).is_dir() and not (recorded and (resumed or position.history.steps)):
         changes["trained_elsewhere"] = True
     update_state(folder, **changes)

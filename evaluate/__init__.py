@@ -1,6 +1,5 @@
 """`linconvert eval`, and the report that closes `distill`."""
 
-import gc
 import itertools
 import math
 import os
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from linconvert.common.devices import pick_device, pick_dtype
+from linconvert.common.devices import pick_device, pick_dtype, release_memory
 from linconvert.common.errors import UserError
 from linconvert.common.files import replacing, write_json
 from linconvert.common.progress import notify
@@ -184,9 +183,7 @@ def _run_variants(
         notify(f"evaluating the {variants[0].name}", len(outputs), len(variants), "variants")
     del model
     # Hooks tie the modules into cycles.
-    gc.collect()
-    if inputs.device.type == "cuda":
-        torch.cuda.empty_cache()
+    release_memory()
     return outputs
 
 

@@ -103,7 +103,7 @@ def _messages(turn: object, notes: Counter[str]) -> Iterator[Message]:
     calls = _parsed(_first(fields, _CALL_KEYS) or [])
     if isinstance(calls, str):
         # Calls that are written as code, such as f(x=1), stay text.
-        calls, content = [], [content_text(content, notes), calls]
+        calls, content = [], f"{content_text(content, notes)}\n{calls}".strip()
     calls = list(calls) if isinstance(calls, list) else [calls]
     if given in ("function_call", "tool_call") and isinstance(call := _parsed(content), Mapping) and "name" in call:
         calls, content = [*calls, call], None

@@ -19,7 +19,7 @@ from support.runs import assert_same, exported, write_text
 from support.tiny import SHAPE
 
 BRIEF = {"tokens": 512, "seq_len": 64, "step_tokens": 256, "device": "cpu"}
-QUICK = {"seq_len": 64, "texts": 0, "device": "cpu"}
+QUICK = {"seq_len": 64, "texts": "0", "device": "cpu"}
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +89,7 @@ def test_rows_of_every_form_are_saved_as_they_are(tmp_path, monkeypatch):
     dataset = pytest.importorskip("datasets").Dataset.from_dict({"text": [f"row {i:04}" for i in range(1000)]})
     assert saved(dataset.select(range(2))) == [{"text": "row 0000"}, {"text": "row 0001"}]
     assert max(row["text"] for row in saved(dataset)) > "row 0900"
+    assert saved(dataset.select(range(2)).to_pandas()) == saved(dataset.select(range(2)))
 
 
 def test_a_list_is_sources_only_if_it_names_them(data, texts):
@@ -108,6 +109,10 @@ def test_a_list_is_sources_only_if_it_names_them(data, texts):
         ({"data": 3}, "not int"),
         ({"model": torch.nn.Linear(1, 1), "tokenizer": object()}, "not Linear"),
         ({"model": torch.nn.Linear(1, 1)}, "needs tokenizer="),
+        ({"data": Path(__file__).parent.glob("*.py")}, "files in a list"),
+        ({"data": [__file__, "bookz/"]}, "bookz/: no such file"),
+        ({"progress": True}, "takes a function"),
+        ({"recipe": {"window": 4}}, "not dict"),
         ({"out": "a\0b"}, "null character"),
     ],
 )
@@ -123,6 +128,24 @@ def test_a_dry_run_returns_its_plan_and_writes_nothing(llama, texts, here, monke
     plan = api.convert(model, tokenizer=tokenizer, data=texts, dry_run=True, **SHAPE, **BRIEF).plan
     assert plan.parameters == model.num_parameters()
     assert not list(here.iterdir())
+
+
+def test_a_recipe_takes_the_spellings_of_keywords_and_a_plan_says_if_it_does_not_fit(llama, data):
+    recipe = api.Recipe(model=llama, data=(data,), tokens="4k", device="cuda", dry_run=True)
+    assert "not fit in memory" in str(api.convert(recipe=recipe, max_memory="1MB").plan)
+    assert "not fit in memory" not in str(api.convert(recipe=recipe, max_memory="24GB").plan)
+
+
+def test_a_hub_that_does_not_list_a_conversion_leaves_no_half_copy(converted, here, hub):
+    hub.publish("someone/tiny", converted[0].folder)
+    for call in (api.distill, api.load, api.load_tokenizer):
+        hub.failures["/tree/"] = 503
+        with pytest.raises(api.Failure, match="did not list"):
+            call("someone/tiny")
+    assert not list(here.iterdir())
+
+    assert api.load_tokenizer("someone/tiny").chat_template
+    assert not [name for name in hub.downloaded() if name.endswith(".safetensors")]
 
 
 def test_the_learning_rates_and_the_rank_are_the_users(student, data):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from linconvert.chat import Conversation
 from linconvert.cli import app
-from linconvert.convert.folder import mark_finished
+from linconvert.convert.folder import update_state
 from linconvert.convert.integrity import require_unedited
 from linconvert.convert.load import find_teacher, load_student, load_tokenizer, read_spec
 from linconvert.convert.provenance import saved_recipe
@@ -169,9 +169,9 @@ def test_distill_finds_its_folder(here, student, monkeypatch):
     for name in ("a", "b"):
         shutil.copytree(student, here / name)
     assert "Name the one to distil: a, b." in refusal("distill", "--dry-run")
-    mark_finished(here / "a")
+    update_state(here / "a", finished=True)
     assert " for b," in linconvert("distill", "--dry-run").stdout
-    mark_finished(here / "b")
+    update_state(here / "b", finished=True)
     assert "Every conversion here is finished" in refusal("distill", "--dry-run")
     monkeypatch.chdir(here / "a")
     assert " for .," in linconvert("distill", "--dry-run").stdout

@@ -8,6 +8,7 @@ import random
 import resource
 import shutil
 import signal
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -19,11 +20,11 @@ from linconvert.convert.card import published_card
 from linconvert.convert.folder import is_finished
 from linconvert.convert.integrity import require_unedited
 from linconvert.convert.load import find_teacher
-from linconvert.convert.provenance import saved_recipe
+from linconvert.convert.provenance import saved_recipe, training_text_is_recorded
 from linconvert.data import open_corpus, open_evaluation
 from linconvert.distill import resume
 from support.converting import BRIEF, SHAPE_FLAGS, contents, edit_json, linconvert, refusal, swap_tiny
-from support.runs import assert_same, exported, write_text
+from support.runs import assert_same, exported, prepared, write_text
 from support.tiny import SHAPE, save_teacher
 
 SETTINGS = {"tokens": 512, "seq_len": 64, "step_tokens": 256, "checkpoint_seconds": 0, "device": "cpu"}
@@ -142,13 +143,68 @@ def test_the_old_model_stays_until_the_new_run_has_passed_its_checks(trained, ll
     assert not (tmp_path / "new").exists()
 
 
-def test_a_refused_run_leaves_no_trace(student, data, tmp_path):
-    def stop(update):
-        if update.done == update.total:
-            raise InterruptedError
+def test_a_wrong_teacher_is_refused_before_the_old_model_is_replaced(trained, llama, teacher, data):
+    nudge(teacher)
+    before = contents(trained)
+    with pytest.raises(api.UserError, match="other weights"):
+        api.convert(llama, out=trained, data=data, teacher=teacher, overwrite=True, **SHAPE, **SETTINGS)
+    assert contents(trained) == before
 
+
+def stop_at_the_last_step(update):
+    if update.stage == "layerwise" and update.done == update.total:
+        raise InterruptedError
+
+
+def test_the_same_command_with_the_moved_teacher_resumes_every_time(teacher, data, tmp_path, capsys):
+    settings = {"out": tmp_path / "student", "data": data, "progress": stop_at_the_last_step, **SHAPE, **SETTINGS}
     with pytest.raises(InterruptedError):
-        api.distill(student, data=data, progress=stop, **SETTINGS)
+        api.convert(teacher, **settings)
+    moved = CHANGES["moved"](teacher)
+    for _ in range(2):
+        with pytest.raises(InterruptedError):
+            api.convert(teacher, teacher=moved, **settings)
+    assert capsys.readouterr().err.count("Resuming the layerwise stage") == 2
+
+
+def test_an_incomplete_checkpoint_is_named(student, data):
+    with pytest.raises(InterruptedError):
+        api.distill(student, data=data, progress=stop_at_the_last_step, **SETTINGS)
+    position = resume.read_position(student)
+    weights, state = (deepcopy(resume.read_tensors(student, part)) for part in ("weights", "state"))
+    for parts in ((position, {}, state), (position, weights, {}), (replace(position, stage=9), weights, state)):
+        resume.save(student, *parts)
+        assert "checkpoint.safetensors is damaged" in error_line("distill", student, status=2)
+
+
+def test_text_counts_as_held_out_only_if_all_training_is_recorded(trained, student, data, tmp_path):
+    assert training_text_is_recorded(student)
+    assert training_text_is_recorded(trained)
+    api.load(trained, device="cpu").save_pretrained(tmp_path / "saved")
+    assert not training_text_is_recorded(tmp_path / "saved")
+
+    shutil.rmtree(trained / ".linconvert/corpus")
+    prepared(trained, saved_recipe(trained))
+    assert not training_text_is_recorded(trained)
+
+
+def test_damaged_code_is_replaced(student, llama):
+    whole = (student / "modeling_student.py").read_bytes()
+    (student / "modeling_student.py").write_bytes(b"\xff\xfe")
+    api.swap(llama, out=student, overwrite=True, **SHAPE)
+    assert (student / "modeling_student.py").read_bytes() == whole
+
+
+def test_sampling_settings_that_stop_a_model_from_loading_are_named(teacher, student, here, hub):
+    for folder in (teacher, student):
+        edit_json(folder / "generation_config.json", max_new_tokens=-1)
+    for words in (("swap", teacher), ("chat", student, "--prompt", "Hi"), ("push", student, "someone/tiny")):
+        assert "generation_config.json" in error_line(*words, status=2)
+
+
+def test_a_refused_run_leaves_no_trace(student, data, tmp_path):
+    with pytest.raises(InterruptedError):
+        api.distill(student, data=data, progress=stop_at_the_last_step, **SETTINGS)
     before = contents(student)
     assert "data was" in error_line("distill", student, "--data", write_text(tmp_path / "other.jsonl", 1), status=2)
     assert contents(student) == before
