@@ -29,7 +29,9 @@ FLAGS += f" --mem-fraction-static 0.9 --dtype {'float16' if ON_GPU else 'float32
 # SGLang's own models lack these options of the tiny teachers.
 PLAIN = {
     "phi": {"num_key_value_heads": 4, "qk_layernorm": False, "intermediate_size": 256},
-    "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
+    "olmoe": {"num_key_value_heads": 4},
+    # Its kernel for this cap does not run on a CPU.
+    "gemma2": {"hidden_act": "gelu_pytorch_tanh"} | ({} if ON_GPU else {"final_logit_softcapping": None}),
     "gpt2": {"scale_attn_by_inverse_layer_idx": False},
     "olmo": {"num_key_value_heads": 4},
 }
@@ -65,6 +67,8 @@ def refusal(folder, flags=""):
 )
 def test_every_family(family, variant, tmp_path):
     student = make_student(variant=variant, teacher=make_teacher(family, **PLAIN.get(family, {})))
+    if family == "phi":  # SGLang leaves this bias out, for teachers too.
+        student.lm_head.bias.data.zero_()
     with sglang_server(save_student(student, tmp_path), tmp_path / "log", FLAGS) as server:
         check(student, server)
 
