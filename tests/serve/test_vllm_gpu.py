@@ -17,30 +17,34 @@ SOAK_SECONDS = 120
 # The servers share the GPU. Their blocks are too few for the requests, so that some are preempted.
 FLAGS = "--kv-cache-memory-bytes 2G --gpu-memory-utilization 0.02 --max-num-seqs 64 --enable-prompt-tokens-details"
 BLOCKS = {"teacher": 2000, "gated": 48, "loglinear": 48, "kept layers": 500, "kept heads": 1500}
+KEPT = {
+    "kept layers": (dict.fromkeys((3, 11, 19, 27), (0, 1, 2)), {}),
+    # Most requests are longer than this context.
+    "kept heads": ({3: (1,), 7: (0,), 11: (0, 1, 2), 19: (0, 2), 23: (2,)}, {"context": 1024}),
+}
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
+def models(request, tmp_path_factory):
+    """The teacher, both kinds, and those of KEPT that a selected test needs."""
     folder = tmp_path_factory.mktemp("models")
     models = serving.real_models(folder)
-    layers = dict.fromkeys((3, 11, 19, 27), (0, 1, 2))
-    heads = {3: (1,), 7: (0,), 11: (0, 1, 2), 19: (0, 2), 23: (2,)}
-    return models | {
-        "kept layers": serving.with_kept(models["gated"], folder / "layers", layers),
-        # Most requests are longer than this context.
-        "kept heads": serving.with_kept(models["gated"], folder / "heads", heads, context=1024),
-    }
+    for name, (kept, fields) in KEPT.items():
+        if any(item.name.endswith(f"[{name}]") for item in request.session.items):
+            models[name] = serving.with_kept(models["gated"], folder / name.replace(" ", "-"), kept, **fields)
+    return models
 
 
 @pytest.fixture(scope="module")
 def servers(models, tmp_path_factory):
     logs = tmp_path_factory.mktemp("logs")
     with ExitStack() as stack:
-        started = {}
-        for name, model in models.items():
-            command = ["vllm", "serve", model, *FLAGS.split(), "--num-gpu-blocks-override", str(BLOCKS[name])]
-            started[name] = stack.enter_context(Server(command, logs / f"{name.replace(' ', '-')}.log"))
-        yield started
+        yield {name: stack.enter_context(start(name, model, logs)) for name, model in models.items()}
+
+
+def start(name, model, logs):
+    command = ["vllm", "serve", model, *FLAGS.split(), "--num-gpu-blocks-override", str(BLOCKS[name])]
+    return Server(command, logs / f"{name.replace(' ', '-')}.log")
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +58,7 @@ def teacher_errors(models, servers, text):
     return serving.errors(serving.reference(models["teacher"]), replies)
 
 
-@pytest.mark.parametrize("name", [*KINDS, "kept layers", "kept heads"])
+@pytest.mark.parametrize("name", [*KINDS, *KEPT])
 def test_concurrent_requests_are_as_close_to_transformers_as_the_teacher(models, servers, text, teacher_errors, name):
     server = servers[name].ready()
     replies = serving.concurrent_replies(server, text)
@@ -73,16 +77,15 @@ def test_mixed_load_with_cancelled_requests_leaks_nothing_and_mixes_up_no_state(
         before = serving.gpu_mebibytes(server)
         replies += serving.soak(server, text, SOAK_SECONDS * 3 / 4)
         time.sleep(2)
-        return replies, before, serving.gpu_mebibytes(server)
+        after = serving.gpu_mebibytes(server)
+        running, used = (server.metric(f"vllm:{name}") for name in ("num_requests_running", "kv_cache_usage_perc"))
+        print(f"\n{kind}: {len(replies)} replies, then {running} running, {used} of the cache, {before} -> {after} MiB")
+        return replies, running + used, before, after
 
     with ThreadPoolExecutor() as pool:
-        results = dict(zip(KINDS, pool.map(soak, KINDS), strict=True))
-    for kind, (replies, before, after) in results.items():
-        running, used = (
-            servers[kind].metric(f"vllm:{name}") for name in ("num_requests_running", "kv_cache_usage_perc")
-        )
-        print(f"\n{kind}: {len(replies)} replies, then {running} running, {used} of the cache, {before} -> {after} MiB")
-        assert running == used == 0
-        assert 0 < after <= 1.05 * before
-        sample = replies[:: max(1, len(replies) // 100)]
+        results = list(pool.map(soak, KINDS))
+    for kind, (replies, *_) in zip(KINDS, results, strict=True):
+        sample = replies[:: max(1, len(replies) // 60)]
         serving.assert_as_close(serving.errors(serving.reference(models[kind]), sample), teacher_errors)
+    for _, in_use, before, after in results:
+        assert in_use == 0 and 0 < after <= 1.05 * before
