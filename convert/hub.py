@@ -13,7 +13,9 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from linconvert.common.errors import Failure, UserError
 from linconvert.common.files import read_json
 from linconvert.common.terminal import say, warn
+from linconvert.convert.adapters import read_adapters
 from linconvert.convert.card import published_card
+from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.commit import writing
 from linconvert.convert.config import check_generation_config
 from linconvert.convert.contents import goes_with_weights, is_tokenizer_file, model_files
@@ -120,6 +122,8 @@ def _checked_conversion(folder: Path) -> Files:
     require_tokenizer(folder)
     require_whole_code(folder)
     check_generation_config(folder)
+    _ = Checkpoint(folder).layouts  # Listing the weights checks their names and shapes against the config.
+    read_adapters(folder)
     published_card(folder, "owner/name")
     return {name: _publishable(folder / name) for name in model_files(folder)}
 

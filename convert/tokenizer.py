@@ -37,6 +37,8 @@ def require_tokenizer(folder: Path) -> None:
     if not (folder / _SETTINGS).is_file():
         raise UserError(f"{folder} has no tokenizer: {_SETTINGS} is missing. Restore the tokenizer's files.")
     tokenizer = _load(folder, parse_config(read_json(folder / CONFIG), str(folder)), str(folder))
+    if (folder / "chat_template.jinja").is_file() and not tokenizer.chat_template:
+        raise UserError(f"The chat template in {folder} is empty. Restore chat_template.jinja, or delete it.")
     try:
         tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
     except TemplateSyntaxError as error:

@@ -188,6 +188,22 @@ def test_text_counts_as_held_out_only_if_all_training_is_recorded(trained, stude
     assert not training_text_is_recorded(trained)
 
 
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda folder, llama: shutil.copy(llama / "model.safetensors", folder), "mixer"),
+        (lambda folder, _: edit_json(folder / "config.json", intermediate_size=8), "has shape"),
+        (lambda folder, _: (folder / "adapters/adapter_model.safetensors").unlink(), "needs both"),
+        (lambda folder, _: (folder / "chat_template.jinja").write_text(""), "template .* is empty"),
+    ],
+)
+def test_files_that_do_not_make_a_model_together_are_not_pushed(damage, cause, trained, llama, hub):
+    damage(trained, llama)
+    with pytest.raises(api.UserError, match=cause):
+        api.push(trained, "someone/tiny")
+    assert not hub.requests
+
+
 def test_damaged_code_is_replaced(student, llama):
     whole = (student / "modeling_student.py").read_bytes()
     (student / "modeling_student.py").write_bytes(b"\xff\xfe")
