@@ -47,8 +47,10 @@ class Requests:
         Tokens beyond the last request's are padding, and get zeros.
         """
 
-        def inputs(rows: slice) -> list[Any]:
-            return [None if tensor is None else tensor[rows] for tensor in (x, q, k, v)]
+        def inputs(rows: slice) -> tuple[Tensor, Any, Any, Any]:
+            if q is None or k is None or v is None:
+                return x[rows], None, None, None
+            return x[rows], q[rows], k[rows], v[rows]
 
         rows = slice(0, len(self.slots))
         if rows.stop:

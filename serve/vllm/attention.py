@@ -20,6 +20,8 @@ _INPUT = "linconvert_input"
 class ServedAttention(nn.Module):
     """One layer's heads on this rank. Mixed ones go to the mixer, and kept ones to a paged cache."""
 
+    steps: Tensor
+
     def __init__(self, attention: Any, spec: Spec, layer: int, config: VllmConfig) -> None:
         """Takes over from vLLM's layer `attention.attn`."""
         super().__init__()

@@ -29,6 +29,7 @@ class _Converted(TransformersForCausalLM):  # type: ignore[misc]
     has_inner_state = True
     # Also with no layer kept: vLLM turns prefix caching on for hybrid models, and not for attention-free ones.
     is_hybrid = True
+    config: Any
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)

@@ -5,10 +5,13 @@ import weakref
 import pytest
 import torch
 
+from linconvert.convert.load import load_student
+from linconvert.convert.recipe import Recipe
+from linconvert.convert.swap import swap
 from linconvert.methods.engines import VLLM
 from linconvert.serve.configs import spec_of
 from support.students import make_student, random_ids, save_student
-from support.tiny import FAMILIES, make_teacher
+from support.tiny import FAMILIES, SHAPE, make_teacher, save_teacher
 
 vllm = pytest.importorskip("vllm")
 
@@ -115,6 +118,14 @@ def test_every_family_matches_transformers_or_is_refused(start, tmp_path, family
         assert_agree(student, complete(engine, prompts()[10:12]))
 
 
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_the_experts_of_a_real_export_are_loaded(start, tmp_path, family):
+    # `swap` and `save_pretrained` may lay experts out differently.
+    folder = swap(Recipe(str(save_teacher(family, tmp_path / "teacher")), **SHAPE), tmp_path / "student")
+    student = load_student(folder, torch.device("cpu"), torch.float32)
+    assert_agree(student, complete(start(folder, max_logprobs=-1), prompts()[10:12]))
+
+
 def test_beyond_the_context_kept_layers_and_heads_match_transformers(start, tmp_path):
     student, folder = converted(tmp_path, "llama", "gated-kept", {"max_position_embeddings": 96}, keep_layers=[1])
     assert_agree(student, complete(start(folder, max_num_batched_tokens=128, max_logprobs=-1), prompts()[9:]))
@@ -127,7 +138,7 @@ def test_tensor_parallel_ranks_match_transformers(start, tmp_path):
 
 
 @pytest.mark.parametrize("caching", [False, True])
-@pytest.mark.parametrize(("family", "kind", "kept"), [("llama", "gated", []), ("mistral", "loglinear", [1])])
+@pytest.mark.parametrize(("family", "kind", "kept"), [("llama", "gated", []), ("qwen3", "loglinear", [1])])
 def test_preempted_requests_and_reused_slots_match_transformers(start, tmp_path, family, kind, kept, caching):
     student, folder = converted(tmp_path, family, kind, keep_layers=kept)
     blocks = 14 if kept else 5
