@@ -43,6 +43,9 @@ class Conversation:
         _require_text(prompt)
         self.messages.append({"role": "user", "content": prompt})
         ids = self._encode(prompt)
+        if max(ids, default=0) >= self.model.get_input_embeddings().weight.shape[0]:
+            token = self.tokenizer.convert_ids_to_tokens(max(ids))
+            raise UserError(f"The message or the chat template has the token {token}, which the model cannot embed.")
         # A template may rewrite earlier turns, and a state cannot be wound back, so then it starts again.
         continues = len(ids) > len(self.cached) and ids[: len(self.cached)] == self.cached
         # Offloaded weights stand on the meta device, and their hooks fetch the input from wherever it is.
@@ -53,12 +56,13 @@ class Conversation:
                 attention_mask=torch.ones_like(inputs),
                 past_key_values=self.cache if continues else None,
                 streamer=_Printer(self.tokenizer, skip_prompt=True, skip_special_tokens=True),
+                tokenizer=self.tokenizer,  # For the model's stop strings.
                 return_dict_in_generate=True,
                 **self.generation | {"max_new_tokens": self._room(len(ids))},
             )
         except (ValueError, RuntimeError) as error:
             # transformers checks the model's own sampling settings only here, and torch their result.
-            if not re.search(r"(has to|must) be|probability tensor", str(error)):
+            if isinstance(error, RuntimeError) and "probability tensor" not in str(error):
                 raise
             raise UserError(
                 f"Sampling failed: {' '.join(str(error).split())}. Check the model's generation_config.json, or pass "
@@ -93,7 +97,7 @@ def generation_settings(max_new_tokens: int, temperature: float | None) -> dict[
     """Keywords for `generate`. Without a `temperature`, the model's own sampling settings hold."""
     if not 1 <= max_new_tokens <= LONGEST_SEQUENCE:
         raise UserError(f"--max-new-tokens must be between 1 and {LONGEST_SEQUENCE:,}, not {max_new_tokens}.")
-    settings: dict[str, Any] = {"max_new_tokens": max_new_tokens, "num_beams": 1}
+    settings: dict[str, Any] = {"max_new_tokens": max_new_tokens, "num_beams": 1, "num_return_sequences": 1}
     if temperature is None:
         return settings
     if not 0 <= temperature <= _HOTTEST:

@@ -138,7 +138,7 @@ class Checkpoint:
         """Weights are read lazily, so whatever was computed since a file changed must not be kept."""
         if changed := [path for path, stamp in self.stamps.items() if _stamp(path) != stamp]:
             raise UserError(
-                f"{changed[0]} was changed or moved while it was in use, and nothing was replaced. "
+                f"{changed[0]} was changed or moved while it was in use. "
                 "Put it back and repeat the command, or pass the original's new place as --teacher."
             )
 

@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file
 from typer.main import get_command
 
+from linconvert import api
 from linconvert.cli import app
 from linconvert.common.errors import UserError
 from linconvert.convert.load import load_student
@@ -27,6 +28,7 @@ from linconvert.distill.bench import bench
 from linconvert.distill.evaluate import evaluate
 from linconvert.distill.run import distill
 from linconvert.distill.stages import end_to_end
+from support.hub import running_hub
 from support.numerics import assert_close
 from support.released import flags_of, json_keys, parameters_of
 from support.runs import distance, exported
@@ -135,8 +137,10 @@ def test_released_calls_still_fit(released):
         assert required[1] <= required[0], path
 
 
-def test_a_released_export_passes_the_checks_before_a_push():
-    require_whole_code(Path("gated"))
+def test_a_released_export_passes_the_checks_before_a_push(tmp_path):
+    with running_hub(tmp_path / "hub-home") as hub:
+        api.push("gated", "someone/old")
+        assert "mixer_gates.py" in hub.repos["someone/old"].files
     Path("gated/mixer_gates.py").unlink()
     with pytest.raises(UserError, match=r"mixer_gates\.py .* is missing"):
         require_whole_code(Path("gated"))

@@ -66,6 +66,16 @@ def test_a_loaded_model_and_a_generator_give_what_their_files_give(converted, te
     assert api.evaluate(result, teacher=model, **QUICK)["student"]["kl"] > 0
 
 
+def test_a_loaded_model_keeps_sampling_settings_that_transformers_would_not_save(llama, here):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(llama), AutoTokenizer.from_pretrained(llama)
+    model.generation_config.temperature, model.generation_config.do_sample = 0.6, False
+    folder = api.swap(model, tokenizer=tokenizer, **SHAPE).folder
+    assert json.loads((folder / "generation_config.json").read_text())["temperature"] == 0.6
+    assert model.generation_config.temperature == 0.6
+    with pytest.raises(api.UserError, match="meta device"):
+        api.swap(model.to("meta"), tokenizer=tokenizer, out="other")
+
+
 def test_an_error_in_the_callback_stops_a_run_that_the_same_call_resumes(converted, llama, texts, here, capsys):
     def stop(update):
         if update.stage == "layerwise" and update.done == update.total:

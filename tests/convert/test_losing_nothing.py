@@ -267,9 +267,19 @@ def test_a_size_beyond_its_limit_is_refused_at_once(words, llama, student, here)
 def test_extreme_sampling_settings_answer_or_are_named(student):
     ask = ("chat", student, "--prompt", "Hi", "--max-new-tokens", 4)
     assert linconvert(*ask, "--temperature", "1e-45").stdout == linconvert(*ask, "--temperature", 0).stdout
-    for settings in ({"temperature": 1e-45}, {"top_k": -3}, {"repetition_penalty": -1.0}):
+    for settings in ({"temperature": 1e-45}, {"top_k": -3}, {"repetition_penalty": -1.0}, {"bad_words_ids": [[9999]]}):
         (student / "generation_config.json").write_text(json.dumps({"do_sample": True, **settings}))
         assert "generation_config.json" in error_line(*ask, status=2)
+    usual = {"do_sample": True, "num_return_sequences": 3, "stop_strings": ["a"]}
+    (student / "generation_config.json").write_text(json.dumps(usual))
+    assert linconvert(*ask).stdout
+
+
+def test_chat_names_a_token_beyond_the_embeddings(student):
+    tokenizer = api.load_tokenizer(student)
+    tokenizer.add_tokens([f"<new{i}>" for i in range(50)])
+    tokenizer.save_pretrained(student)
+    assert "<new49>" in error_line("chat", student, "--prompt", "<new49>", status=2)
 
 
 @pytest.mark.parametrize(
