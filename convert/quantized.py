@@ -100,7 +100,9 @@ def _fp8(parts: Parts, module: str, quantization: Quantization) -> Tensor:
     if block := quantization.settings.get("weight_block_size"):
         # transformers takes the block size from the shapes, which is wrong where the last block is cut short.
         weight = pad(weight, (0, -columns % block[1], 0, -rows % block[0]))
-    decoded: Any = Fp8Dequantize(None).convert({"weight$": weight, "weight_scale_inv": scales})  # type: ignore[no-untyped-call, unused-ignore]
+    # Releases of transformers differ in the key under which they expect the weight.
+    inputs: Any = {"weight": weight, "weight$": weight, "weight_scale_inv": scales}
+    decoded: Any = Fp8Dequantize(None).convert(inputs)  # type: ignore[no-untyped-call, unused-ignore]
     return torch.as_tensor(decoded["weight"][:rows, :columns])
 
 

@@ -151,7 +151,7 @@ def _run_loglinear(
     # Without a token there is nothing to launch.
     ops = TRITON_OPS if use_triton(backend, q.device, q.dtype) and rows * length > 0 else TORCH_OPS
 
-    if ops is TRITON_OPS and (state is not None or with_state) and not _traced(q, k, v, g, scales, state=state):
+    if ops is not TORCH_OPS and (state is not None or with_state) and not _traced(q, k, v, g, scales, state=state):
         return loglinear_inference(q, k, v, g, scales, sequences, scale, block, with_z, state, with_state)
     o, denom = ops.attend(q, k, v, g, scales, sequences, scale, block, with_z)
     if state is None and not with_state:

@@ -67,9 +67,9 @@ def test_wrong_mixers_never_reach_the_folder(student):
 def test_too_little_disk_is_found_first(student, llama, tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(UserError, match="GB free"):
+    with pytest.raises(UserError, match="KB free"):
         export(student, find_teacher(student), read_spec(student), read_mixers(student), None)
-    with pytest.raises(UserError, match="GB free"):
+    with pytest.raises(UserError, match="KB free"):
         swap_tiny(llama, tmp_path / "out")
 
 
