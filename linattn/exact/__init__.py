@@ -12,7 +12,7 @@ from torch import Tensor
 
 from linconvert.linattn.batch import Batch
 from linconvert.linattn.common.backend import HAS_TRITON, apply, torch_operator, use_triton, use_triton_for_heads
-from linconvert.linattn.common.checks import check_qkv, check_tensor, count_sequences
+from linconvert.linattn.common.checks import check_qkv, count_sequences
 from linconvert.linattn.exact.eager import (
     attend_torch,
     build_view_torch,
@@ -107,7 +107,12 @@ def _check_exact_tensors(q: Tensor, k: Tensor, v: Tensor, priority: Tensor) -> N
         raise ValueError(f"q has {heads.q} heads, which is not a multiple of k's {heads.k}")
     if not isinstance(priority, Tensor):
         raise TypeError(f"priority must be a tensor, not {type(priority).__name__}")
-    check_tensor("priority", priority.float(), k.shape[:3], "batch, time, KV heads", q)
+    if priority.shape != k.shape[:3]:
+        raise ValueError(
+            f"priority must have shape [batch, time, KV heads] = {list(k.shape[:3])}, not {list(priority.shape)}"
+        )
+    if priority.device != q.device:
+        raise ValueError(f"priority is on device {priority.device}, but q is on {q.device}")
 
 
 def _check_exact_options(
