@@ -59,7 +59,7 @@ def copy_out(repo_id: str, revision: str | None, out: Path) -> None:
 
 
 def _unlisted(source: Source) -> Failure:
-    return Failure(f"The Hub is busy or out of reach, and did not list the files of {source.id}. Repeat the command.")
+    return Failure(f"The Hub did not list the files of {source.id}. Check the connection, and repeat the command.")
 
 
 def _wanted(source: Source) -> dict[str, int]:

@@ -149,7 +149,7 @@ def test_a_recipe_takes_the_spellings_of_keywords_and_a_plan_says_if_it_does_not
 def test_a_hub_that_does_not_list_a_conversion_leaves_no_half_copy(converted, here, hub):
     hub.publish("someone/tiny", converted[0].folder)
     for call in (api.distill, api.load, api.load_tokenizer):
-        hub.failures["/tree/"] = 503
+        hub.failures["/tree/"] = 400  # Newer clients retry a 5xx by themselves.
         with pytest.raises(api.Failure, match="did not list"):
             call("someone/tiny")
     assert not list(here.iterdir())
