@@ -17,7 +17,6 @@ from linconvert.distill.memory import Checkpointing, Footprint, MicroBatchConfig
 from linconvert.distill.parallel import launched_with_fsdp
 from linconvert.distill.resume import History
 from linconvert.distill.schedule import Schedule, Stage, make_schedule, step_shapes, training_defaults
-from linconvert.distill.streams import LAYERWISE_STREAMS
 from linconvert.linattn.mixer import mixer_class
 from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
@@ -60,10 +59,7 @@ class TrainingPlan:
         """The largest micro-batch that should fit in the layerwise stage."""
         while batch_size > 1 and self.footprint.layerwise(batch_size * length, self.streamed) > self.capacity:
             batch_size = math.ceil(batch_size / 2)
-        at_once = 1 if self.streamed else LAYERWISE_STREAMS
-        fits_graph = (
-            self.footprint.layerwise(int(_GRAPH_COST * at_once * batch_size * length), self.streamed) <= self.capacity
-        )
+        fits_graph = self.footprint.layerwise(int(_GRAPH_COST * batch_size * length), self.streamed) <= self.capacity
         return MicroBatchConfig(batch_size, graph=self.graphs and fits_graph)
 
     def full_model_config(self, batch_size: int, length: int) -> MicroBatchConfig:

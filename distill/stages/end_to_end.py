@@ -20,7 +20,6 @@ from linconvert.distill.microbatch import ForwardBackward, GradientAccumulator
 from linconvert.distill.optimizer import Optimizer, Rates
 from linconvert.distill.schedule import Stage
 from linconvert.distill.stages import Job, Trainer
-from linconvert.distill.streams import END_TO_END_STREAMS, SideStreams
 
 RATES = Rates(mixer=2e-3, auxiliary=2e-3, lora=5e-4, matrix=1e-4)
 CLIP = 1.0
@@ -82,22 +81,19 @@ def backward_full_model(
     auxiliary = student.method.auxiliary_loss(spec) if with_auxiliary else None
     converted = [layer for layer in layers if spec.mixed_heads(layer)]
     hidden = expected = student.embed(batch.inputs)
-    # Each stream has its own index tables, since they are built on first use.
-    student_kwargs, teacher_kwargs = student.block_kwargs(hidden), student.block_kwargs(hidden)
-    auxiliary_loss = torch.zeros((), device=hidden.device)
+    kwargs, auxiliary_loss = student.block_kwargs(hidden), torch.zeros((), device=hidden.device)
 
-    with SideStreams(hidden.device, END_TO_END_STREAMS * config.graph) as side:
-        for layer in layers:
-            with student.observing(layer) as inputs:
-                hidden = _checkpointed(partial(_run_block, job, student_kwargs, layer), hidden, config.checkpointing)
-            with side.fork(0, expected, *inputs[:1]):
-                with student.as_teacher(layer) as seen:
-                    expected = _run_block(job, teacher_kwargs, layer, expected)
-                if auxiliary and layer in converted:
-                    loss = auxiliary.compute(student.attentions[layer].mixer, inputs[0], seen[1:], batch.auxiliary)
-                    loss = loss @ batch.sequence_weights / len(converted)
-                    loss.backward(scale)
-                    auxiliary_loss += loss.detach()
+    for layer in layers:
+        run_block = partial(_run_block, job, kwargs, layer)
+        with student.observing(layer) as inputs:
+            hidden = _checkpointed(run_block, hidden, config.checkpointing)
+        with student.as_teacher(layer) as seen:
+            expected = run_block(expected)
+        if auxiliary and layer in converted:
+            loss = auxiliary.compute(student.attentions[layer].mixer, inputs[0], seen[1:], batch.auxiliary)
+            loss = loss @ batch.sequence_weights / len(converted)
+            loss.backward(scale)
+            auxiliary_loss += loss.detach()
     divergence = backward_kl(hidden, expected, batch.token_weights, student.logits, student.config.vocab_size, scale)
     return torch.stack([divergence, auxiliary_loss])
 

@@ -5,10 +5,8 @@ A resident model is one group, and a round is one step. A streamed model has a g
 many steps as the buffer of activations holds. Both give the same weights.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +19,6 @@ from linconvert.distill.microbatch import GradientAccumulator
 from linconvert.distill.optimizer import Optimizer, Rates
 from linconvert.distill.schedule import Stage
 from linconvert.distill.stages import Job, Trainer
-from linconvert.distill.streams import LAYERWISE_STREAMS, SideStreams
 from linconvert.methods.base import TeacherSample
 
 RATES = Rates(mixer=1e-2, auxiliary=1e-2, lora=3e-4, matrix=2e-3)
@@ -138,16 +135,11 @@ class Layerwise(Trainer):
 
     def _forward_backward(self, batch: TrainingBatch, config: MicroBatchConfig) -> Tensor:
         hidden = self.student.embed(batch.inputs) if self._group.layers.start == 0 else batch.inputs
-        # Each stream has its own index tables, since they are built on first use.
-        teacher_kwargs = self.student.block_kwargs(hidden)
-        student_kwargs = defaultdict[int, Any](partial(self.student.block_kwargs, hidden))
-        losses = [torch.zeros(2, device=hidden.device)]
-        with SideStreams(hidden.device, LAYERWISE_STREAMS * (config.graph and not self.job.plan.streamed)) as side:
-            for layer in self._group.layers:
-                hidden, sample = self.student.run_teacher(layer, hidden, teacher_kwargs)
-                if layer in self._converted:
-                    with side.fork(layer, sample):
-                        losses.append(self._run_student(layer, sample, batch, student_kwargs[side.index(layer)]))
+        kwargs, losses = self.student.block_kwargs(hidden), [torch.zeros(2, device=hidden.device)]
+        for layer in self._group.layers:
+            hidden, sample = self.student.run_teacher(layer, hidden, kwargs)
+            if layer in self._converted:
+                losses.append(self._run_student(layer, sample, batch, kwargs))
         if self._group is not self._groups[-1]:
             if (shape := hidden.shape[:2]) not in self._static_outputs:
                 self._static_outputs[shape] = torch.empty_like(hidden)
