@@ -9,7 +9,7 @@ import transformers
 from accelerate import init_empty_weights
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES  # type: ignore[attr-defined]
 
 from linconvert.common.errors import UserError
 from linconvert.common.files import write_json
@@ -61,7 +61,7 @@ def language_model(stored: dict[str, Any], name: str) -> LanguageModel | None:
 
 def _text_fields(config: PreTrainedConfig, tied: bool) -> dict[str, Any]:
     """The text config, with the settings that the multimodal config holds in its place."""
-    fields = config.text_config.to_dict() | {"tie_word_embeddings": tied, "architectures": None}
+    fields: dict[str, Any] = config.text_config.to_dict() | {"tie_word_embeddings": tied, "architectures": None}
     outer = config.to_dict()
     fields |= {key: outer[key] for key in ("dtype", "eos_token_id") if outer.get(key) is not None}
     if plain := _SAME_ON_TEXT.get(fields["model_type"]):

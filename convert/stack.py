@@ -101,11 +101,11 @@ class _Gemma4Block(nn.Module):
             layer_type: torch.unflatten(flat, -1, (2, *shape)).permute(2, 0, 3, 1, 4).unbind()
             for flat, (layer_type, shape) in zip(stored, self.shapes.items(), strict=True)
         }
-        hidden = self.block(hidden.contiguous(), per_layer_input=own, shared_kv_states=shared, **kwargs)
+        output: Tensor = self.block(hidden.contiguous(), per_layer_input=own, shared_kv_states=shared, **kwargs)
         if self.index == self.config.num_hidden_layers - 1:
-            return hidden
+            return output
         flat = (x.transpose(1, 2).flatten(2) for layer_type in self.shapes for x in shared[layer_type])
-        return torch.cat([hidden, per_layer, *flat], -1)
+        return torch.cat([output, per_layer, *flat], -1)
 
 
 def _shared_shapes(config: Any) -> dict[str, tuple[int, int]]:
