@@ -136,6 +136,10 @@ class Converted(nn.Module):
             raise ValueError(f"SGLang found no weight for {missing[0]} in this converted model's checkpoint.")
         return loaded
 
+    def post_load_weights(self) -> None:
+        """Called by the loaders that bypass `load_weights`, after which that may bring only an update."""
+        self.required = []
+
     def _for_engine(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Loads the mixers' weights, and yields the others as a teacher's checkpoint has them: with experts unfused."""
         with torch.device("meta"):

@@ -156,6 +156,18 @@ def test_a_missing_weight_stops_the_server(missing, tmp_path):
     assert f"{missing} in this converted model's checkpoint" in refusal(tmp_path)
 
 
+def test_weights_can_arrive_after_the_start(tmp_path):
+    student = make_student(variant="gated-kept")
+    folder, flags = save_student(student, tmp_path), f"{FLAGS} --load-format dummy --admin-api-key test"
+    with sglang_server(folder, tmp_path / "log", flags) as server:
+        admin, body = (
+            server.ready().client.with_options(api_key="test"),
+            {"model_path": str(folder), "load_format": "auto"},
+        )
+        admin.post(f"{server.url}/update_weights_from_disk", body=body, cast_to=object)
+        assert_matches(student, [serving.complete(server, random_ids(1, 60)[0].tolist(), 4)])
+
+
 def test_an_old_release_refuses_converted_models_alone(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "linconvert_llama"}))
     script = f"""
