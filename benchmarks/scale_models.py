@@ -52,6 +52,11 @@ class RandomTeacher(Checkpoint):
         }
 
     @cached_property
+    def stamps(self) -> dict[Path, tuple[int, int] | None]:
+        """There is no file of weights that could change."""
+        return {}
+
+    @cached_property
     def _noise(self) -> Tensor:
         period = 0.02 * torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0))
         return period.bfloat16().repeat(max(layout.nbytes for layout in self.layouts.values()) // 2 // _PERIOD + 2)
