@@ -17,7 +17,7 @@ from linconvert.convert.recipe import parse_size
 from linconvert.convert.stack import Stack
 from linconvert.distill.losses import LOGITS
 from linconvert.distill.optimizer import MUON_BATCH
-from linconvert.linattn.common.backend import use_triton
+from linconvert.linattn.common.backend import MAX_HEAD_SIZE, use_triton
 from linconvert.linattn.mixer import mixer_class
 from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
@@ -139,7 +139,8 @@ class Footprint:
         width = (width or 4 * spec.hidden_size) * (getattr(text, "num_experts_per_tok", None) or 1)
         # A hybrid's recurrent blocks count with the softmax layer beside them.
         depth = -(-text.num_hidden_layers // len(blocks))
-        scores = 0 if runs_kernels(device, dtype) else method.eager_bytes(spec)
+        fused = runs_kernels(device, dtype) and spec.head_size <= MAX_HEAD_SIZE
+        scores = 0 if fused else method.eager_bytes(spec)
         adapted = sum(sum(p.shape) for p in projections) + 3 * (width + spec.hidden_size) * method.training.adapts_mlp
         return cls(
             parameters=parameters,

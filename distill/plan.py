@@ -17,6 +17,7 @@ from linconvert.distill.memory import Checkpointing, Footprint, MicroBatchConfig
 from linconvert.distill.parallel import launched_with_fsdp
 from linconvert.distill.resume import History
 from linconvert.distill.schedule import Schedule, Stage, make_schedule, step_shapes, training_defaults
+from linconvert.linattn.common.backend import MAX_HEAD_SIZE
 from linconvert.linattn.mixer import mixer_class
 from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
@@ -188,7 +189,10 @@ def make_plan(
         buffer=min(parse_size(recipe.activation_memory), host_memory() // (4 * local_world_size())),
         streamed=too_large or placement == "sharded" if recipe.placement == "auto" else recipe.placement != "resident",
         placement=placement,
-        graphs=recipe.cuda_graphs and processes == 1 and runs_kernels(device, dtype),
+        graphs=recipe.cuda_graphs
+        and processes == 1
+        and runs_kernels(device, dtype)
+        and spec.head_size <= MAX_HEAD_SIZE,
         layers_to_keep=layers,
         notes=tuple(notes),
     )

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from linconvert.linattn.common.backend import HAS_TRITON, use_triton
+from linconvert.linattn.common.backend import HAS_TRITON, MAX_HEAD_SIZE, use_triton
 from linconvert.linattn.mixer.hybrid import Mixer
 from linconvert.linattn.rotary import rotate
 from linconvert.linattn.spec import Layer, Spec
@@ -86,7 +86,7 @@ def retention_target(
     Without `v`, all values count as equally large.
     """
     settings, (batch, length) = spec.layers[layer], k.shape[:2]
-    pool = pool_triton if use_triton(backend, k.device, k.dtype) else pool_torch
+    pool = pool_triton if use_triton(backend, k.device, k.dtype) and k.shape[-1] <= MAX_HEAD_SIZE else pool_torch
     rotation, positions = spec.rotations[settings.rotation], torch.arange(length, device=k.device)
     q = q.gather(1, queries.positions[..., None, None].expand(-1, -1, *q.shape[2:]))
     q = rotate(q.flatten(0, 1), queries.positions.flatten(), rotation).view(q.shape)
