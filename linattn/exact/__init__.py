@@ -93,9 +93,12 @@ def exact_attention(
     batch = Batch.shared(batch_size, seq_len, q.device) if cu_seqlens is None else Batch(cu_seqlens, seq_len, seq_len)
     tables = BlockTables.of(batch, window, sinks, hold)
     held = choose_held(priority.flatten(0, 1), tables, triton)
-    view = build_view(tables, held, batch.positions[:, None].expand(-1, heads), reach, triton)
+    view = build_view(tables, held, batch.positions.unsqueeze(1).expand(-1, heads), reach, triton)
     scale = size**-0.5 if scale is None else scale
-    o, lse = attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), view, scale, softcap, triton)
+    if triton:  # The kernels need no flat views, whose autograd nodes would cost a short call as much as a launch.
+        result: tuple[Tensor, Tensor] = apply(_ExactAttention, q, k, v, view, scale, softcap)
+        return result
+    o, lse = attend_torch(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), view, scale, softcap)
     return o.view(q.shape), lse.view(q.shape[:3])
 
 
@@ -120,7 +123,7 @@ def _check_exact_options(
 ) -> None:
     counts = [("window", window, 1), ("sinks", sinks, 0), ("hold", hold, 0)]
     for name, count, least in counts if reach is None else [*counts, ("reach", reach, 1)]:
-        if not isinstance(count, Integral) or not least <= count <= UNLIMITED:
+        if not isinstance(count, (int, Integral)) or not least <= count <= UNLIMITED:
             raise ValueError(f"{name} must be an integer from {least} to 2**30, not {count!r}")
     # The kernels take the running maximum before they scale, and divide by both. A softcap of 0 means none.
     for name, factor in (("scale", scale), ("softcap", softcap or None)):
@@ -128,7 +131,6 @@ def _check_exact_options(
             raise ValueError(f"{name} must be positive and finite, not {factor!r}")
 
 
-@torch.no_grad()
 def choose_held(priority: Tensor, tables: BlockTables, triton: bool) -> Tensor:
     """[blocks, H, hold]: the rows that each block holds, those in use first, given each row's priority [rows, H].
 
@@ -139,7 +141,7 @@ def choose_held(priority: Tensor, tables: BlockTables, triton: bool) -> Tensor:
         return tables.near.new_empty(len(tables.near), priority.shape[1], 0)
     if triton and tables.hold + tables.window <= LARGEST_SORT:
         return launch_scan(priority, tables)
-    return choose_held_torch(priority, tables)
+    return choose_held_torch(priority.detach(), tables)
 
 
 def build_view(

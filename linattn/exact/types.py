@@ -42,12 +42,14 @@ class BlockTables:
 
         # Per block: the index that its first position would have, and the offsets at which its queries begin and end.
         extents, start = self._extents[self.owner], self.start[:, None]
-        self.queries = torch.cat([extents[:, :1] + start, (extents[:, 1:] - start).clamp(0, window)], 1).int()
+        self.queries = (
+            torch.cat([extents[:, :1] + start, (extents[:, 1:] - start).clamp(0, window)], 1).int().contiguous()
+        )
 
         owner = self.owner[:, None]
         self.near_positions = start + torch.arange(-window, window, device=start.device)
-        self.near = self.rows(owner, self.near_positions)
-        self.sink_rows = self.rows(owner, self._range(sinks))
+        self.near = self.rows(owner, self.near_positions).contiguous()
+        self.sink_rows = self.rows(owner, self._range(sinks)).contiguous()
         # The row that each token evicts from the window. If it evicts none, its own row, which is sure to be finite.
         evicts = batch.positions >= window
         self.evicted = self.rows(batch.owners, batch.positions - window * evicts)
@@ -119,7 +121,7 @@ class BlockView(NamedTuple):
     A block's columns are its far keys (sinks and held tokens), then its near keys (the previous block and itself).
     With S the teacher's sliding window, a query sees a far key at distances in [window, S) and a near one in
     [0, min(window, S)), so no token counts twice. A column may name any row, so a caller can substitute a key with
-    another rotation. All tensors are int32.
+    another rotation. All tensors are int32, and contiguous if kernels read them.
     """
 
     queries: Tensor

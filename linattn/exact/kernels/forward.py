@@ -167,7 +167,7 @@ def launch_attention(
 ) -> None:
     """Launches a forward or backward kernel, whose `tensors` begin with q and k, with the tile sizes for `name`."""
     q, k = tensors[:2]
-    heads, size, group = k.shape[1], k.shape[2], q.shape[1] // k.shape[1]
+    heads, size, group = k.shape[-2], k.shape[-1], q.shape[-2] // k.shape[-2]
     width = padded(size)
     tile = exact_tiles(name, width, q.element_size(), gpu_of(q).shared_memory)
     count, options = cdiv(view.window * group, tile.queries), {}
@@ -175,8 +175,8 @@ def launch_attention(
         count = cdiv(view.window, tile.keys) + cdiv(view.far, tile.keys) * (name == "far keys")
         options = {"PAIRED": view.paired}
     with on_device(q):
-        function[(len(view.rows) * heads * count,)](
-            *tensors, *(x.contiguous() for x in view.tensors), float(scale),
+        function[(view.rows.shape[0] * heads * count,)](
+            *tensors, *view.tensors, float(scale),
             H=heads, G=group, D=size, FAR=view.far, W=view.window, SOFTCAP=softcap or 0.0, PRECISION=dot_precision(),
             BQ=tile.queries, BK=tile.keys, BD=width, num_warps=tile.warps, num_stages=tile.stages,
             maxnreg=tile.registers, **options,
@@ -186,7 +186,7 @@ def launch_attention(
 def launch_forward(
     q: Tensor, k: Tensor, v: Tensor, view: BlockView, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
-    """o and lse, from contiguous tensors."""
-    o, lse = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
+    """o and lse, from contiguous tensors [..., heads, D]. The leading dimensions count as one."""
+    o, lse = torch.empty_like(q), q.new_empty(q.shape[:-1], dtype=torch.float32)
     launch_attention("forward", forward_kernel, (q, k, v, o, lse), view, scale, softcap)
     return o, lse

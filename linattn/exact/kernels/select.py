@@ -88,15 +88,15 @@ def _sorted_ranks(priority: Tensor, rows: Tensor) -> Tensor:
 def launch_scan(priority: Tensor, tables: BlockTables) -> Tensor:
     """`choose_held` in Triton."""
     priority, heads, hold = priority.float().contiguous(), priority.shape[1], tables.hold
-    held = torch.full((len(tables.start), heads, hold), -1, dtype=torch.int64, device=priority.device)
-    totals, segments = held.new_empty(cdiv(len(held), SEGMENT), heads, hold), cdiv(tables.max_blocks, SEGMENT)
+    held = torch.full((tables.start.shape[0], heads, hold), -1, dtype=torch.int64, device=priority.device)
+    totals, segments = held.new_empty(cdiv(held.shape[0], SEGMENT), heads, hold), cdiv(tables.max_blocks, SEGMENT)
     with on_device(held):
         first = _sorted_ranks(priority, tables.held_before) if tables.cached_rows else None
         candidates, width = _sorted_ranks(priority, tables.candidates), padded(max(hold, tables.window))
         # One warp merges without shared memory, and twice as fast as several.
         warps = cdiv(width, 512)
         for summing in (1, 0) if segments > 1 else (0,):
-            scan_held_kernel[(len(tables.block_offsets) - 1) * segments, heads](
+            scan_held_kernel[(tables.block_offsets.shape[0] - 1) * segments, heads](
                 first, candidates, tables.block_offsets, totals, held, segments, summing,
                 H=heads, HOLD=hold, W=tables.window, BS=width, SEGMENT=SEGMENT, num_warps=warps,
             )  # fmt: skip
@@ -163,8 +163,7 @@ def launch_view(tables: BlockTables, held: Tensor, position: Tensor, sliding_win
     counts = rows.new_empty(blocks, heads, 2)
     with on_device(rows):
         view_kernel[(blocks * heads,)](
-            tables.sink_rows.contiguous(), held.contiguous(), tables.near.contiguous(), tables.start,
-            tables.queries.contiguous(), position,
+            tables.sink_rows, held.contiguous(), tables.near, tables.start, tables.queries, position,
             rows, since, until, counts, *position.stride(), sliding_window,
             H=heads, SINKS=sinks, HOLD=hold, W=window, BF=padded(sinks + hold), BN=padded(2 * window),
         )  # fmt: skip

@@ -133,3 +133,15 @@ def test_rotation_depends_on_distance_alone(backend):
     near, far = (rotate(x, torch.tensor([p, p + 37], device=DEVICE), rotation, backend) for p in (0, 5_000_000))
     assert_close("scores", far.prod(0).sum(-1), near.prod(0).sum(-1), 1e-5)
     assert_close("position 0", near[0], x[0], 1e-7)
+
+
+def test_the_backends_agree_on_a_batch():
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, 20, heads, 8, device=DEVICE, requires_grad=True) for heads in (2, 1, 1))
+    results = []
+    for backend in ("triton", "torch"):
+        o, lse = exact_attention(q, k, v, k[..., 0], window=8, sinks=1, hold=3, backend=backend)
+        results.append([o, lse, *torch.autograd.grad(o.square().sum() + lse.sum(), (q, k, v))])
+    for name, actual, expected in zip(("o", "lse", "dq", "dk", "dv"), *results, strict=True):
+        assert actual.shape == expected.shape
+        assert_close(name, actual, expected, TOLERANCE[torch.float32])
