@@ -46,7 +46,7 @@ def sum_heads(x: Tensor, heads: int) -> Tensor:
 
 def follow_autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     """The tensors as autocast would hand them to a matrix product."""
-    device = tensors[0].device.type
+    device = "cuda" if tensors[0].is_cuda else tensors[0].device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
         return tensors
     dtype = torch.get_autocast_dtype(device)
@@ -71,8 +71,10 @@ def check_tensor(name: str, x: Tensor | None, shape: tuple[int, ...], layout: st
 
 def check_state(name: str, x: Tensor | None, shape: tuple[int, ...], layout: str, q: Tensor) -> None:
     """`check_tensor` for a state, which is float32 (or float64, beside a float64 q)."""
+    if x is None:
+        return
     check_tensor(name, x, shape, layout, q)
-    if x is not None and x.dtype not in (torch.float32, state_dtype(q)):
+    if x.dtype not in (torch.float32, state_dtype(q)):
         raise ValueError(f"{name} must have dtype torch.float32, not {x.dtype}")
 
 
@@ -89,27 +91,29 @@ def check_indices(name: str, x: Tensor | None, count: int | None, q: Tensor) -> 
 
 def check_qkv(q: Tensor, k: Tensor, v: Tensor, leading: tuple[str, ...] = ("batch", "time")) -> Heads:
     """q and k are [*leading, heads, K] and v is [*leading, heads, V], in one dtype on one device."""
+    sizes, rank = [], len(leading) + 2
     for name, x in (("q", q), ("k", k), ("v", v)):
         _check_place(name, x, q)
-        if x.ndim != len(leading) + 2 or x.shape[-1] == 0 or x.shape[-2] == 0:
-            raise ValueError(f"{name} must have shape [{', '.join(leading)}, heads, dim], not {list(x.shape)}")
-        if x.shape[:-2] != q.shape[:-2]:
-            raise ValueError(
-                f"{name} has [{', '.join(leading)}] = {list(x.shape[:-2])}, but q has {list(q.shape[:-2])}"
-            )
+        # Slicing a torch.Size costs several times as much as slicing a tuple, and short calls wait for the host.
+        shape = tuple(x.shape)
+        sizes.append(shape)
+        if len(shape) != rank or shape[-1] == 0 or shape[-2] == 0:
+            raise ValueError(f"{name} must have shape [{', '.join(leading)}, heads, dim], not {list(shape)}")
+        if shape[:-2] != sizes[0][:-2]:
+            raise ValueError(f"{name} has [{', '.join(leading)}] = {list(shape[:-2])}, but q has {list(q.shape[:-2])}")
         if x.dtype not in _DTYPES:
             raise ValueError(f"{name} must have a floating-point dtype, not {x.dtype}")
         if x.dtype != q.dtype:
             raise ValueError(f"{name} has dtype {x.dtype}, but q has {q.dtype}")
-    if k.shape[-1] != q.shape[-1]:
-        raise ValueError(f"k has head size {k.shape[-1]}, but q has {q.shape[-1]}")
-    heads = Heads.of(q, k, v)
-    for a, b in ((heads.q, heads.k), (heads.q, heads.v), (heads.k, heads.v)):
+    (*_, q_heads, q_size), (*_, k_heads, k_size), (*_, v_heads, _) = sizes
+    if k_size != q_size:
+        raise ValueError(f"k has head size {k_size}, but q has {q_size}")
+    for a, b in ((q_heads, k_heads), (q_heads, v_heads), (k_heads, v_heads)):
         if a % b and b % a:
             raise ValueError(
-                f"q, k and v have {heads.q}, {heads.k} and {heads.v} heads: of any two, one must divide the other"
+                f"q, k and v have {q_heads}, {k_heads} and {v_heads} heads: of any two, one must divide the other"
             )
-    return heads
+    return Heads(q_heads, k_heads, v_heads)
 
 
 def count_sequences(cu_seqlens: Tensor | None, q: Tensor) -> int:
@@ -153,5 +157,5 @@ def check_slots_contiguous(**states: Tensor | None) -> None:
 def _check_place(name: str, x: Tensor, q: Tensor) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
-    if x.device != q.device:
+    if x is not q and x.device != q.device:
         raise ValueError(f"{name} is on device {x.device}, but q is on {q.device}")

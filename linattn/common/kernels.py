@@ -47,7 +47,7 @@ class Kernel:
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
         # Speed and rounding were measured with fused multiply-adds, which Triton 3.10 no longer makes by default.
-        return partial(self.jitted[grid], enable_fp_fusion=True)
+        return partial(self.jitted.run, grid=grid, warmup=False, enable_fp_fusion=True)
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., Any]], Kernel]:

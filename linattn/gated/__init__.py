@@ -148,8 +148,9 @@ def _checked_gated(x: Inputs, leading: tuple[str, ...]) -> tuple[Inputs, int]:
     """The inputs in autocast's dtype, and the state's head count."""
     require_tensors(q=x.q, k=x.k, v=x.v)
     q, k, v = follow_autocast(x.q, x.k, x.v)
-    x = Inputs(q, k, v, x.g, x.gk, x.gv, x.g_gamma, x.state, x.z)
-    heads = check_qkv(x.q, x.k, x.v, leading).state
+    if q is not x.q or k is not x.k or v is not x.v:
+        x = Inputs(q, k, v, x.g, x.gk, x.gv, x.g_gamma, x.state, x.z)
+    heads = check_qkv(q, k, v, leading).state
     x.check_decays(heads, ", ".join(leading))
     return x, heads
 

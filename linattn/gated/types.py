@@ -27,10 +27,11 @@ class Inputs(NamedTuple):
 
     def check_decays(self, heads: int, layout: str) -> None:
         """`layout` names the dimensions in front of the heads."""
-        q, shape = self.q, (*self.q.shape[:-2], heads)
+        q, shape = self.q, (*tuple(self.q.shape)[:-2], heads)
         check_tensor("g", self.g, shape, f"{layout}, heads", q)
-        check_tensor("gk", self.gk, (*shape, q.shape[-1]), f"{layout}, heads, K", q)
-        check_tensor("gv", self.gv, (*shape, self.v.shape[-1]), f"{layout}, heads, V", q)
+        if self.gk is not None or self.gv is not None:
+            check_tensor("gk", self.gk, (*shape, q.shape[-1]), f"{layout}, heads, K", q)
+            check_tensor("gv", self.gv, (*shape, self.v.shape[-1]), f"{layout}, heads, V", q)
         check_tensor("g_gamma", self.g_gamma, (heads,), "heads", q)
 
     def key_decay(self, dtype: torch.dtype) -> Tensor:

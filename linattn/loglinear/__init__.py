@@ -142,7 +142,7 @@ def _run_loglinear(
     with_z: bool,
 ) -> tuple[Tensor, Tensor | None, LogLinearState | None]:
     q, k, v, scale = _checked_loglinear(q, k, v, g, scales, scale, block, ("batch", "time"))
-    (rows, length), levels, number = q.shape[:2], scales.shape[-1], count_sequences(cu_seqlens, q)
+    (rows, length, _, _), levels, number = q.shape, scales.shape[-1], count_sequences(cu_seqlens, q)
     if state is not None:
         state = _checked_state(state, (number, g.shape[-1], levels, q.shape[-1], v.shape[-1]), q, with_z)
     if number == 0:
@@ -195,7 +195,7 @@ def _checked_loglinear(
     """q, k and v in autocast's dtype, and the scale as a number."""
     require_tensors(q=q, k=k, v=v, g=g, level_scales=scales)
     q, k, v = follow_autocast(q, k, v)
-    heads, size, names = check_qkv(q, k, v, leading), q.shape[:-2], ", ".join(leading)
+    heads, size, names = check_qkv(q, k, v, leading), tuple(q.shape)[:-2], ", ".join(leading)
     check_tensor("g", g, (*size, heads.state), f"{names}, max(k heads, v heads)", q)
     levels = max(scales.shape[-1], 1) if scales.ndim else 1
     check_tensor("level_scales", scales, (*size, heads.out, levels), f"{names}, output heads, levels", q)

@@ -47,9 +47,8 @@ def _fake_delta_forward(
 def _delta_forward(
     tensors: Sequence[Tensor | None], cu_seqlens: Tensor | None, scale: float, l2norm: bool, with_state: bool
 ) -> list[Tensor]:
-    """Fills the `_delta_buffers`. `tensors` are the `DeltaInputs`."""
-    *inputs, cu_seqlens = contiguous([*tensors, cu_seqlens])
-    x = DeltaInputs(*inputs)
+    """Fills the `_delta_buffers`. `tensors` are the contiguous `DeltaInputs`."""
+    x = DeltaInputs._make(tensors)
     config = _configure_delta(x, l2norm)
     sizes, tiling, length = config.sizes, config.forward, x.q.shape[1]
     sequences = x.q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
@@ -72,8 +71,7 @@ def _delta_backward(
     d_final: Tensor | None, scale: float, l2norm: bool,
 ) -> list[Tensor]:  # fmt: skip
     """The gradients of the `DeltaInputs` that are present."""
-    *inputs, cu_seqlens, do, d_final = contiguous([*tensors, cu_seqlens, do, d_final])
-    x = DeltaInputs(*inputs)
+    x, (do, d_final) = DeltaInputs._make(tensors), contiguous([do, d_final])
     config = _configure_delta(x, l2norm)
     sizes, (batch, length), chunks = config.sizes, x.q.shape[:2], matrices.shape[0]
     sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
@@ -122,6 +120,5 @@ def delta_triton(
     x: DeltaInputs, cu_seqlens: Tensor | None, scale: float, l2norm: bool, with_state: bool
 ) -> tuple[Tensor, Tensor | None]:
     """`delta_attention` on checked inputs."""
-    # Copied here, so that the backward pass finds the copies and need not make its own.
     o, state = apply(_DeltaAttention, *contiguous([*x, cu_seqlens]), scale, l2norm, with_state)
     return o, state

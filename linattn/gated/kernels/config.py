@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -17,7 +17,9 @@ T = TypeVar("T")
 _FACTOR_LIMITS = {torch.bfloat16: 100.0, torch.float32: 16.0, torch.float16: 4.0}
 
 
-class GatedProblem(NamedTuple):
+# Problems and scans are cached, so comparing by identity is enough, and makes the look-ups at each launch quick.
+@dataclass(frozen=True, eq=False)
+class GatedProblem:
     """What the kernels are compiled for."""
 
     heads: Heads
@@ -32,6 +34,12 @@ class GatedProblem(NamedTuple):
     gpu: Gpu
 
 
+@functools.cache
+def gated_problem(q_heads: int, k_heads: int, v_heads: int, *fields: Any) -> GatedProblem:
+    """The one `GatedProblem` with these heads and further fields."""
+    return GatedProblem(Heads(q_heads, k_heads, v_heads), *fields)
+
+
 class Tiling(NamedTuple):
     chunk: int
     tile: int
@@ -44,7 +52,6 @@ class Tiling(NamedTuple):
     """A limit per thread, so that more programs fit on a processor."""
 
 
-# Plans are cached, so comparing by identity is enough, and makes Triton's look-up at each launch quick.
 @dataclass(frozen=True, eq=False)
 class Scan:
     """The compile-time constants of one chunk scan (see chunk.py)."""

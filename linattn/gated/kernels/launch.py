@@ -1,6 +1,6 @@
 """Launches the forward and backward passes of gated attention, and joins them to autograd and `torch.compile`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from linconvert.linattn.common.checks import repeat_heads, sum_heads
 from linconvert.linattn.common.chunks import cdiv, count_segments
 from linconvert.linattn.gated.kernels.channel_decay import apply_decay_kernel
 from linconvert.linattn.gated.kernels.chunk import chunk_scan_kernel, reduce_splits_kernel
-from linconvert.linattn.gated.kernels.config import GatedProblem, Scan, assign_roles, plan_scan, split_span
+from linconvert.linattn.gated.kernels.config import Scan, assign_roles, gated_problem, plan_scan, split_span
 from linconvert.linattn.gated.types import Inputs, Outputs
 
 States = tuple[Tensor | None, Tensor | None]
@@ -84,28 +84,31 @@ class GatedLauncher:
         do: Tensor | None = None,
     ) -> None:
         self.x, self.cu_seqlens, self.scale = x, cu_seqlens, scale
-        batch, self.length, _, key_size = x.q.shape
-        self.packed = cu_seqlens is not None
-        self.sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
-        precision = dot_precision() if x.q.dtype == torch.float32 else "ieee"
-        decays = x.g is not None or x.g_gamma is not None, x.gk is not None, x.gv is not None
-        self.problem = GatedProblem(
-            x.heads, key_size, x.v.shape[-1], x.q.dtype, precision, *decays, with_z, gpu_of(x.q)
+        (self.batch, self.length, q_heads, key_size), (_, _, v_heads, value_size), dtype = (
+            x.q.shape,
+            x.v.shape,
+            x.q.dtype,
         )
-        span = split_span(self.problem, schedule, self.sequences, batch * self.length, self.packed)
+        self.packed = cu_seqlens is not None
+        self.sequences = self.batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
+        precision = dot_precision() if dtype == torch.float32 else "ieee"
+        decays = x.g is not None or x.g_gamma is not None, x.gk is not None, x.gv is not None
+        self.problem = gated_problem(
+            q_heads, x.k.shape[2], v_heads, key_size, value_size, dtype, precision, *decays, with_z, gpu_of(x.q)
+        )
+        span = split_span(self.problem, schedule, self.sequences, self.batch * self.length, self.packed)
         self.fused, self.span = span is None, span or self.length + 1
         self.splits = count_segments(self.sequences, self.length, self.span, self.packed)
         self.keys, self.values = self._side_of(x.gk, x.q, x.k), self._side_of(x.gv, do, x.v)
 
     def starts(self) -> States:
         """The states that the splits start from."""
-        scan = plan_scan(self.problem, "sums", reverse=False, transposed=False)
-        return self._split_states(scan, (self.x.state, self.x.z), None)
+        return self._split_states(False, (self.x.state, self.x.z), None)
 
     def forward(self, starts: States, with_state: bool) -> Outputs:
         scan = plan_scan(self.problem, "forward", reverse=False, transposed=False)
         o = self._per_token(scan.heads, scan.outer, self.problem.dtype)
-        denom = o.new_empty(o.shape[:-1], dtype=torch.float32) if scan.normalizer else None
+        denom = o.new_empty((self.batch, self.length, scan.heads), dtype=torch.float32) if scan.normalizer else None
         final = self._new_states(self.sequences) if with_state else (None, None)
         self._launch((scan, Operands(*self._roles(scan), denom, o, *starts, *final)))
         return Outputs(o, denom, *final)
@@ -114,12 +117,12 @@ class GatedLauncher:
         """The gradients of `Inputs`, from those of `Outputs`. `needs` says which decays want one."""
         x, heads = self.x, self.problem.heads
         needs_g, needs_gk, needs_gv, needs_gamma = needs[3:7]
-        sums = plan_scan(self.problem, "sums", reverse=True, transposed=True)
         d_initial = (None, None) if x.state is None and x.z is None else self._new_states(self.sequences)
-        ends = self._split_states(sums, d[2:], d.denom)
+        ends = self._split_states(True, (d.state, d.z), d.denom)
         dq, dk = self._scan_pair(True, needs_g or needs_gk or needs_gamma, d, starts, ends, d_initial)
         again, dv = self._scan_pair(False, needs_gv, d, (starts[0], None), (ends[0], None), (None, None))
-        self._launch(dq, again if needs_gv else None)
+        assert dq is not None
+        self._launch(dq, again)
         self._launch(dk, dv)
 
         (_, p_q), (_, p_k), (_, p_v) = dq, dk, dv
@@ -141,8 +144,8 @@ class GatedLauncher:
 
     def _scan_pair(
         self, keys: bool, decay_grad: bool, d: Outputs, starts: States, ends: States, d_initial: States
-    ) -> tuple[tuple[Scan, Operands], tuple[Scan, Operands]]:
-        """The forward and reverse scans for dq and dk, or for o and dv. With `decay_grad`, dg too."""
+    ) -> tuple[tuple[Scan, Operands] | None, tuple[Scan, Operands]]:
+        """The forward and reverse scans for dq and dk, or for o and dv. Only `decay_grad` needs the one for o."""
         x, dtype = self.x, self.problem.dtype
         forward = plan_scan(self.problem, "backward", reverse=False, transposed=keys, decay_grad=decay_grad)
         reverse = plan_scan(self.problem, "backward", reverse=True, transposed=keys, decay_grad=decay_grad)
@@ -160,8 +163,10 @@ class GatedLauncher:
         denom = d.denom if keys else None
         dq = self._per_token(forward.heads, forward.outer, dtype) if keys else None
         out = self._per_token(reverse.heads, reverse.outer, dtype)
-        p_forward = Operands(*self._roles(forward), denom, dq, *starts, None, None, None, *between)
         p_reverse = Operands(*self._roles(reverse), denom, out, *ends, *d_initial, None, *between, d_decay)
+        if not keys and not decay_grad:
+            return None, (reverse, p_reverse)
+        p_forward = Operands(*self._roles(forward), denom, dq, *starts, None, None, None, *between)
         return (forward, p_forward), (reverse, p_reverse)
 
     def _roles(self, scan: Scan) -> Roles:
@@ -177,13 +182,14 @@ class GatedLauncher:
         raw = assign_roles(keys.raw_reader, keys.raw_writer, values.raw_writer, values.raw_reader, reverse, transposed)
         return query, key, value, dg_factor if scan.decay_grad else None, *decays, *raw
 
-    def _split_states(self, scan: Scan, initial: States, d_denom: Tensor | None) -> States:
-        """The states that the splits start from, in the direction of `scan`."""
+    def _split_states(self, reverse: bool, initial: States, d_denom: Tensor | None) -> States:
+        """The states that the splits start from or, in `reverse`, the gradients of those that they end with."""
         if self.fused:
             return initial
+        scan = plan_scan(self.problem, "sums", reverse=reverse, transposed=reverse)
         heads, key_size, value_size = self.problem.heads.state, self.problem.key_size, self.problem.value_size
         sums, starts = self._new_states(self.splits), self._new_states(self.splits)
-        totals = self.x.q.new_empty(self.splits, heads, key_size + value_size, dtype=torch.float32)
+        totals = self.x.q.new_empty((self.splits, heads, key_size + value_size), dtype=torch.float32)
         self._launch((scan, Operands(*self._roles(scan), d_denom, None, None, None, *sums, totals)))
         rows = min(padded(key_size), 1024 // padded(value_size))
         sizes = heads, key_size, value_size, rows, padded(value_size), scan.reverse
@@ -195,8 +201,10 @@ class GatedLauncher:
         (scan, operands), (other, other_operands) = job, beside or (None, None)
         grid = (self.splits * scan.heads * (scan.tiles + (other.tiles if other else 0)),)
         sizes = self.cu_seqlens, self.sequences, self.length, self.span
-        options = {"num_warps": scan.warps, "num_stages": scan.stages, "maxnreg": scan.registers}
-        chunk_scan_kernel[grid](operands, other_operands, *sizes, self.scale, scan, other, **options)
+        chunk_scan_kernel[grid](
+            operands, other_operands, *sizes, self.scale, scan, other,
+            num_warps=scan.warps, num_stages=scan.stages, maxnreg=scan.registers,
+        )  # fmt: skip
 
     def _side_of(self, decay: Tensor | None, reader: Tensor | None, writer: Tensor) -> Side:
         if decay is None:
@@ -204,7 +212,7 @@ class GatedLauncher:
         scan, heads = plan_scan(self.problem, "forward", reverse=False, transposed=False), self.problem.heads
         raw = None if reader is None else repeat_heads(reader, heads.out), repeat_heads(writer, heads.state)
         decayed = None if raw[0] is None else raw[0].new_empty(raw[0].shape), writer.new_empty(decay.shape)
-        # Differences of running sums lose digits that float32 inputs cannot spare.
+        # Differences of cumulative sums lose digits that float32 inputs cannot spare.
         sums = decay.new_empty(decay.shape, dtype=torch.float64 if scan.float32 else torch.float32)
         size, tile = decay.shape[-1], min(padded(decay.shape[-1]), 64)
         grid = (count_segments(self.sequences, self.length, scan.chunk, self.packed) * heads.state * cdiv(size, tile),)
@@ -213,12 +221,12 @@ class GatedLauncher:
         return Side(*decayed, sums, *raw)
 
     def _per_token(self, heads: int, size: int, dtype: torch.dtype) -> Tensor:
-        return self.x.q.new_empty(self.x.q.shape[0], self.length, heads, size, dtype=dtype)
+        return self.x.q.new_empty((self.batch, self.length, heads, size), dtype=dtype)
 
     def _new_states(self, count: int, dtype: torch.dtype = torch.float32) -> States:
         q, shape = self.x.q, (count, self.problem.heads.state, self.problem.key_size)
         z = q.new_empty(shape, dtype=torch.float32) if self.problem.normalizer else None
-        return q.new_empty(*shape, self.problem.value_size, dtype=dtype), z
+        return q.new_empty((*shape, self.problem.value_size), dtype=dtype), z
 
 
 def _gated_outputs_present(with_z: bool, with_state: bool) -> list[bool]:
@@ -242,8 +250,7 @@ def _gated_forward(
     schedule: str, keep_starts: bool,
 ) -> list[Tensor]:  # fmt: skip
     """The `Outputs` that are present. With `keep_starts`, they are followed by the splits' initial states, if any."""
-    *inputs, cu_seqlens = contiguous([*tensors, cu_seqlens])
-    x = Inputs(*inputs)
+    x = Inputs._make(tensors)
     with on_device(x.q):
         launcher = GatedLauncher(x, cu_seqlens, scale, with_z, schedule)
         starts = launcher.starts()
@@ -257,8 +264,7 @@ def _gated_backward(
     d_outputs: Sequence[Tensor | None], scale: float, with_z: bool, schedule: str,
 ) -> list[Tensor]:  # fmt: skip
     """The gradients of those `Inputs` that `needs` marks. Without `starts`, the splits' states are recomputed."""
-    *inputs, cu_seqlens, do, d_denom, d_state, d_z = contiguous([*tensors, cu_seqlens, *d_outputs])
-    x = Inputs(*inputs)
+    x, (do, d_denom, d_state, d_z) = Inputs._make(tensors), contiguous(d_outputs)
     if do is None:
         do = x.q.new_zeros(*x.q.shape[:2], x.heads.out, x.v.shape[-1])
     if d_denom is None and with_z:
@@ -267,7 +273,8 @@ def _gated_backward(
         launcher = GatedLauncher(x, cu_seqlens, scale, with_z, schedule, do)
         states = (starts[0], starts[1] if with_z else None) if starts else launcher.starts()
         gradients = launcher.backward(states, Outputs(do, d_denom, d_state, d_z), needs)
-    return [d if d.dtype == y.dtype else d.to(y.dtype) for d, y in compress(zip(gradients, inputs, strict=True), needs)]
+    pairs: Iterable[tuple[Any, Any]] = compress(zip(gradients, tensors, strict=True), needs)
+    return [d if d.dtype == y.dtype else d.to(y.dtype) for d, y in pairs]
 
 
 class _GatedAttention(torch.autograd.Function):

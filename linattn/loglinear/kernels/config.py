@@ -90,7 +90,7 @@ class Launch(NamedTuple):
     programs: int
     arguments: tuple[Any, ...]
     """Those that follow the tensors and the scale."""
-    options: dict[str, int | None]
+    options: dict[str, int]
 
     def __call__(self, kernel: Any, *leading: Tensor | float | None) -> None:
         if self.programs:
@@ -191,7 +191,7 @@ class LaunchPlan(BufferSizes):
 
     def _launch(self, programs: int, tile: Tile | None, *arguments: int) -> Launch:
         warps, stages, registers = (4, 1, None) if tile is None else tile[2:]
-        options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
+        options = {"num_warps": warps, "num_stages": stages} | ({"maxnreg": registers} if registers else {})
         return Launch(programs, (self.number, self.length, *arguments, self.sizes), options)
 
 

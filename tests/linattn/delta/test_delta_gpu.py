@@ -22,7 +22,9 @@ CASES = {
     "narrow": (600, (2, 4, 2), (32, 16), BF16, False, {}),
     "odd sizes": (600, (4, 2, 4), (80, 96), BF16, True, {}),
     "wide values": (600, (2, 2, 2), (128, 256), BF16, False, {}),
-    "256": (600, (2, 2, 2), (256, 256), BF16, True, {}),
+    # With so large a state and a strong decay, a few tokens at each sequence's ends make up nearly all of dg's norm.
+    # It takes many sequences for an RMS error to be more than the luck of a handful of values.
+    "256": (300, (2, 2, 2), (256, 256), BF16, True, {"batch": 16}),
     "float16": (PACKED, (3, 3, 9), (64, 64), FP16, True, {}),
     "float32": (PACKED, (3, 3, 9), (64, 64), FP32, True, {}),
     "128 float32": (600, (4, 2, 2), (128, 128), FP32, False, {}),
