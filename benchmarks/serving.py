@@ -38,13 +38,13 @@ class Launch(NamedTuple):
     engine: Engine
     flags: str
     teacher_flags: str
-    """The teacher's best settings for throughput. Converted models get the engine's defaults."""
+    """What else serves the teacher's throughput. Converted models need prefix caching to share a prompt."""
     running: str
     """The metric that counts the requests in the batch."""
 
 
 LAUNCHES = {
-    "vllm": Launch(VLLM, "", "--max-num-batched-tokens 16384 --no-enable-prefix-caching", "vllm:num_requests_running"),
+    "vllm": Launch(VLLM, "--max-num-batched-tokens 16384", "--no-enable-prefix-caching", "vllm:num_requests_running"),
     "sglang": Launch(
         SGLANG,
         "--enable-metrics --decode-log-interval 10",

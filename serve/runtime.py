@@ -71,7 +71,7 @@ class Requests:
         for first in range(0, len(self.lengths), PROMPTS_AT_ONCE):
             own = slice(first, first + PROMPTS_AT_ONCE)
             offsets, lengths = prompts.offsets[first : own.stop + 1], self.lengths[own]
-            starts, slots = prompts.before[own].clone(), prompts.places[own].clone()
+            starts, slots = None if prompts.starts is None else prompts.before[own].clone(), prompts.places[own].clone()
             groups.append(Batch(offsets - offsets[0], sum(lengths), max(lengths), starts, slots, prompts.end))
         return groups
 

@@ -68,8 +68,11 @@ class MetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
         rows = slice(decodes, batch.num_reqs + 1)
         counts = batch.query_start_loc_cpu[rows].diff().tolist()
         offsets = (batch.query_start_loc[rows] - int(batch.query_start_loc_cpu[decodes])).long()
-        starts = lengths[decodes:] - offsets.diff()
-        prompts = Batch(offsets, sum(counts), max(counts), starts, slots[decodes:].long(), batch.max_seq_len)
+        # Prompts that all begin here need not read their pages, and short ones need no clamped RoPE distances.
+        bounds = batch.seq_lens_cpu_upper_bound
+        ends = [batch.max_seq_len] * prefills if bounds is None else bounds[decodes : batch.num_reqs].tolist()
+        starts = None if ends == counts else lengths[decodes:] - offsets.diff()
+        prompts = Batch(offsets, sum(counts), max(counts), starts, slots[decodes:].long(), max(ends))
         return Metadata(Requests(step_slots, positions, prompts, counts), table)
 
 

@@ -14,6 +14,7 @@ from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
+from linconvert.linattn.common.chunks import cdiv
 from linconvert.linattn.mixer import mixer_class
 from linconvert.linattn.spec import STUDENT_PREFIX, Spec
 from linconvert.methods.engines import VLLM
@@ -21,8 +22,8 @@ from linconvert.serve.configs import config_class, spec_of, student_types, teach
 from linconvert.serve.runtime import page_bytes, shard
 
 OPERATOR = "linconvert_attention"
-CHECKPOINT_TOKENS = 128
-"""A prefix can be cached at every multiple of this. Each costs a copy of the request's pages."""
+CHECKPOINT_TOKENS = 512
+"""A prefix can be cached at every multiple of this. A longer prompt takes an extra forward pass to stop at the last."""
 _MODELS = "linconvert.serve.vllm.models"
 _DENSE, _EXPERTS = "LinconvertForCausalLM", "LinconvertMoEForCausalLM"
 _RUNNING_FRACTION = 0.85
@@ -106,6 +107,7 @@ class Startup:
             CompilationConfig._attention_ops.append(operator)
         if current_platform.is_cuda_alike():
             limit_sequences(vllm_config, current_platform.get_device_total_memory())
+            capture_every_batch(vllm_config)
 
 
 def _refused_option(config: VllmConfig) -> str | None:
@@ -142,3 +144,14 @@ def limit_sequences(config: VllmConfig, gpu_bytes: int) -> None:
     if 0 < (fitting := int(_RUNNING_FRACTION * free / request)) < scheduler.max_num_seqs:
         logger.info("A request takes %.1f MiB of cache, so max_num_seqs is %d.", request / 2**20, fitting)
         scheduler.max_num_seqs = fitting
+
+
+def capture_every_batch(config: VllmConfig) -> None:
+    """Extends the default CUDA graphs to --max-num-seqs.
+
+    vLLM stops at 512 rows, where attention's one launch a layer no longer matters. A mixer's step has about ten.
+    """
+    compilation, rows = config.compilation_config, config.scheduler_config.max_num_seqs
+    if rows > 512 and compilation.cudagraph_capture_sizes is None and compilation.max_cudagraph_capture_size is None:
+        # The sizes go up in steps of 16.
+        compilation.max_cudagraph_capture_size = cdiv(rows, 16) * 16

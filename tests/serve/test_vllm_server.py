@@ -46,7 +46,7 @@ def test_a_real_model_chats_and_streams_as_it_does_in_transformers(tmp_path):
         again = client.chat.completions.create(**request)
     assert "".join(pieces) == again.choices[0].message.content == expected and "Paris" in expected
     assert len(pieces) > 3
-    assert again.usage.prompt_tokens_details.cached_tokens == length // 128 * 128
+    assert again.usage.prompt_tokens_details.cached_tokens == length // 512 * 512
 
 
 def test_a_hub_model_is_compiled_and_served_without_its_remote_code(tmp_path):
