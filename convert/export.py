@@ -1,6 +1,7 @@
 """A student's repository: the teacher's weights with the adapters merged in, the mixers, the config and the code."""
 
 import itertools
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -65,21 +66,23 @@ def write_model(
     layouts = _layouts(config, teacher, mixers)
     if strays := sorted(factors.keys() - layouts.keys()):
         raise ValueError(f"an adapter is for {strays[0]}, which the teacher does not have")
-    transposed = family_of(teacher.config).transposed
-
-    written = itertools.count(1)
+    family, written = family_of(teacher.config), itertools.count(1)
 
     def read(name: str) -> Tensor:
         notify("export", next(written), len(layouts), "tensors")
         if name in mixers:
             return _finite(name, mixers[name].to(layouts[name].dtype))
         if adapters and name in factors:
-            return _finite(name, adapters.merge(teacher.read(name), factors[name], transposed))
+            return _finite(name, adapters.merge(teacher.read(name), factors[name], family.transposed))
         return teacher.read(name)
 
     with teacher.unchanged():
         write_weights(folder, layouts, read, limit)
     write_remote_code(folder, config)
+    # Mistral Small 3.1 has its own head, yet its config ties it by default. An engine would believe the config.
+    if getattr(config, "tie_word_embeddings", False) and f"{family.head}.weight" in layouts:
+        config = deepcopy(config)
+        config.tie_word_embeddings = False
     config.to_json_file(folder / CONFIG)
 
 

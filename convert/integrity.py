@@ -15,8 +15,8 @@ from linconvert.convert.families import family_of
 from linconvert.convert.folder import ADAPTERS, SPEC_KEY, teacher_record
 
 _CHUNK = 2**22
-# Saving a model again rewrites these, and they change no logits.
-_INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
+# Saving a model again rewrites these, and they change no logits. The stored weights decide what is tied.
+_INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache", "tie_word_embeddings")
 # One command looks for its teacher several times, and reads it once.
 _digests: dict[object, str] = {}
 

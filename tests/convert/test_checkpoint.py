@@ -8,6 +8,7 @@ from linconvert.common.errors import UserError
 from linconvert.convert import load
 from linconvert.convert.blocks import Blocks
 from linconvert.convert.checkpoint import Checkpoint, empty_model
+from linconvert.convert.integrity import teacher_mismatch
 from linconvert.convert.recipe import parse_size
 from linconvert.convert.shards import Layout, write_weights
 from support.converting import CPU, edit_json, linconvert, logits, swap_tiny
@@ -73,7 +74,10 @@ def test_a_tied_weight_stored_as_the_head(teacher, llama):
 
 def test_a_head_that_differs_stays_untied_as_in_transformers(teacher, llama, tmp_path):
     rewrite(teacher, lambda weights: weights | {"lm_head.weight": -weights["model.embed_tokens.weight"]})
-    torch.testing.assert_close(logits(swap_tiny(teacher, tmp_path / "out")), -logits(make_teacher("llama")))
+    out = swap_tiny(teacher, tmp_path / "out")
+    torch.testing.assert_close(logits(out), -logits(make_teacher("llama")))
+    assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] is False
+    assert teacher_mismatch(out, Checkpoint(teacher)) is None
 
 
 def test_the_export_keeps_the_stored_dtype_and_the_shard_size(tmp_path):
