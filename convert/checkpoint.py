@@ -22,7 +22,7 @@ from linconvert.convert.families import family_of
 from linconvert.convert.folder import CONFIG, SPEC_KEY
 from linconvert.convert.multimodal import language_model
 from linconvert.convert.peft_teacher import PeftAdapter, is_adapter
-from linconvert.convert.quantized import Dequantized, Quantization
+from linconvert.convert.quantized import Dequantized, Quantization, expert_converters
 from linconvert.convert.shards import Layout, Shard, Weights, shard_names
 from linconvert.convert.source import PEFT_CONFIG, Source
 from linconvert.convert.stub import student_class
@@ -218,6 +218,8 @@ class Checkpoint:
         rules = get_model_conversion_mapping(self._saved_model)
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        if self.quantization and self.config.model_type.startswith("llama4"):
+            converters += expert_converters()
         by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         expected, prefix = self._saved_model.state_dict(), self._saved_model.base_model_prefix
         homes = {key: shard for shard in shards for key in shard.layouts}

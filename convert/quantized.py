@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose, WeightConverter
 
 from linconvert.common.errors import UserError
 from linconvert.convert.folder import CONFIG
@@ -52,6 +53,17 @@ class Quantization:
         return cls(settings | {"quant_method": method}, source.folder)
 
 
+def expert_converters() -> list[WeightConverter]:
+    """Quantisers store Llama 4's experts one by one, and transformers has no rule that stacks them again."""
+    gate, up, down = (f"feed_forward.experts.*.{name}_proj.weight" for name in ("gate", "up", "down"))
+    return [
+        WeightConverter(
+            [gate, up], "feed_forward.experts.gate_up_proj", [MergeModulelist(0), Concatenate(1), Transpose(1, 2)]
+        ),
+        WeightConverter(down, "feed_forward.experts.down_proj", [MergeModulelist(0), Transpose(1, 2)]),
+    ]
+
+
 class Dequantized:
     """All of a checkpoint's files as one shard of `dtype` weights. A weight's parts may lie in different files."""
 
@@ -63,6 +75,8 @@ class Dequantized:
         for key in self.homes:
             if match := self.format.keys.fullmatch(key):
                 groups[match["stem"] + self.format.suffix][match["part"]] = key
+            elif self.format is _FP8 and (match := _STACKED_SCALES.fullmatch(key)):
+                groups[match["stem"]] = {"weight": match["stem"], f"weight_{match['part']}": key}
         self.encoded = {name: parts for name, parts in groups.items() if set(parts) - {"weight"}}
 
     @cached_property
@@ -91,9 +105,12 @@ class Dequantized:
 
 
 def _fp8(parts: Parts, module: str, quantization: Quantization) -> Tensor:
-    """A scale for the whole weight, for each row, or for each block."""
+    """A scale for the whole weight, for each row, or for each block. Experts may be stacked in one weight."""
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
+    if parts["weight"].dim() == 3:
+        experts = (dict(zip(parts, expert, strict=True)) for expert in zip(*parts.values(), strict=True))
+        return torch.stack([_fp8(expert, module, quantization) for expert in experts])
     weight, scales = parts["weight"].float(), parts.get("weight_scale_inv", parts.get("weight_scale"))
     assert scales is not None
     (rows, columns), scales = weight.shape, scales.float().reshape(len(scales) if scales.dim() else 1, -1)
@@ -189,6 +206,8 @@ def _parts(pattern: str, separator: str = r"\.") -> re.Pattern[str]:
 
 
 _FP8 = _Format("transformers", _parts("weight|weight_scale|weight_scale_inv"), _fp8)
+# Stacked experts are parameters without a module of their own, so their keys have no ".weight".
+_STACKED_SCALES = re.compile(r"(?P<stem>.+\.experts\.\w+_proj)_(?P<part>scale|scale_inv)")
 _FORMATS = {
     "fp8": _FP8,
     "fbgemm_fp8": _FP8,

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
 from linconvert.common.errors import UserError
 from linconvert.convert.checkpoint import Checkpoint
@@ -136,6 +136,43 @@ def test_quantised_experts_are_fused_and_converted(tmp_path):
     plain = save_teacher("qwen3_moe", tmp_path / "plain")
     save_file(requantise(folder, *FORMATS["fp8 blocks"]), plain / "model.safetensors")
     assert_converts(folder, AutoModelForCausalLM.from_pretrained(plain), tmp_path / "student", train=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "scale", "block"),
+    [("qwen3_vl_moe", "fp8 blocks", "scale_inv", (64, 64)), ("llama4", "fp8 rows", "scale", (0, 1))],
+)
+def test_experts_that_are_stacked_in_one_fp8_weight(family, name, scale, block, tmp_path):
+    folder = save_teacher(family, tmp_path / "teacher")
+    plain = save_teacher(family, tmp_path / "plain")
+    weights, stored, encode = load_file(plain / "model.safetensors"), {}, fp8("scale", block)
+    for key in [key for key, weight in weights.items() if ".experts." in key and weight.dim() == 3]:
+        parts, decoded = zip(*map(encode, weights[key]), strict=True)
+        weights[key] = torch.stack(decoded)
+        stored[key], stored[f"{key}_{scale}"] = (torch.stack([x[part] for x in parts]) for part in ("weight", "scale"))
+    assert stored
+    save_file(weights, plain / "model.safetensors")
+    save_file(weights | stored, folder / "model.safetensors")
+    declare(folder, FORMATS[name][0])
+    assert_reads_as(folder, AutoModelForImageTextToText.from_pretrained(plain).state_dict())
+
+
+@pytest.mark.parametrize("text_only", [False, True])
+def test_llama_4s_experts_stored_one_by_one(text_only, tmp_path):
+    folder = save_teacher("llama4", tmp_path / "teacher")
+    weights, plain = load_file(folder / "model.safetensors"), Checkpoint(folder, text_only=text_only)
+    expected = {name: plain.read(name).clone() for name in plain.layouts}
+    for key in [key for key in weights if ".experts." in key]:
+        stem, _, name = key.rpartition(".")
+        names = ("down",) if name == "down_proj" else ("gate", "up")
+        for i, expert in enumerate(weights.pop(key)):
+            for name, weight in zip(names, expert.T.chunk(len(names)), strict=True):
+                weights[f"{stem}.{i}.{name}_proj.weight"] = weight.contiguous() / 2
+                weights[f"{stem}.{i}.{name}_proj.weight_scale"] = torch.tensor(2.0)
+    save_file({key: weight.clone() for key, weight in weights.items()}, folder / "model.safetensors")
+    declare(folder, {"quant_method": "fp8"})
+    teacher = Checkpoint(folder, text_only=text_only)
+    assert all(torch.equal(teacher.read(name), weight) for name, weight in expected.items())
 
 
 def test_gpt_oss_in_mxfp4_converts_as_transformers_dequantises_it(tmp_path):
