@@ -14,7 +14,6 @@ from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
-from linconvert.linattn.common.chunks import cdiv
 from linconvert.linattn.mixer import mixer_class
 from linconvert.linattn.spec import STUDENT_PREFIX, Spec
 from linconvert.methods.engines import VLLM
@@ -26,6 +25,12 @@ CHECKPOINT_TOKENS = 512
 """A prefix can be cached at every multiple of this. A longer prompt takes an extra forward pass to stop at the last."""
 _MODELS = "linconvert.serve.vllm.models"
 _DENSE, _EXPERTS = "LinconvertForCausalLM", "LinconvertMoEForCausalLM"
+_GRAPH_SIZES = (
+    "cudagraph_capture_sizes",
+    "max_cudagraph_capture_size",
+    "decode_cudagraph_capture_request_sizes",
+    "max_decode_cudagraph_capture_requests",
+)
 _RUNNING_FRACTION = 0.85
 """The part of the memory beside the weights that running requests may fill. Activations take some of the rest, and a
 request needs a second set of pages for one step whenever it passes a checkpoint."""
@@ -147,11 +152,10 @@ def limit_sequences(config: VllmConfig, gpu_bytes: int) -> None:
 
 
 def capture_every_batch(config: VllmConfig) -> None:
-    """Extends the default CUDA graphs to --max-num-seqs.
+    """Extends the default CUDA graphs for decoding to --max-num-seqs, in releases that size them apart from prefill's.
 
     vLLM stops at 512 rows, where attention's one launch a layer no longer matters. A mixer's step has about ten.
     """
-    compilation, rows = config.compilation_config, config.scheduler_config.max_num_seqs
-    if rows > 512 and compilation.cudagraph_capture_sizes is None and compilation.max_cudagraph_capture_size is None:
-        # The sizes go up in steps of 16.
-        compilation.max_cudagraph_capture_size = cdiv(rows, 16) * 16
+    compilation = config.compilation_config
+    if all(getattr(compilation, name, "absent") is None for name in _GRAPH_SIZES):
+        compilation.max_decode_cudagraph_capture_requests = config.scheduler_config.max_num_seqs

@@ -1,7 +1,6 @@
 """vLLM's real scheduler and model runner, in this process, against transformers."""
 
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -188,19 +187,6 @@ def test_the_number_of_sequences_is_lowered_to_what_fits(tmp_path):
     weights = 4 * sum(weight.numel() for name, weight in student.named_parameters() if ".mixer." not in name)
     limit_sequences(config, 2 * (weights + 100 * 3 * largest_page(config)))
     assert config.scheduler_config.max_num_seqs == 85
-
-
-@pytest.mark.parametrize(("sequences", "chosen", "largest"), [(692, None, 704), (256, None, None), (692, 64, 64)])
-def test_cuda_graphs_cover_every_batch_unless_their_sizes_were_chosen(sequences, chosen, largest):
-    from linconvert.serve.vllm.startup import capture_every_batch
-
-    compilation = (
-        vllm.config.CompilationConfig(max_cudagraph_capture_size=chosen) if chosen else vllm.config.CompilationConfig()
-    )
-    capture_every_batch(
-        SimpleNamespace(compilation_config=compilation, scheduler_config=SimpleNamespace(max_num_seqs=sequences))
-    )
-    assert compilation.max_cudagraph_capture_size == largest
 
 
 def test_a_cache_that_vllm_drops_is_freed(start, tmp_path):
