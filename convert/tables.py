@@ -69,7 +69,7 @@ def _recall(report: Report, length: str) -> Table:
     def column(figures: dict[str, Any]) -> dict[str, str]:
         by_kind = figures["recall"][length]["by_kind"].items()
         return {
-            kind + " (never planted)" * (kind in report["untrained_kinds"]): f"{fraction:.2f}"
+            kind + " (not in training)" * (kind in report["untrained_kinds"]): f"{fraction:.2f}"
             for kind, fraction in by_kind
         }
 

@@ -9,7 +9,7 @@ import torch
 
 from linconvert.convert.recipe import Recipe
 from linconvert.data.corpus import Corpus
-from linconvert.data.synthetic.facts import Planter
+from linconvert.data.synthetic.facts import NeedleWriter
 from linconvert.data.tokens import Encoder
 
 if TYPE_CHECKING:
@@ -34,43 +34,45 @@ class Sampler:
         vocab_size: int | None = None,
     ) -> None:
         self.corpus, self.seed, self.fact_share, self.repeat_share = corpus, seed, fact_share, repeat_share
-        self.planter = Planter(Encoder(tokenizer, vocab_size))
+        self.writer = NeedleWriter(Encoder(tokenizer, vocab_size))
 
-    def batch(self, step: int, length: int, count: int, rows: range | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-        """ids (int64) and loss weights (float32), both [len(rows), length], for those `rows` of a batch of `count`.
+    def batch(
+        self, step: int, length: int, count: int, indices: range | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """ids (int64) and loss weights (float32), both [len(indices), length], for `indices` of a batch of `count`.
 
         weights[t] belongs to the prediction made at t: `ANSWER_WEIGHT` if token t + 1 is in an answer, else 1.
         """
-        rows = range(count) if rows is None else rows
-        ids, weights = np.empty((len(rows), length), np.int64), np.ones((len(rows), length), np.float32)
+        indices = range(count) if indices is None else indices
+        ids, weights = np.empty((len(indices), length), np.int64), np.ones((len(indices), length), np.float32)
         opening = list(self.corpus.opening)
-        for index, row in enumerate(rows):
-            text = self.corpus.read(self._start(step, row, length, count), length - len(opening)).tolist()
-            rng, answers = random.Random(f"{self.seed} row {step} {row}"), list[range]()
-            if (kind := self.kind(step, row, count)) == "facts":
-                text, answers = self.planter.with_facts(text, rng)
+        for place, index in enumerate(indices):
+            text = self.corpus.read(self._start(step, index, length, count), length - len(opening)).tolist()
+            rng, answers = random.Random(f"{self.seed} row {step} {index}"), list[range]()
+            if (kind := self.kind(step, index, count)) == "facts":
+                text, answers = self.writer.with_facts(text, rng)
             elif kind == "repeat":
-                text = self.planter.with_quotes(text, rng)
-            ids[index] = opening + text
+                text = self.writer.with_quotes(text, rng)
+            ids[place] = opening + text
             for answer in answers:
-                weights[index, len(opening) + answer.start - 1 : len(opening) + answer.stop - 1] = ANSWER_WEIGHT
+                weights[place, len(opening) + answer.start - 1 : len(opening) + answer.stop - 1] = ANSWER_WEIGHT
         return torch.from_numpy(ids), torch.from_numpy(weights)
 
-    def kind(self, step: int, row: int, count: int) -> Literal["facts", "repeat", "text"]:
+    def kind(self, step: int, index: int, count: int) -> Literal["facts", "repeat", "text"]:
         """Stratified: every four sequences draw once from each quarter of [0, 1), so the mix holds in short runs.
 
         Their order is shuffled, or a schedule of lengths with a period would give one length all the facts.
         """
-        group, place = divmod(step * count + row, _GROUP)
+        group, place = divmod(step * count + index, _GROUP)
         quarter = random.Random(f"{self.seed} kinds {group}").sample(range(_GROUP), _GROUP)[place]
         draw = (quarter + (group + 1) * _GOLDEN % 1) / _GROUP
         return "facts" if draw < self.fact_share else "repeat" if draw >= 1 - self.repeat_share else "text"
 
-    def _start(self, step: int, row: int, length: int, count: int) -> int:
+    def _start(self, step: int, index: int, length: int, count: int) -> int:
         """A step's sequences lie evenly around the corpus. Steps of one shape visit every slice before any twice."""
         slices = max(1, self.corpus.size // (length * count))
         stride = round(slices * _GOLDEN)
         while math.gcd(stride, slices) != 1:
             stride += 1
         shift = random.Random(f"{self.seed} pass {step // slices}").randrange(self.corpus.size)
-        return shift + (row * slices + step * stride % slices) * self.corpus.size // (slices * count)
+        return shift + (index * slices + step * stride % slices) * self.corpus.size // (slices * count)

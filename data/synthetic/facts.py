@@ -8,14 +8,14 @@ from random import Random
 from typing import NamedTuple
 
 from linconvert.data.synthetic.values import Draw
-from linconvert.data.synthetic.wordings import OWN_SHARE, Fact, Query, ask, look_alike, new_fact, restate, terse_fact
+from linconvert.data.synthetic.wordings import OWN_FRACTION, Fact, Query, ask, look_alike, new_fact, restate, terse_fact
 from linconvert.data.tokens import ChatForm, Encoder
 
-CHAT_SHARE = 0.6
+CHAT_FRACTION = 0.6
 """Of the sequences with needles, if the tokenizer has a template."""
-PLANTED_SHARE = 0.45
+NEEDLE_FRACTION = 0.45
 """The most of a sequence that facts and questions take."""
-QUOTED_SHARE = 0.25
+QUOTED_FRACTION = 0.25
 
 _TOKENS_PER_FACT = 160
 _MOST_FACTS = 24
@@ -51,7 +51,7 @@ class _Insert(NamedTuple):
     """Some text must come before it, or the turn would be empty."""
 
 
-class Planter:
+class NeedleWriter:
     """Inserts needles or quotes into a text. Every method returns exactly as many tokens as it is given."""
 
     def __init__(self, encoder: Encoder) -> None:
@@ -66,26 +66,26 @@ class Planter:
         # An end token between fact and question tells the teacher to forget, and would break a chat's turn.
         text = [self._gap[-1] if token in self._special else token for token in text]
         draw = Draw(rng, self.encoder, text)
-        chat = self.encoder.chat_form if rng.random() < CHAT_SHARE else None
-        facts = _draw_facts(draw, len(text), _OWN_IN_CHATS if chat else OWN_SHARE)
+        chat = self.encoder.chat_form if rng.random() < CHAT_FRACTION else None
+        facts = _draw_facts(draw, len(text), _OWN_IN_CHATS if chat else OWN_FRACTION)
         for form in (chat, None) if chat else (None,):
             opening, closing = self._frame(form)
             queries = [ask(fact, draw, chat=form is not None) for fact in facts]
             candidates, conversation = self._encode(facts, queries, form, rng), False
             if form is not None and (conversation := rng.random() < _CONVERSATIONS):
                 candidates = [self._maybe_confirmed(*pair, form, draw) for pair in zip(candidates, facts, strict=True)]
-            if planted := _select(candidates, PLANTED_SHARE * len(text) - len(opening) - len(closing), rng):
-                return self._assemble(text, planted, form, conversation, rng)
+            if needles := _select(candidates, NEEDLE_FRACTION * len(text) - len(opening) - len(closing), rng):
+                return self._assemble(text, needles, form, conversation, rng)
         fact = terse_fact(draw)
-        planted = _select(self._encode([fact], [restate(fact)], None, rng), 0.9 * len(text), rng)
-        return self._assemble(text, planted, None, False, rng)
+        needles = _select(self._encode([fact], [restate(fact)], None, rng), 0.9 * len(text), rng)
+        return self._assemble(text, needles, None, False, rng)
 
     def with_quotes(self, text: list[int], rng: Random) -> list[int]:
         """`text`, ending in passages from all over it. Their first words are the only cue to the rest.
 
         Nothing marks these passages when they are first read, so the retention score must favour the unpredictable.
         """
-        body = text[: len(text) - int(QUOTED_SHARE * len(text))]
+        body = text[: len(text) - int(QUOTED_FRACTION * len(text))]
         cue, quotes = rng.choice(self._cues), list[int]()
         while len(body) + len(quotes) < len(text):
             size = min(rng.randint(16, 64), len(body) // 2)
@@ -117,15 +117,15 @@ class Planter:
             for statement, lead, answered, whole in zip(*(encoded[start::4] for start in range(4)), strict=True)
         ]
 
-    def _maybe_confirmed(self, planted: _Needle, fact: Fact, form: ChatForm, draw: Draw) -> _Needle:
+    def _maybe_confirmed(self, needle: _Needle, fact: Fact, form: ChatForm, draw: Draw) -> _Needle:
         if draw.rng.random() < _CONFIRMED:
             _, lead, value, tail = ask(fact, draw, chat=True)
             sequel = form.to_assistant + lead + value + tail + form.to_user
         elif fact.subject:
-            return planted
+            return needle
         else:
             sequel = draw.rng.choice(["", "\n"])
-        return planted._replace(statement=self.encoder.encode([_stated(fact, sequel)])[0], by_user=True)
+        return needle._replace(statement=self.encoder.encode([_stated(fact, sequel)])[0], by_user=True)
 
     def _covering(self, beginning: list[int], whole: list[int]) -> int:
         """How many tokens of `whole` cover the text of `beginning`, whose last ones may have merged with the rest."""
@@ -137,29 +137,31 @@ class Planter:
         return count
 
     def _assemble(
-        self, text: list[int], planted: list[_Needle], form: ChatForm | None, conversation: bool, rng: Random
+        self, text: list[int], needles: list[_Needle], form: ChatForm | None, conversation: bool, rng: Random
     ) -> tuple[list[int], list[range]]:
         opening, closing = self._frame(form)
-        spare = len(text) - len(opening + closing) - sum(len(fact.statement + fact.question) for fact in planted)
-        statements = [_Insert(_depth(rng), fact.statement) for fact in planted if not fact.by_user]
+        spare = len(text) - len(opening + closing) - sum(len(fact.statement + fact.question) for fact in needles)
+        statements = [_Insert(_depth(rng), fact.statement) for fact in needles if not fact.by_user]
         rng.shuffle(statements)
-        turns = self._turns(form, planted, spare if conversation else 0, rng) if form else []
+        turns = self._turns(form, needles, spare if conversation else 0, rng) if form else []
         inserts = [insert.tokens for insert in statements + turns]
-        filler = text[: spare + sum(len(fact.statement) for fact in planted) - sum(map(len, inserts))]
+        filler = text[: spare + sum(len(fact.statement) for fact in needles) - sum(map(len, inserts))]
         places = [self._boundary(filler, int(fact.depth * len(filler)), len(filler)) for fact in statements]
         places += self._turn_places(filler, turns)
-        row, done = opening, 0
+        sequence, done = opening, 0
         for place, insert in sorted(zip(places, inserts, strict=True), key=lambda pair: pair[0]):
-            row, done = row + filler[done:place] + insert, place
-        row += filler[done:]
+            sequence, done = sequence + filler[done:place] + insert, place
+        sequence += filler[done:]
         answers = []
-        for fact in planted:
+        for fact in needles:
             if fact.question:
-                answers.append(range(len(row) + fact.answer.start, min(len(row) + fact.answer.stop, len(text))))
-                row += fact.question
-        return row + closing, answers
+                answers.append(
+                    range(len(sequence) + fact.answer.start, min(len(sequence) + fact.answer.stop, len(text)))
+                )
+                sequence += fact.question
+        return sequence + closing, answers
 
-    def _turns(self, form: ChatForm, planted: list[_Needle], spare: int, rng: Random) -> list[_Insert]:
+    def _turns(self, form: ChatForm, needles: list[_Needle], spare: int, rng: Random) -> list[_Insert]:
         """Changes of speaker, which take up to an eighth of `spare`, and between them the user's facts.
 
         They are in order, and the last one leads to the first question.
@@ -171,7 +173,7 @@ class Planter:
         turns = [_Insert(exchange + rng.uniform(0.1, 0.6), to_assistant, True) for exchange in range(count)]
         turns += [_Insert(exchange + 1, to_user, True) for exchange in range(count)]
         last = count - question_alone
-        turns += [_Insert(round(_depth(rng) * last), fact.statement) for fact in planted if fact.by_user]
+        turns += [_Insert(round(_depth(rng) * last), fact.statement) for fact in needles if fact.by_user]
         whole = count if question_alone else count + rng.uniform(0.1, 1)
         turns += [] if question_alone else [_Insert(whole, self._paragraph)]
         return [turn._replace(depth=turn.depth / whole) for turn in sorted(turns, key=lambda turn: turn.depth)]

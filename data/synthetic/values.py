@@ -1,6 +1,6 @@
 """The values of needles. The retention score learns to hold what has been asked for, so they are of every sort.
 
-E-mail addresses, URLs, coordinates and licence plates are never planted: evaluation measures with them whether
+E-mail addresses, URLs, coordinates and licence plates are never in a needle: evaluation measures with them whether
 recall carries over to kinds that training did not see.
 """
 

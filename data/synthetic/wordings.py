@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from linconvert.data.synthetic.values import KINDS, Draw, make_value
 
-OWN_SHARE = 0.1
+OWN_FRACTION = 0.1
 
 # Most do not announce themselves, or the retention score would learn to wait for "remember".
 # In some the value comes first.
@@ -110,7 +110,7 @@ class Query(NamedTuple):
     tail: str
 
 
-def new_fact(draw: Draw, own: float = OWN_SHARE) -> Fact:
+def new_fact(draw: Draw, own: float = OWN_FRACTION) -> Fact:
     """`own` is the chance that the speaker states it of themselves."""
     kind = draw.rng.choices(list(KINDS), [kind.weight for kind in KINDS.values()])[0]
     # A label that does not suit the value, or means nothing, keeps the labels from becoming the cue.

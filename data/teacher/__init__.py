@@ -113,7 +113,7 @@ class _Writer:
         self, model: PreTrainedModel, rng: Random, size: int, length: int, progress: Progress
     ) -> list[list[int]]:
         before, stops = progress.done, self._stops()
-        scripts = [self._script(rng, chat=row % 2 == 1, length=length) for row in range(size)]
+        scripts = [self._script(rng, chat=i % 2 == 1, length=length) for i in range(size)]
         vocabulary = min(self.encoder.vocabulary, self.teacher.config.get_text_config().vocab_size)
         return sample(
             model,

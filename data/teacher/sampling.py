@@ -17,7 +17,7 @@ from linconvert.linattn.modeling.cuda_graph import GraphedStep
 FREE = -1
 """In a script: the teacher writes here, until it ends its turn."""
 MIN_P = 0.01
-"""Tokens less likely than this share of the best are dropped: small models derail on them."""
+"""Tokens less likely than this fraction of the best are dropped: small models derail on them."""
 LOOP = 12
 """A text that has repeated this many of its own tokens may not repeat the next."""
 
@@ -43,8 +43,8 @@ def sample(
     A token of `stops` ends a turn and gives way to the script's next token. The last turn cannot end.
     """
     width = max(map(len, scripts)) + 1
-    script = torch.tensor([[*row, *[FREE] * (width - len(row))] for row in scripts], device=device)
-    last = torch.tensor([[len(row) - 1] for row in scripts], device=device)
+    script = torch.tensor([[*tokens, *[FREE] * (width - len(tokens))] for tokens in scripts], device=device)
+    last = torch.tensor([[len(tokens) - 1] for tokens in scripts], device=device)
     draws = torch.rand(length, len(scripts), 1, generator=torch.Generator().manual_seed(seed)).to(device)
     stop_ids, banned_ids = (torch.tensor(ids, dtype=torch.long, device=device) for ids in (stops, banned))
     tokens = script[:, :1].repeat(1, length)

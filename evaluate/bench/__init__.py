@@ -142,8 +142,8 @@ class _Subject:
     def largest_batch(self, length: int) -> int:
         """The number of sequences whose caches and logits fit in nine tenths of the free memory."""
         room = length if self.is_teacher else grown(length)
-        row = self.cache_bytes(room) + 8 * self.model.config.vocab_size
-        return max(1, int(0.9 * free_memory(self.model.device)) // row)
+        per_sequence = self.cache_bytes(room) + 8 * self.model.config.vocab_size
+        return max(1, int(0.9 * free_memory(self.model.device)) // per_sequence)
 
     def prefill(self, length: int) -> dict[str, Any]:
         spec, sample = self.spec, min(length, 8192)
@@ -152,17 +152,17 @@ class _Subject:
             return timing.prefill(self.model, length) | {"cache_bytes": self.cache_bytes(length)}
 
     def decode(self, length: int, largest: bool, compiled: bool) -> dict[str, Any]:
-        spec, rows = self.spec, self.largest_batch(length) if largest else 1
+        spec, batch_size = self.spec, self.largest_batch(length) if largest else 1
         with ExitStack() as stack:
             if self.is_teacher:
-                shapes = [(rows, spec.kv_heads, tokens, spec.head_size) for tokens in (spec.group, length)]
+                shapes = [(batch_size, spec.kv_heads, tokens, spec.head_size) for tokens in (spec.group, length)]
                 stack.enter_context(timing.fastest_attention(shapes[0], shapes[1], self.model))
                 stack.enter_context(static_decoding(self.model))
             make_cache = models.teacher_cache if self.is_teacher else models.student_cache
-            cache = make_cache(self.model, spec, rows, length)
+            cache = make_cache(self.model, spec, batch_size, length)
             if compiled:
                 stack.enter_context(models.compiled_blocks(self.model))
-            return timing.decode(self.model, cache, rows, length) | {"rows": rows}
+            return timing.decode(self.model, cache, batch_size, length) | {"rows": batch_size}
 
     def generate(self, length: int) -> dict[str, Any]:
         return timing.generate(self.model, length)

@@ -32,15 +32,15 @@ def student_of(teacher: Any, spec: Spec) -> Any:
     return student.to(teacher.device).eval()
 
 
-def student_cache(student: Any, spec: Spec, rows: int, length: int) -> Cache:
-    """Rows of about `length` tokens. They differ, so that work done once a window or a block is spread evenly."""
+def student_cache(student: Any, spec: Spec, batch_size: int, length: int) -> Cache:
+    """Sequences of about `length` tokens. They differ, so that work done once a window or a block is spread evenly."""
     cache, device = StudentCache(spec, config=student.config), student.device
     layers: list[Any] = student_layers(cache)
-    columns, seen = layers[0].counters(rows, device)
+    padded_length, seen = layers[0].counters(batch_size, device)
     # One step makes the tensors.
-    student(torch.zeros(rows, 1, dtype=torch.long, device=device), past_key_values=cache)
-    columns.fill_(length)
-    seen.copy_(length - torch.arange(rows, device=device) * 37 % (length // 4 + 1))
+    student(torch.zeros(batch_size, 1, dtype=torch.long, device=device), past_key_values=cache)
+    padded_length.fill_(length)
+    seen.copy_(length - torch.arange(batch_size, device=device) * 37 % (length // 4 + 1))
     for layer in layers:
         if layer.kept is not None:
             layer.kept.reserve(length)
@@ -53,7 +53,7 @@ def student_cache(student: Any, spec: Spec, rows: int, length: int) -> Cache:
     return cache
 
 
-def teacher_cache(teacher: Any, spec: Spec, rows: int, length: int) -> Cache:
+def teacher_cache(teacher: Any, spec: Spec, batch_size: int, length: int) -> Cache:
     """A static cache that is exactly full, so that attention needs no mask. Each step replaces its last token."""
     cache = static_cache(teacher, length, torch.tensor([length - 1], device=teacher.device))
     # Layers that share keys and values come last, and have no entry in the cache.
@@ -63,7 +63,7 @@ def teacher_cache(teacher: Any, spec: Spec, rows: int, length: int) -> Cache:
         heads, sizes = settings.kv_heads or spec.kv_heads, [settings.head_size or spec.head_size] * 2
         if settings.latent_size:
             heads, sizes = 1, [teacher.config.kv_lora_rank, teacher.config.qk_rope_head_dim]
-        token = (torch.zeros(rows, heads, 1, size, dtype=teacher.dtype, device=teacher.device) for size in sizes)
+        token = (torch.zeros(batch_size, heads, 1, size, dtype=teacher.dtype, device=teacher.device) for size in sizes)
         for stored in layer.update(*token):
             stored.normal_()
     return cache

@@ -18,7 +18,7 @@ from linconvert.linattn.modeling.cuda_graph import GraphedDecoder, GraphedStep
 _ENOUGH_SECONDS = 0.5
 _SLOW_CPU_SECONDS = 5.0
 GENERATED = 32
-ONE_ROW_STEPS = 128
+SINGLE_SEQUENCE_STEPS = 128
 """A default window, so that choosing the held tokens counts once."""
 
 
@@ -84,7 +84,7 @@ def _peak_memory(device: torch.device) -> Iterator[dict[str, int]]:
         peak["peak_bytes"] = torch.cuda.max_memory_allocated(device) - before
 
 
-def decode(model: Any, cache: Cache, rows: int, length: int) -> dict[str, Any]:
+def decode(model: Any, cache: Cache, batch_size: int, length: int) -> dict[str, Any]:
     """Greedy steps from `cache`, on a GPU from a CUDA graph."""
     device, is_student = model.device, hasattr(model.config, "linconvert")
     step: Any = model
@@ -92,7 +92,7 @@ def decode(model: Any, cache: Cache, rows: int, length: int) -> dict[str, Any]:
         step = GraphedStep(model, device)
     elif use_triton("auto", device, model.dtype):
         step = GraphedDecoder(model)
-    ids = torch.randint(model.config.vocab_size, (rows, 1), device=device)
+    ids = torch.randint(model.config.vocab_size, (batch_size, 1), device=device)
     positions = None if is_student else torch.full_like(ids, min(length, model.config.max_position_embeddings) - 1)
     cache_name = cache_keyword(model)
 
@@ -102,8 +102,8 @@ def decode(model: Any, cache: Cache, rows: int, length: int) -> dict[str, Any]:
             ids.copy_(logits.argmax(-1))
 
     run(3)
-    steps = ONE_ROW_STEPS if rows == 1 else 16
-    return {"tokens_per_second": rows * steps / seconds(lambda: run(steps), device)}
+    steps = SINGLE_SEQUENCE_STEPS if batch_size == 1 else 16
+    return {"tokens_per_second": batch_size * steps / seconds(lambda: run(steps), device)}
 
 
 def generate(model: Any, length: int) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,7 +26,6 @@ else:
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Backend = Literal["auto", "triton", "torch"]
 
 MAX_HEAD_SIZE = 256
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"

@@ -111,7 +111,7 @@ def gated_step(
     Returns:
         o [N, Hout, V] and, with `mass`, the denominator [N, Hout] in float32.
     """
-    x, heads = _checked_gated(Inputs(q, k, v, g, gk, gv, g_gamma, state, mass), ("rows",))
+    x, heads = _checked_gated(Inputs(q, k, v, g, gk, gv, g_gamma, state, mass), ("sequences",))
     shape = (*state.shape[:1], heads, q.shape[-1], v.shape[-1])
     check_state("state", state, shape, "slots, heads, K, V", q)
     check_state("mass", mass, shape[:-1], "slots, heads, K", q)

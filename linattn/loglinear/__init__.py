@@ -114,7 +114,7 @@ def loglinear_step(
     Returns:
         o [N, Hout, V] and, with `mass`, the denominator [N, Hout] in float32.
     """
-    q, k, v, scale = _checked_loglinear(q, k, v, g, level_scales, scale, block, ("rows",))
+    q, k, v, scale = _checked_loglinear(q, k, v, g, level_scales, scale, block, ("sequences",))
     require_tensors(state=state, slots=slots, positions=positions)
     shape = (*state.shape[:1], g.shape[-1], level_scales.shape[-1], q.shape[-1], v.shape[-1])
     check_state("state", state, shape, "slots, heads, levels, K, V", q)
@@ -142,14 +142,14 @@ def _run_loglinear(
     with_z: bool,
 ) -> tuple[Tensor, Tensor | None, LogLinearState | None]:
     q, k, v, scale = _checked_loglinear(q, k, v, g, scales, scale, block, ("batch", "time"))
-    (rows, length, _, _), levels, number = q.shape, scales.shape[-1], count_sequences(cu_seqlens, q)
+    (batch_size, length, _, _), levels, number = q.shape, scales.shape[-1], count_sequences(cu_seqlens, q)
     if state is not None:
         state = _checked_state(state, (number, g.shape[-1], levels, q.shape[-1], v.shape[-1]), q, with_z)
     if number == 0:
         return _empty_batch(q, k, v, g, scales, with_z, with_state)
-    sequences = Sequences(number, rows * length, cu_seqlens, None if state is None else state.position)
+    sequences = Sequences(number, batch_size * length, cu_seqlens, None if state is None else state.position)
     # Without a token there is nothing to launch.
-    ops = TRITON_OPS if use_triton(backend, q.device, q.dtype) and rows * length > 0 else TORCH_OPS
+    ops = TRITON_OPS if use_triton(backend, q.device, q.dtype) and batch_size * length > 0 else TORCH_OPS
 
     if ops is not TORCH_OPS and (state is not None or with_state) and not _traced(q, k, v, g, scales, state=state):
         return loglinear_inference(q, k, v, g, scales, sequences, scale, block, with_z, state, with_state)

@@ -63,7 +63,7 @@ class SequenceMixer(nn.Module):
         raise NotImplementedError
 
     def step(self, x: Tensor, q: Any, k: Any, v: Any, memory: Any, slots: Tensor, positions: Tensor) -> Tensor:
-        """Decodes one token at `positions` [N] for each of `slots` [N]. A row whose slot is negative is skipped.
+        """Decodes one token at `positions` [N] for each of `slots` [N]. A token with a negative slot is skipped.
 
         On a GPU it must not wait for the device, since it is captured in CUDA graphs. It needs no gradient.
         """

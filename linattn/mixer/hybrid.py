@@ -130,7 +130,7 @@ class Mixer(SequenceMixer):
         positions: Tensor,
         extra: Attended | None = None,
     ) -> Tensor:
-        """`forward` for one token at `positions` [N] of each of `slots` [N]; a row whose slot is negative is skipped.
+        """`forward` for one token at `positions` [N] of each of `slots` [N]; one with a negative slot is skipped.
 
         Shapes are fixed and nothing waits for the device, so it can be captured in a CUDA graph. It has no gradient.
         """

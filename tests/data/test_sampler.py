@@ -38,7 +38,7 @@ def corpus_of(tokens, tmp_path, opening=()):
 @pytest.fixture(scope="module", params=[make_tokenizer, sentencepiece_like])
 def setting(request, tmp_path_factory):
     encoder = Encoder(request.param())
-    return corpus_of(encoder.encode([TEXT])[0], tmp_path_factory.mktemp("rows"), encoder.opening), encoder.tokenizer
+    return corpus_of(encoder.encode([TEXT])[0], tmp_path_factory.mktemp("corpus"), encoder.opening), encoder.tokenizer
 
 
 def answers_in(weights):
@@ -47,9 +47,9 @@ def answers_in(weights):
 
 
 def test_a_row_depends_on_seed_step_and_number_alone(setting):
-    rows = Sampler(*setting, seed=3)
-    whole = [rows.batch(step, 256, 8) for step in range(4)][2]
-    parts = [Sampler(*setting, seed=3).batch(2, 256, 8, share) for share in (range(3), range(3, 8))]
+    sampler = Sampler(*setting, seed=3)
+    whole = [sampler.batch(step, 256, 8) for step in range(4)][2]
+    parts = [Sampler(*setting, seed=3).batch(2, 256, 8, indices) for indices in (range(3), range(3, 8))]
     for field in range(2):
         assert torch.equal(whole[field], torch.cat([part[field] for part in parts]))
     assert not torch.equal(whole[0], Sampler(*setting, seed=4).batch(2, 256, 8)[0])
@@ -57,32 +57,32 @@ def test_a_row_depends_on_seed_step_and_number_alone(setting):
 
 @pytest.mark.parametrize("count", [1, 2, 8])
 def test_a_share_of_a_quarter_gives_one_row_in_every_four_facts(setting, count):
-    rows = Sampler(*setting, seed=0, fact_share=0.25)
-    planted = torch.cat([rows.batch(step, 64, count)[1].amax(1) > 1 for step in range(64 // count)])
-    assert planted.view(-1, 4).sum(1).tolist() == [1] * 16
+    sampler = Sampler(*setting, seed=0, fact_share=0.25)
+    with_needles = torch.cat([sampler.batch(step, 64, count)[1].amax(1) > 1 for step in range(64 // count)])
+    assert with_needles.view(-1, 4).sum(1).tolist() == [1] * 16
 
 
 def test_other_shares_hold_at_every_place_of_a_periodic_schedule(setting):
-    rows = Sampler(*setting, seed=0, fact_share=0.4, repeat_share=0.1)
+    sampler = Sampler(*setting, seed=0, fact_share=0.4, repeat_share=0.1)
     for phase in range(4):
-        kinds = Counter(rows.kind(step, 0, 1) for step in range(phase, 4000, 4))
+        kinds = Counter(sampler.kind(step, 0, 1) for step in range(phase, 4000, 4))
         assert [kinds["facts"], kinds["repeat"]] == pytest.approx([400, 100], abs=40)
 
 
 @pytest.mark.parametrize("length", [16, 64, 100, 700, 4096])
 def test_weights_mark_the_values_that_were_stated_before_and_what_ends_them(setting, monkeypatch, length):
     corpus, tokenizer = setting
-    values, cued = [], facts.Planter._encode
+    values, cued = [], facts.NeedleWriter._encode
 
     def recording(self, drawn, *rest):
         values.extend(fact.value for fact in drawn)
         return cued(self, drawn, *rest)
 
-    monkeypatch.setattr(facts.Planter, "_encode", recording)
-    rows = Sampler(corpus, tokenizer, 0, fact_share=1, repeat_share=0)
+    monkeypatch.setattr(facts.NeedleWriter, "_encode", recording)
+    sampler = Sampler(corpus, tokenizer, 0, fact_share=1, repeat_share=0)
     for step in range(40):
         values.clear()
-        (ids,), (weights,) = rows.batch(step, length, 1)
+        (ids,), (weights,) = sampler.batch(step, length, 1)
         assert ids.shape == weights.shape == (length,)
         assert ids[: len(corpus.opening)].tolist() == list(corpus.opening)
         assert set(weights.tolist()) == {1, ANSWER_WEIGHT} or length < 64
@@ -95,11 +95,11 @@ def test_weights_mark_the_values_that_were_stated_before_and_what_ends_them(sett
             assert value in tokenizer.decode(ids[: answers_in(weights)[0].start])
 
 
-def test_facts_lie_at_all_depths_in_plain_and_in_well_formed_chat_rows(tmp_path):
+def test_facts_lie_at_all_depths_in_plain_and_in_well_formed_chats(tmp_path):
     tokenizer = make_tokenizer()
-    rows = Sampler(corpus_of(tokenizer.encode(TEXT.replace("q", "<|end|>")), tmp_path), tokenizer, 0, 1, 0)
+    sampler = Sampler(corpus_of(tokenizer.encode(TEXT.replace("q", "<|end|>")), tmp_path), tokenizer, 0, 1, 0)
     depths, questions, exchanges, confirmed = [], set(), [], 0
-    for ids, weights in zip(*rows.batch(0, 2048, 100), strict=True):
+    for ids, weights in zip(*sampler.batch(0, 2048, 100), strict=True):
         text, answers = tokenizer.decode(ids), [tokenizer.decode(ids[answer]) for answer in answers_in(weights)]
         values = [answer.strip()[:8] for answer in answers if len(answer) > 20]
         body = tokenizer.decode(ids[: answers_in(weights)[0].start])
@@ -120,8 +120,8 @@ def test_facts_lie_at_all_depths_in_plain_and_in_well_formed_chat_rows(tmp_path)
 @pytest.fixture
 def turns(tmp_path):
     tokenizer = make_tokenizer()
-    rows = Sampler(corpus_of(tokenizer.encode(TEXT.replace(". ", ".\n\n")), tmp_path), tokenizer, 0, 1, 0)
-    texts = tokenizer.batch_decode(rows.batch(0, 2048, 60)[0])
+    sampler = Sampler(corpus_of(tokenizer.encode(TEXT.replace(". ", ".\n\n")), tmp_path), tokenizer, 0, 1, 0)
+    texts = tokenizer.batch_decode(sampler.batch(0, 2048, 60)[0])
     return re.findall(r"<\|start\|>(\w+)\n(.*?)<\|end\|>", "".join(texts), re.DOTALL)
 
 
@@ -138,12 +138,12 @@ def test_only_the_user_states_facts_of_their_own(turns):
 def test_a_value_does_not_run_into_the_text_after_it(tmp_path, monkeypatch):
     monkeypatch.setattr(wordings, "make_value", lambda kind, draw: "7070")
     tokenizer = make_tokenizer()
-    rows = Sampler(corpus_of(tokenizer.encode("letters" * 999), tmp_path), tokenizer, 0, 1, 0)
-    text = "\n".join(tokenizer.batch_decode(rows.batch(0, 2048, 60)[0]))
+    sampler = Sampler(corpus_of(tokenizer.encode("letters" * 999), tmp_path), tokenizer, 0, 1, 0)
+    text = "\n".join(tokenizer.batch_decode(sampler.batch(0, 2048, 60)[0]))
     assert text.count(": 7070") > 10 and not re.search("7070[a-zA-Z]", text)
 
 
-def test_the_kinds_kept_for_evaluation_are_never_planted():
+def test_the_kinds_kept_for_evaluation_are_never_needles():
     encoder = Encoder(make_tokenizer())
     bait = "write to a@b.org or see https://c.net/d at 48.8566, 2.3522 in car KLM-482 " * 20
     draw = Draw(Random(0), encoder, encoder.encode([bait])[0])
@@ -154,16 +154,16 @@ def test_the_kinds_kept_for_evaluation_are_never_planted():
 
 
 def test_a_repeat_row_ends_in_passages_from_all_over_it(tmp_path):
-    rows = Sampler(corpus_of(range(1000, 9000), tmp_path), make_tokenizer(), 0, fact_share=0, repeat_share=1)
-    rows.planter._ends_sentence = lambda token: False
-    for row in rows.batch(0, 4096, 3)[0].tolist():
-        body, quoted = row[:3072], [token for token in row[3072:] if token >= 1000]
+    sampler = Sampler(corpus_of(range(1000, 9000), tmp_path), make_tokenizer(), 0, fact_share=0, repeat_share=1)
+    sampler.writer._ends_sentence = lambda token: False
+    for sequence in sampler.batch(0, 4096, 3)[0].tolist():
+        body, quoted = sequence[:3072], [token for token in sequence[3072:] if token >= 1000]
         assert len(quoted) > 500
         assert {body.index(token) // 1024 for token in quoted} == {0, 1, 2}
 
 
 def test_a_pass_reads_every_token_once(tmp_path):
-    rows = Sampler(corpus_of(range(64 * 30), tmp_path), make_tokenizer(), 5, fact_share=0, repeat_share=0)
-    seen = torch.cat([rows.batch(step, 32, 2)[0].flatten() for step in range(30)])
+    sampler = Sampler(corpus_of(range(64 * 30), tmp_path), make_tokenizer(), 5, fact_share=0, repeat_share=0)
+    seen = torch.cat([sampler.batch(step, 32, 2)[0].flatten() for step in range(30)])
     assert sorted(seen.tolist()) == list(range(64 * 30))
-    assert rows.batch(0, 5000, 1)[0].unique().numel() == 64 * 30
+    assert sampler.batch(0, 5000, 1)[0].unique().numel() == 64 * 30

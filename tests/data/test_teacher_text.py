@@ -6,9 +6,7 @@ import torch
 from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.recipe import Recipe
 from linconvert.data import open_corpus
-from linconvert.data import teacher as teacher_text
-from linconvert.data.teacher import cache, teacher_writer
-from linconvert.data.teacher import sampling as teacher_sampling
+from linconvert.data.teacher import cache, sampling, teacher_writer
 from linconvert.data.teacher.kernels import decode_triton
 from linconvert.data.teacher.sampling import FREE, LOOP, sample
 from support.compiling import compile_for
@@ -25,7 +23,7 @@ def sampled(model, scripts, length):
 
 @pytest.mark.parametrize("family", FAMILY_CASES)
 def test_the_preallocated_cache_gives_the_teachers_own_logits(family, monkeypatch):
-    monkeypatch.setattr(teacher_sampling, "GraphedStep", lambda step, _: step)  # A replay calls no hook.
+    monkeypatch.setattr(sampling, "GraphedStep", lambda step, _: step)  # A replay calls no hook.
     model = make_teacher(family, 0).eval().to(DEVICE)
     model.set_attn_implementation("eager")
     steps = []
@@ -59,7 +57,7 @@ def test_the_graph_writes_what_eager_steps_do(family, monkeypatch):
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     graphed = sampled(model, scripts, 100)
-    monkeypatch.setattr(teacher_sampling, "GraphedStep", lambda step, _: step)
+    monkeypatch.setattr(sampling, "GraphedStep", lambda step, _: step)
     assert len(replays) == 97 and torch.equal(graphed, sampled(model, scripts, 100))
 
 
@@ -71,7 +69,7 @@ def launch_decoding(shapes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 89, 90])
-def test_the_decoding_kernel_compiles_without_a_card(capability):
+def test_the_decoding_kernel_compiles_without_a_gpu(capability):
     shapes = [("bfloat16", 3, 64), ("bfloat16", 4, 128), ("bfloat16", 2, 16), ("float32", 1, 256)]
     assert len(compile_for(capability, launch_decoding, shapes)) == len(shapes)
 
@@ -85,7 +83,7 @@ def with_odds(odds):
 
 
 def test_tokens_follow_the_teachers_odds_without_the_tail_and_the_banned():
-    odds = {10: 0.6, 20: 0.3, 258: 0.1, 30: 0.6 * teacher_sampling.MIN_P / 2, 1: 5.0, END: 5.0}
+    odds = {10: 0.6, 20: 0.3, 258: 0.1, 30: 0.6 * sampling.MIN_P / 2, 1: 5.0, END: 5.0}
     tokens = sampled(with_odds(odds), [[5, FREE]] * 1000, 6)[:, 1:].flatten()
     assert tokens.unique().tolist() == [10, 20, 258]
     assert (tokens.bincount()[[10, 20, 258]] / len(tokens)).tolist() == pytest.approx([0.6, 0.3, 0.1], abs=0.03)
@@ -121,7 +119,7 @@ def writer(tmp_path, monkeypatch):
 def test_text_is_written_once_for_a_teacher_and_seed_and_added_to(writer, monkeypatch):
     first = writer()(200, 32)
     with monkeypatch.context() as patch:
-        patch.delattr(teacher_text, "load_teacher")
+        patch.delattr("linconvert.data.teacher.load_teacher")
         assert writer()(200, 32) == first
     more = writer()(600, 32)
     assert (len(more), more[:1]) == (2, first)
@@ -131,7 +129,7 @@ def test_text_is_written_once_for_a_teacher_and_seed_and_added_to(writer, monkey
 
 
 def test_an_interrupted_writer_keeps_its_batches_and_ends_with_the_same_text(writer, monkeypatch):
-    monkeypatch.setattr(teacher_text._Writer, "_batch_size", lambda *_: 3)
+    monkeypatch.setattr("linconvert.data.teacher._Writer._batch_size", lambda *_: 3)
     unbroken = writer()(200, 32)
     texts = [path.read_text() for path in unbroken]
     assert len(texts) == 3

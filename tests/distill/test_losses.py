@@ -12,7 +12,7 @@ from linconvert.distill.stages.head_selection import project
 from linconvert.linattn.mixer.hybrid import Mixer
 from linconvert.linattn.rotary import rotate
 from linconvert.methods.base import Preconditioner
-from linconvert.methods.hybrid import retention as priority
+from linconvert.methods.hybrid import retention
 from linconvert.methods.hybrid.kernels import pool_triton
 from linconvert.methods.hybrid.retention import (
     Queries,
@@ -40,8 +40,10 @@ def far_attention(q, k, spec):
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize(("family", "kept", "scores"), [("llama", (), 2**25), ("gemma2", (), 1), ("gpt2", (1,), 2**25)])
-def test_priority_loss_is_a_cross_entropy_over_the_teachers_far_attention(monkeypatch, backend, family, kept, scores):
-    monkeypatch.setattr(priority, "_SCORES", scores)
+def test_the_retention_loss_is_a_cross_entropy_over_the_teachers_far_attention(
+    monkeypatch, backend, family, kept, scores
+):
+    monkeypatch.setattr(retention, "_SCORES", scores)
     torch.manual_seed(0)
     spec, length = make_spec(teacher_config(family), **SHAPE).keeping({0: kept}), 150
     mixer, first = Mixer(spec, 0), spec.sinks + spec.window
@@ -113,7 +115,7 @@ def test_the_kl_kernel_equals_its_torch_twin(dtype, vocabulary):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [64, 80, 128, 256])
-def test_the_priority_kernels_in_bf16_at_real_sizes(size):
+def test_the_retention_kernels_in_bf16_at_real_sizes(size):
     torch.manual_seed(0)
     spec = replace(make_spec(teacher_config("gpt2")), head_size=size, query_heads=6, kv_heads=2)
     q, k, v = (torch.randn(2, 2000, heads, size, device=DEVICE).bfloat16() for heads in (6, 2, 2))

@@ -10,9 +10,7 @@ from linconvert.convert.families import make_spec
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.swap import swap
 from linconvert.data.teacher.cache import static_decoding
-from linconvert.evaluate.bench import SHAPES, _subjects, bench, parse_lengths
-from linconvert.evaluate.bench import models as bench_models
-from linconvert.evaluate.bench import timing as bench_timing
+from linconvert.evaluate.bench import SHAPES, _subjects, bench, models, parse_lengths, timing
 from linconvert.evaluate.bench.report import table
 from linconvert.linattn.modeling.cache import cache_bytes, teacher_cache_bytes
 from support.numerics import DEVICE
@@ -21,9 +19,9 @@ from support.tiny import SHAPE, make_teacher, save_teacher
 
 
 def test_bench_times_a_converted_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(bench_timing, "GENERATED", 4)
-    monkeypatch.setattr(bench_timing, "ONE_ROW_STEPS", 4)
-    monkeypatch.setattr(bench_timing, "_ENOUGH_SECONDS", 0)
+    monkeypatch.setattr(timing, "GENERATED", 4)
+    monkeypatch.setattr(timing, "SINGLE_SEQUENCE_STEPS", 4)
+    monkeypatch.setattr(timing, "_ENOUGH_SECONDS", 0)
     monkeypatch.setattr("linconvert.evaluate.bench.free_memory", lambda _: 2**20)
     teacher = save_teacher("gpt2", tmp_path / "teacher", max_position_embeddings=64)
     folder = swap(Recipe(model=str(teacher), keep_layers=(0,), **SHAPE), tmp_path / "student")
@@ -47,7 +45,7 @@ def test_the_table_compares_each_model_at_its_best():
 def test_the_teachers_fast_step_is_its_real_step():
     teacher, ids = make_teacher("llama"), random_ids(2, 20)
     whole = teacher(ids)
-    cache = bench_models.teacher_cache(teacher, make_spec(teacher.config, **SHAPE), 2, 20)
+    cache = models.teacher_cache(teacher, make_spec(teacher.config, **SHAPE), 2, 20)
     for layer, real in zip(cache.layers, cache_of(whole).layers, strict=True):
         layer.keys[:, :, :-1], layer.values[:, :, :-1] = real.keys[:, :, :-1], real.values[:, :, :-1]
     with static_decoding(teacher):
@@ -60,8 +58,8 @@ def test_the_teachers_fast_step_is_its_real_step():
 def test_one_compiled_block_serves_every_layer(kind, monkeypatch):
     teacher = make_teacher("llama", num_hidden_layers=3).to(DEVICE)
     spec = make_spec(teacher.config, "gated" if kind == "teacher" else kind, **SHAPE)
-    model = teacher if kind == "teacher" else bench_models.student_of(teacher, spec)
-    make_cache = bench_models.teacher_cache if kind == "teacher" else bench_models.student_cache
+    model = teacher if kind == "teacher" else models.student_of(teacher, spec)
+    make_cache = models.teacher_cache if kind == "teacher" else models.student_cache
     counter, compile = CompileCounter(), torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=counter, **options))
     torch.compiler.reset()
@@ -69,7 +67,7 @@ def test_one_compiled_block_serves_every_layer(kind, monkeypatch):
     ids, cache = random_ids(2, 1).to(DEVICE), make_cache(model, spec, 2, 40)
     with static_decoding(teacher):
         expected = model(ids, past_key_values=copy.deepcopy(cache)).logits
-        with bench_models.compiled_blocks(model):
+        with models.compiled_blocks(model):
             assert_same(model(ids, past_key_values=cache).logits, expected)
     assert counter.frame_count == 1
 

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from linconvert.data.corpus import Corpus
-from linconvert.data.synthetic import values as facts_values
-from linconvert.data.synthetic import wordings as facts_wordings
+from linconvert.data.synthetic import values, wordings
 from linconvert.data.tokens import Encoder
 from linconvert.evaluate.recall import DEPTHS, Probes, make_probes, measure_recall, recalled
 from linconvert.evaluate.recall_facts import KINDS
@@ -70,13 +69,13 @@ def _runs(texts, size=3):
 def test_training_shares_no_wording_and_no_value_with_evaluation(tokenizer):
     random = Random(0)
     asked = [(kind, kind.draw(random)) for kind in KINDS.values() for _ in range(500)]
-    draw = facts_values.Draw(random, Encoder(tokenizer), tokenizer.encode(TEXT))
-    planted = [facts_wordings.new_fact(draw) for _ in range(10_000)]
-    queries = [facts_wordings.ask(fact, draw, chat=i % 2) for i, fact in enumerate(planted)]
+    draw = values.Draw(random, Encoder(tokenizer), tokenizer.encode(TEXT))
+    needles = [wordings.new_fact(draw) for _ in range(10_000)]
+    queries = [wordings.ask(fact, draw, chat=i % 2) for i, fact in enumerate(needles)]
 
-    assert not {fact.answer.strip() for _, fact in asked} & {fact.value for fact in planted}
-    training = [fact.statement for fact in planted] + [f"{query.question} {query.lead}" for query in queries]
+    assert not {fact.answer.strip() for _, fact in asked} & {fact.value for fact in needles}
+    training = [fact.statement for fact in needles] + [f"{query.question} {query.lead}" for query in queries]
     assert not _runs(text for _, fact in asked for text in (fact.statement, fact.prompt)) & _runs(training)
     # Training turns away every value that looks like one of the untrained kinds.
     untrained = [fact.answer for kind, fact in asked if not kind.trained]
-    assert len(untrained) >= 1000 and all(map(facts_values._RESERVED.search, untrained))
+    assert len(untrained) >= 1000 and all(map(values._RESERVED.search, untrained))

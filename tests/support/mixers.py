@@ -19,7 +19,7 @@ def small_spec(kind="gated", *, rotated=None, gain=1.0, softcap=None, reach=None
 
 
 def random_mixer(spec, backend="torch", seed=0):
-    """Every parameter matters, the state has a large share, and it decays within a short text."""
+    """Every parameter matters, the state has a large weight, and it decays within a short text."""
     generator = torch.Generator().manual_seed(seed)
     mixer = Mixer(spec, 0)
     mixer.reset_parameters(generator)
@@ -69,14 +69,14 @@ def _state_weights(mixer, q, k, gates, level_logits):
     newest = t - spec.window
     written = (t >= spec.sinks) & (t <= newest[:, None])
     total = g.cumsum(0)
-    fade = (total[newest.clamp_min(0)][:, None] - total).masked_fill(~written[..., None, None], -torch.inf).exp()
+    factor = (total[newest.clamp_min(0)][:, None] - total).masked_fill(~written[..., None, None], -torch.inf).exp()
     keys = _features(k, mixer.state.key_features) * (6 * torch.tanh(gates[..., 1:2] / 6)).exp()
     queries = _features(q, mixer.state.query_features)
-    keys, fade = keys.repeat_interleave(spec.group, 1), fade.repeat_interleave(spec.group, 2)
+    keys, factor = keys.repeat_interleave(spec.group, 1), factor.repeat_interleave(spec.group, 2)
     if spec.decay == "key":
-        weights = torch.einsum("thf,tshf->hts", queries, keys * fade)
+        weights = torch.einsum("thf,tshf->hts", queries, keys * factor)
     else:
-        weights = torch.einsum("thf,shf->hts", queries, keys) * fade[..., 0].permute(2, 0, 1)
+        weights = torch.einsum("thf,shf->hts", queries, keys) * factor[..., 0].permute(2, 0, 1)
     if spec.kind == "loglinear":
         level = torch.frexp(((t // spec.block)[:, None] ^ ((t + spec.window) // spec.block)).double()).exponent
         scales = level_logits.clamp(-12, 12).exp().transpose(0, 1)
@@ -84,7 +84,7 @@ def _state_weights(mixer, q, k, gates, level_logits):
     return weights
 
 
-def mixer_definition(mixer, x, q, k, v):
+def mixer_reference(mixer, x, q, k, v):
     """The output for one fresh sequence."""
     spec, layer = mixer.spec, mixer.spec.layers[0]
     x, q, k, v = (tensor.double() for tensor in (x, q, k, v))
@@ -93,10 +93,10 @@ def mixer_definition(mixer, x, q, k, v):
     query_gates = gates[..., 2:].reshape(len(x), spec.query_heads, -1)
     weights = _state_weights(mixer, q, k, gates, query_gates[..., 1:])
     k, v = (tensor.repeat_interleave(spec.group, 1) for tensor in (k, v))
-    mass = weights.sum(-1).T + 1e-9
-    recalled = torch.einsum("hts,shd->thd", weights, v) / mass[..., None]
+    normalizer = weights.sum(-1).T + 1e-9
+    linear = torch.einsum("hts,shd->thd", weights, v) / normalizer[..., None]
     if not spec.window:
-        return recalled
+        return linear
 
     priority = t[:, None].double().expand(-1, spec.kv_heads) / 4096
     if spec.hold:
@@ -108,15 +108,15 @@ def mixer_definition(mixer, x, q, k, v):
     if layer.softcap:
         scores = layer.softcap * torch.tanh(scores / layer.softcap)
     scores = scores.masked_fill(~mask, -torch.inf)
-    exact = torch.einsum("hts,shd->thd", scores.softmax(-1), v)
+    sparse = torch.einsum("hts,shd->thd", scores.softmax(-1), v)
 
     c0, c1, c2 = mixer.merge.coefficients.double().flatten(0, 1).T
     asked = (q * mixer.merge.query_weight.flatten(0, 1)).sum(-1) / q.square().mean(-1).sqrt().clamp_min(1)
-    share = (
-        c0 * mass.log()
+    weight = (
+        c0 * normalizer.log()
         + c1 * scores.logsumexp(-1).T.clamp(-spec.lse_limit, spec.lse_limit)
         + c2
         + query_gates[..., 0]
         + 0.1 * asked
     ).sigmoid()
-    return exact + (share * (t >= spec.sinks + spec.window)[:, None])[..., None] * (recalled - exact)
+    return sparse + (weight * (t >= spec.sinks + spec.window)[:, None])[..., None] * (linear - sparse)

@@ -140,9 +140,9 @@ def one_of_two(folder, recipe, rank, port, sharded):
     torch.set_num_threads(1)
     read, shards, batch, finish = set(), set(), Sampler.batch, end_to_end.EndToEnd.finish
 
-    def reading(self, step, length, count, rows=None):
-        read.add((count, rows))
-        return batch(self, step, length, count, rows)
+    def reading(self, step, length, count, indices=None):
+        read.add((count, indices))
+        return batch(self, step, length, count, indices)
 
     def finishing(self):
         shards.update(isinstance(block.mlp.up_proj.weight, DTensor) for block in self.student.blocks)

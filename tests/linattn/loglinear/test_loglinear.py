@@ -86,8 +86,8 @@ def test_calls_in_a_chain_equal_one_call(backend):
     case = Case(levels=5, block=2)
     leaves = dict(enumerate(x.requires_grad_() for x in case.inputs(1, 50)))
     state, parts = None, []
-    for piece in zip(*(x.split([31, 1, 18], dim=1) for x in leaves.values()), strict=True):
-        o, state = loglinear_attention(*piece, block=2, initial_state=state, output_final_state=True, backend=backend)
+    for chunk in zip(*(x.split([31, 1, 18], dim=1) for x in leaves.values()), strict=True):
+        o, state = loglinear_attention(*chunk, block=2, initial_state=state, output_final_state=True, backend=backend)
         parts.append(o)
     found = with_gradients({"o": torch.cat(parts, dim=1)}, leaves)
     for name, value in with_gradients({"o": loglinear_reference(*leaves.values(), block=2)}, leaves).items():

@@ -9,7 +9,7 @@ from linconvert.linattn.batch import Batch
 from linconvert.linattn.exact.eager import rope_tables
 from linconvert.linattn.memory import Memory, slot_bytes
 from linconvert.linattn.rotary import rotate
-from support.mixers import mixer_definition, random_inputs, random_mixer, small_spec
+from support.mixers import mixer_reference, random_inputs, random_mixer, small_spec
 from support.numerics import DEVICE, assert_close
 
 SPECS = {
@@ -47,22 +47,20 @@ def poisoned_memory(spec, slots, dtype=torch.float32):
 
 def feed(mixer, memory, texts, slots, starts, lengths):
     """One pass over the next `lengths` tokens of each text. Returns each text's outputs."""
-    pieces = [[x[start : start + n] for x in text] for text, start, n in zip(texts, starts, lengths, strict=True)]
+    chunks = [[x[start : start + n] for x in text] for text, start, n in zip(texts, starts, lengths, strict=True)]
     offsets = tensor([0, *itertools.accumulate(lengths)])
     batch = Batch(offsets, sum(lengths), max(lengths), tensor(starts), tensor(slots), max(starts) + max(lengths))
-    return mixer(*map(torch.cat, zip(*pieces, strict=True)), batch, memory).split(lengths)
+    return mixer(*map(torch.cat, zip(*chunks, strict=True)), batch, memory).split(lengths)
 
 
 @pytest.mark.parametrize(("spec", "backend"), CASES)
-def test_output_and_gradients_match_the_definition(spec, backend):
+def test_output_and_gradients_match_the_reference(spec, backend):
     mixer, length = random_mixer(spec, backend), 43
     inputs = [x.requires_grad_() for x in random_inputs(spec, 2 * length)]
     learned = {name: p for name, p in mixer.named_parameters() if not name.startswith("priority")}
     leaves = dict(zip("xqkv", inputs, strict=True)) | learned
     actual = mixer(*inputs, Batch.dense(2, length, DEVICE))
-    expected = torch.cat(
-        [mixer_definition(mixer, *row) for row in zip(*(x.split(length) for x in inputs), strict=True)]
-    )
+    expected = torch.cat([mixer_reference(mixer, *row) for row in zip(*(x.split(length) for x in inputs), strict=True)])
     assert_close("output", actual, expected, 1e-5)
 
     weights = torch.randn_like(actual)
@@ -91,7 +89,7 @@ def test_any_mix_of_passes_and_steps_equals_one_pass(spec, backend):
             outputs[row].append(results[row])
             seen[row] += lengths[row]
     for text, parts, length in zip(texts, outputs, seen, strict=True):
-        assert_close("output", torch.cat(parts), mixer_definition(mixer, *(x[:length] for x in text)), 1e-5)
+        assert_close("output", torch.cat(parts), mixer_reference(mixer, *(x[:length] for x in text)), 1e-5)
     assert memory.state[[1, 3]].isnan().all() and memory.keys[[1, 3]].isnan().all()
 
 
@@ -100,7 +98,7 @@ def test_any_mix_of_passes_and_steps_equals_one_pass(spec, backend):
 def test_steps_alone_equal_one_pass(spec, backend):
     mixer, memory, text = random_mixer(spec, backend), poisoned_memory(spec, 1), random_inputs(spec, 35)
     steps = [mixer.step(*(x[t : t + 1] for x in text), memory, tensor([0]), tensor([t])) for t in range(35)]
-    assert_close("output", torch.cat(steps), mixer_definition(mixer, *text), 1e-5)
+    assert_close("output", torch.cat(steps), mixer_reference(mixer, *text), 1e-5)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
@@ -109,7 +107,7 @@ def test_steps_alone_equal_one_pass(spec, backend):
 def test_one_row_steps_between_passes_in_its_own_slot(name, dtype, tolerance):
     spec = SPECS[name]
     mixer, memory, text = random_mixer(spec, "auto"), poisoned_memory(spec, 3, dtype), random_inputs(spec, 80, 0, dtype)
-    if spec.hold:  # The priorities of a rounded MLP would hold other tokens than the definition does.
+    if spec.hold:  # The retention scores of a rounded MLP would hold other tokens than the reference does.
         mixer.priority.weight.mul_(dtype == torch.float32)
     outputs = [*feed(mixer, memory, [text], [1], [0], [21])]
     for t in range(21, 70):
@@ -117,7 +115,7 @@ def test_one_row_steps_between_passes_in_its_own_slot(name, dtype, tolerance):
         assert not mixer.step(*row, memory, tensor([-1]), tensor([t])).any()
         outputs.append(mixer.step(*row, memory, tensor([1]), tensor([t])))
     outputs += feed(mixer, memory, [text], [1], [70], [10])
-    assert_close("output", torch.cat(outputs), mixer_definition(mixer, *text), tolerance)
+    assert_close("output", torch.cat(outputs), mixer_reference(mixer, *text), tolerance)
     assert memory.state[::2].isnan().all() and memory.keys[::2].isnan().all()
 
 
@@ -132,7 +130,7 @@ def test_layers_whose_weights_are_not_plain_parameters_use_their_own(move):
     for seed in range(2):
         mixer = random_mixer(small_spec(), "triton", seed)
         move(mixer.gates, "weight")
-        assert_close("output", mixer(*text, batch), mixer_definition(mixer, *text), 1e-5)
+        assert_close("output", mixer(*text, batch), mixer_reference(mixer, *text), 1e-5)
 
 
 @pytest.mark.parametrize("kind", ["gated", "loglinear"])
@@ -142,7 +140,7 @@ def test_packed_sequences_do_not_leak(kind):
     mixer, inputs = random_mixer(spec), random_inputs(spec, sum(lengths))
     packed = mixer(*inputs, Batch(tensor([0, *itertools.accumulate(lengths)]), sum(lengths), 64))
     alone = [
-        mixer_definition(mixer, *row) for row in zip(*(x.split(lengths) for x in inputs), strict=True) if len(row[0])
+        mixer_reference(mixer, *row) for row in zip(*(x.split(lengths) for x in inputs), strict=True) if len(row[0])
     ]
     assert_close("output", packed, torch.cat(alone), 1e-5)
 
@@ -189,7 +187,7 @@ def test_a_narrowed_mixer_computes_its_remaining_heads():
 def test_one_row_steps_among_other_dtypes(stored, stepped, default):
     dtypes, spec = (torch.float32, torch.bfloat16), small_spec(hold=0, max_distance=24)
     mixer, text = random_mixer(spec, "auto"), random_inputs(spec, 30, 0, torch.bfloat16)
-    memory, expected = poisoned_memory(spec, 1, dtypes[stored]), mixer_definition(mixer, *text)
+    memory, expected = poisoned_memory(spec, 1, dtypes[stored]), mixer_reference(mixer, *text)
     rope_tables.cache_clear()
     torch.set_default_dtype(dtypes[default])
     try:
@@ -212,7 +210,7 @@ def test_a_step_compiles_as_one_graph(kind):
     mixer, memory, text = random_mixer(spec, "auto"), poisoned_memory(spec, 1), random_inputs(spec, 26)
     step = torch.compile(mixer.step, fullgraph=True, backend="aot_eager")
     steps = [step(*(x[t : t + 1].clone() for x in text), memory, tensor([0]), tensor([t])) for t in range(26)]
-    assert_close("output", torch.cat(steps), mixer_definition(mixer, *text), 1e-5)
+    assert_close("output", torch.cat(steps), mixer_reference(mixer, *text), 1e-5)
 
 
 @pytest.mark.gpu
@@ -228,7 +226,7 @@ def test_captured_steps_continue_a_prompt_at_full_size(kind, heads, size, dtype,
         poisoned_memory(spec, 2, dtype),
         random_inputs(spec, 1040, 0, dtype),
     )
-    # The priorities of a rounded MLP would hold other tokens than the definition does.
+    # The retention scores of a rounded MLP would hold other tokens than the reference does.
     mixer.priority.weight.mul_(dtype == torch.float32)
     outputs = [*feed(mixer, memory, [text], [1], [0], [500]), *feed(mixer, memory, [text], [1], [500], [390])]
     inputs, slots, positions = [x[890:891].clone() for x in text], tensor([1]), tensor([890])
@@ -241,6 +239,6 @@ def test_captured_steps_continue_a_prompt_at_full_size(kind, heads, size, dtype,
         positions.fill_(t)
         graph.replay()
         outputs.append(output.clone())
-    actual, expected = torch.cat(outputs), mixer_definition(mixer, *text)
+    actual, expected = torch.cat(outputs), mixer_reference(mixer, *text)
     assert_close("prompt", actual[:890], expected[:890], tolerance)
     assert_close("steps", actual[890:], expected[890:], tolerance)

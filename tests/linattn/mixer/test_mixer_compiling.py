@@ -43,7 +43,7 @@ WIDER = [(16, "bfloat16"), (32, "bfloat16"), (64, "float16"), (256, "bfloat16"),
 @pytest.mark.parametrize(
     ("size", "dtype"), [(128, "bfloat16"), *(pytest.param(*c, marks=pytest.mark.slow) for c in WIDER)]
 )
-def test_the_mixers_kernels_compile_and_fit_each_card(size, dtype):
+def test_the_mixers_kernels_compile_and_fit_each_gpu(size, dtype):
     kernels = compile_for([80, 89, 90], train_and_decode, size, dtype)
     for capability in (80, 89, 90):
         assert {kernel.name for kernel in kernels if kernel.capability == capability} >= OWN_KERNELS
