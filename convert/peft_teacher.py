@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from linconvert.common.errors import UserError
@@ -72,12 +72,14 @@ class PeftAdapter:
 
         if self.vocab_size is not None:
             model.resize_token_embeddings(self.vocab_size, mean_resizing=False)
-        folder, dtype = str(self.weights.parent), model.dtype
+        folder, dtype, head = str(self.weights.parent), model.dtype, model.get_output_embeddings()
         try:
             wrapped = PeftModel(model, PeftConfig.from_pretrained(folder))
             loaded = wrapped.load_adapter(folder, wrapped.active_adapter, torch_device="cpu")
             if strays := loaded.unexpected_keys + loaded.missing_keys:
                 raise ValueError(f"only one of the two has a place for {strays[0]}")
+            # An adapter on a tied head must not change the embeddings too. `Checkpoint` ties equal weights again.
+            head.weight = nn.Parameter(head.weight.detach().clone())
             # In float64 every machine rounds the sum alike, so that the teacher's checksum does not depend on it.
             layer: Any
             for layer in [module for module in model.modules() if isinstance(module, BaseTunerLayer)]:

@@ -267,6 +267,10 @@ def save_adapter(base, folder, kind="LoraConfig", added_tokens=0, **settings):
     [
         {"target_modules": "all-linear", "use_dora": True, "use_rslora": True},
         {"modules_to_save": ["lm_head", "norm"]},
+        {"target_modules": ["q_proj", "lm_head"]},
+        {"target_modules": ["q_proj", "embed_tokens"]},
+        {"target_modules": ["q_proj", "embed_tokens"], "ensure_weight_tying": True},
+        {"trainable_token_indices": [40, 41]},
         {"added_tokens": 8},
         {"kind": "IA3Config"},
     ],
