@@ -34,11 +34,6 @@ class Recurrent(Method):
     )
 
     def configure(self, teacher: Spec, settings: Mapping[str, Any]) -> Spec:
-        if any(layer.shared_kv for layer in teacher.layers):
-            raise ValueError(
-                f"--to {self.name} removes a layer's keys and values, but this teacher's later layers reuse them. "
-                "Use --to gated."
-            )
         options = self.sizes(teacher, settings) | {"conv_size": _CONV_SIZE, "norm_eps": teacher.norm_eps}
         return replace(teacher, kind=self.name, options=options)
 

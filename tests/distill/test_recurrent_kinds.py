@@ -85,11 +85,7 @@ def test_projections_are_stored_and_loaded_in_the_models_dtype_and_decays_in_flo
 @pytest.mark.parametrize(
     "family", [pytest.param(f, marks=[] if f in ("gpt2", "qwen3", "mixtral") else pytest.mark.slow) for f in FAMILIES]
 )
-def test_every_family_converts_unless_its_layers_share_keys(tmp_path, family):
-    if family.startswith("gemma4"):
-        with pytest.raises(UserError, match="later layers reuse them"):
-            recurrent(tmp_path, family=family)
-        return
+def test_every_family_converts(tmp_path, family):
     folder, recipe = recurrent(tmp_path, "delta" if family == "qwen3" else "mamba2", family, tokens=256)
     started = prepared(folder, recipe)
     run.train(folder, started)
