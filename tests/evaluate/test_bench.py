@@ -73,7 +73,7 @@ def test_one_compiled_block_serves_every_layer(kind, monkeypatch):
 
 
 def test_the_cache_at_128k_is_far_smaller_than_llamas():
-    _, _, (gated, loglinear) = _subjects("Llama-3-8B")
+    _, _, (gated, loglinear) = _subjects("Llama-3-8B", None)
     teacher = teacher_cache_bytes(gated, 2**17, torch.bfloat16)
     assert teacher == 16 * 2**30
     assert teacher / cache_bytes(gated, 2**17, torch.bfloat16) >= 150
