@@ -18,7 +18,7 @@ from linconvert.convert.recipe import Recipe
 from linconvert.data.corpus import FORMAT, HELD_OUT, MANIFEST, Corpus, fingerprint_of
 from linconvert.data.pool import Entry, Pool, open_pool, split_long_chats, tokenised
 from linconvert.data.readers.fields import NoTextField
-from linconvert.data.sources import Source, Tally, parse_source, read_source
+from linconvert.data.sources import DataSource, Tally, parse_source, read_source
 from linconvert.data.split import Part, SpanIndex, Trained, decontaminate, hold_out, write_training
 from linconvert.data.summary import describe, describe_unembedded
 from linconvert.data.tokens import Encoder, TokenFile, Tokens
@@ -144,7 +144,7 @@ def _probed(part: Part) -> Part:
 def _teacher_part(write_text: TextWriter | None, tokens: int, length: int, purpose: Purpose) -> Part:
     if write_text is None:
         raise UserError("There is no text to use. Pass some with --data.")
-    return _probed(Part(0, Source("The teacher's own text", tuple(write_text(tokens, length, purpose))), None))
+    return _probed(Part(0, DataSource("The teacher's own text", tuple(write_text(tokens, length, purpose))), None))
 
 
 def _corpus_folder(root: Path, recipe: Recipe, encoder: Encoder, tokens: int, length: int) -> Path:

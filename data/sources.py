@@ -29,7 +29,7 @@ _HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^:]+))?(?::([^:]*))?(?::([^:]+))?
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     """One --data: local files or a data set on the Hub."""
 
     name: str
@@ -73,7 +73,7 @@ class Tally:
         self.first_skipped.setdefault(reason, where)
 
 
-def parse_source(given: str) -> Source:
+def parse_source(given: str) -> DataSource:
     """PATH, PATTERN or OWNER/NAME[@REVISION][:CONFIG[:SPLIT]], each with an optional :WEIGHT."""
     name, weight = given, None
     if not os.path.lexists(given) and (match := _WEIGHT.fullmatch(given)):
@@ -88,7 +88,7 @@ def parse_source(given: str) -> Source:
             raise UserError(f"--data {name}: a link that leads nowhere.")
         if not path.is_file():
             raise UserError(f"--data {name}: not a regular file. Save a pipe's output to a file first.")
-        return Source(name, (path,), weight=weight)
+        return DataSource(name, (path,), weight=weight)
     matches = [str(path)] if os.path.lexists(path) else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
     if matches:
         listing = Listing()
@@ -96,14 +96,14 @@ def parse_source(given: str) -> Source:
             listing.add(Path(found))
         if not listing.files:
             raise UserError(f"--data {name}: there are no files to read in it.{_example(listing.skipped)}")
-        return Source(name, tuple(listing.files), weight=weight, listing=listing)
+        return DataSource(name, tuple(listing.files), weight=weight, listing=listing)
     if (hub := _HUB.fullmatch(name)) and not hub[1].lower().endswith(SUFFIXES):
-        return Source(name, hub=HubData(hub[1], hub[2], hub[3] or None, hub[4]), weight=weight)
+        return DataSource(name, hub=HubData(hub[1], hub[2], hub[3] or None, hub[4]), weight=weight)
     raise UserError(f"--data {name}: no such file or folder. A data set on the Hub is named OWNER/NAME.")
 
 
 def read_source(
-    source: Source, tally: Tally, text_field: str | None, *, limit: float = math.inf, seed: int = 0
+    source: DataSource, tally: Tally, text_field: str | None, *, limit: float = math.inf, seed: int = 0
 ) -> Iterator[Passage]:
     """About `limit` characters, shared among the files by size, so that the first ones do not use it all up."""
     if source.hub is not None:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from linconvert.data.pool import Entry, Pool, tokenised
-from linconvert.data.sources import Source, Tally
+from linconvert.data.sources import DataSource, Tally
 from linconvert.data.tokens import Encoder, TokenFile, Tokens
 
 HELD_OUT_FRACTION = 0.1
@@ -28,7 +28,7 @@ class Part:
     """One source of the mix, and how far its preparation has come."""
 
     number: int
-    source: Source
+    source: DataSource
     text_field: str | None
     tally: Tally = field(default_factory=Tally)
     characters: int = 0

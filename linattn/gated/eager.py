@@ -106,33 +106,33 @@ def gated_step_torch(
     if len(set(fresh)) == 1 and indices[0] >= 0 and indices == list(range(indices[0], indices[0] + len(indices))):
         _advance_slots(x, o, denom, indices[0], fresh[0], scale)
         return
-    for row, slot in enumerate(indices):
-        one = slice(row, row + 1)
+    for i, slot in enumerate(indices):
+        one = slice(i, i + 1)
         if slot >= 0:
             g, gk, gv = (None if decay is None else decay[one] for decay in (x.g, x.gk, x.gv))
             alone = Inputs(x.q[one], x.k[one], x.v[one], g, gk, gv, x.g_gamma, x.state, x.z)
-            _advance_slots(alone, o[one], None if denom is None else denom[one], slot, fresh[row], scale)
+            _advance_slots(alone, o[one], None if denom is None else denom[one], slot, fresh[i], scale)
         else:
-            o[row] = 0
+            o[i] = 0
             if denom is not None:
-                denom[row] = 0
+                denom[i] = 0
 
 
 def _advance_slots(x: Inputs, o: Tensor, denom: Tensor | None, first: int, fresh: bool, scale: float) -> None:
     """Steps the slots from `first` on. For one sequence, the time goes into the number of torch calls."""
     assert x.state is not None
-    (rows, out_heads, _), (slots, heads, key_size, _), dtype = o.shape, x.state.shape, x.state.dtype
-    q = repeat_heads(x.q, out_heads).to(dtype).reshape(rows * heads, -1, key_size)
+    (count, out_heads, _), (slots, heads, key_size, _), dtype = o.shape, x.state.shape, x.state.dtype
+    q = repeat_heads(x.q, out_heads).to(dtype).reshape(count * heads, -1, key_size)
     q = q if scale == 1 else q * scale
     k, v = repeat_heads(x.k, heads).unsqueeze(-1), repeat_heads(x.v, heads).unsqueeze(-2)
     a = x.key_decay(dtype).exp().unsqueeze(-1)
-    whole = first == 0 and rows == slots
-    state = x.state if whole else x.state.narrow(0, first, rows)
+    whole = first == 0 and count == slots
+    state = x.state if whole else x.state.narrow(0, first, count)
     decay = a if x.gv is None else a * x.gv.to(dtype).exp().unsqueeze(-2)
     (state.zero_() if fresh else state.mul_(decay)).addcmul_(k, v)
     _multiply_into(o, q, state)
     if denom is not None and x.z is not None:
-        state = (x.z if whole else x.z.narrow(0, first, rows)).unsqueeze(-1)
+        state = (x.z if whole else x.z.narrow(0, first, count)).unsqueeze(-1)
         (state.zero_() if fresh else state.mul_(a)).add_(k)
         _multiply_into(denom, q, state)
 

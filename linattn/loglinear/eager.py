@@ -177,22 +177,22 @@ def loglinear_step_torch(
     o: Tensor, denom: Tensor | None, slots: Tensor, positions: Tensor, scale: float, block: int,
 ) -> None:  # fmt: skip
     """`loglinear_step` in torch. On a CPU each call costs, so it reads the slots and works in place."""
-    (slot_count, heads, levels, key_size, value_size), rows, dtype = state.shape, q.shape[0], state.dtype
+    (slot_count, heads, levels, key_size, value_size), count, dtype = state.shape, q.shape[0], state.dtype
     scales = scales.to(dtype) if scale == 1 else scales.to(dtype) * scale
     queries = repeat_heads(q, o.shape[1]).unsqueeze(2) * scales.unsqueeze(3)
-    queries = queries.reshape(rows, heads, o.shape[1] // heads, levels * key_size).to(dtype)
-    k, v, decay = repeat_heads(k, heads), repeat_heads(v, heads), g.to(dtype).exp().view(rows, heads, 1, 1)
-    for row, (slot, position) in enumerate(zip(slots.tolist(), positions.tolist(), strict=True)):
+    queries = queries.reshape(count, heads, o.shape[1] // heads, levels * key_size).to(dtype)
+    k, v, decay = repeat_heads(k, heads), repeat_heads(v, heads), g.to(dtype).exp().view(count, heads, 1, 1)
+    for i, (slot, position) in enumerate(zip(slots.tolist(), positions.tolist(), strict=True)):
         if not 0 <= slot < slot_count:
-            o[row] = 0
+            o[i] = 0
             if denom is not None:
-                denom[row] = 0
+                denom[i] = 0
             continue
-        query, key, factor, matrices = queries[row], k[row], decay[row], state[slot].view(heads, levels, -1)
+        query, key, factor, matrices = queries[i], k[i], decay[i], state[slot].view(heads, levels, -1)
         newest = _merge_levels(matrices, factor, position, block).view(heads, key_size, value_size)
-        newest.addcmul_(key.unsqueeze(2), v[row].unsqueeze(1))
-        o[row] = torch.bmm(query, matrices.view(heads, -1, value_size)).view(-1, value_size)
+        newest.addcmul_(key.unsqueeze(2), v[i].unsqueeze(1))
+        o[i] = torch.bmm(query, matrices.view(heads, -1, value_size)).view(-1, value_size)
         if z is not None and denom is not None:
             vectors = z[slot]
             _merge_levels(vectors, factor, position, block).add_(key)
-            denom[row] = torch.bmm(query, vectors.view(heads, -1, 1)).view(-1)
+            denom[i] = torch.bmm(query, vectors.view(heads, -1, 1)).view(-1)
