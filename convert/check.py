@@ -151,9 +151,9 @@ def _shortened(config: PreTrainedConfig, spec: Spec, length: int) -> tuple[PreTr
     config, reach = deepcopy(config), 3 * length // 4
     text = family_of(config).text(config)
     for name in ("sliding_window", "attention_chunk_size"):
-        if reach < (getattr(text, name, None) or 0) < spec.context:
+        if reach < (full := getattr(text, name, None) or 0) < spec.context:
             setattr(text, name, reach)
-            layers = (replace(x, reach=x.reach and reach, chunk=x.chunk and reach) for x in spec.layers)
+            layers = (replace(x, reach=reach, chunk=x.chunk and reach) if x.reach == full else x for x in spec.layers)
             spec = replace(spec, layers=tuple(layers))
     # Llama 4 scales queries up in steps of this many positions.
     if hasattr(text, "floor_scale"):

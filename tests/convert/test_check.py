@@ -73,6 +73,11 @@ def test_a_teacher_that_magnifies_rounding_passes_but_its_misreading_does_not(tm
         check_swap(teacher, misread, make_tokenizer())
 
 
+def test_a_setting_that_the_family_ignores_does_not_fail_the_check(tmp_path):
+    teacher = Checkpoint(save_teacher("llama4_text", tmp_path, sliding_window=400))
+    assert check_swap(teacher, make_spec(teacher.config, **SHAPE), make_tokenizer()) < 1e-4
+
+
 def test_the_check_runs_the_mixer_even_without_a_window(gemma, monkeypatch):
     forward = Mixer.forward
     monkeypatch.setattr(Mixer, "forward", lambda *arguments, **named: 1.01 * forward(*arguments, **named))
