@@ -6,10 +6,22 @@ TO ?= gated
 PACKAGES := $(patsubst %/__init__.py,%,$(wildcard */__init__.py))
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: test test-all test-newest lint demo
+# Something of every package, without the tests that compile, train at length or start many processes.
+QUICK := common test_docs.py test_released.py serve/test_runtime.py \
+	$(addprefix contracts/test_,forward.py kept_heads.py loading.py packing.py) \
+	$(addprefix convert/test_,check.py checkpoint.py cli.py export.py repository.py tokenizer.py) \
+	$(addprefix data/test_,chats.py data.py read.py) $(addprefix distill/test_,losses.py plan.py) \
+	$(addprefix evaluate/test_,evaluate.py recall.py verdict.py) \
+	$(addprefix linattn/,delta/test_delta.py exact gated/test_gated_arguments.py gated/test_gated_step.py \
+		loglinear/test_loglinear_step.py mixer/test_recurrent.py)
+
+.PHONY: test test-quick test-all test-newest lint demo
 
 test: lint
 	$(PYTEST)
+
+test-quick: $(VENV)/installed
+	$(PYTEST) $(addprefix tests/,$(QUICK))
 
 test-all: lint
 	$(PYTEST) -m ""

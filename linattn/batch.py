@@ -35,9 +35,9 @@ class Batch:
     """Index tables that the first layer builds and the others reuse."""
 
     @classmethod
-    def dense(cls, batch_size: int, seq_len: int, device: torch.device | str) -> "Batch":
-        """Fresh sequences of equal length."""
-        return cls(torch.arange(batch_size + 1, device=device) * seq_len, batch_size * seq_len, seq_len)
+    def dense(cls, rows: int, length: int, device: torch.device | str) -> "Batch":
+        """`rows` fresh sequences of `length` tokens each."""
+        return cls(torch.arange(rows + 1, device=device) * length, rows * length, length)
 
     @classmethod
     def shared(cls, batch_size: int, seq_len: int, device: torch.device) -> "Batch":

@@ -52,7 +52,6 @@ def make_processor(family):
         return transformers.PixtralProcessor(
             images, tokenizer, 4, 2, TEMPLATE.replace("PICTURE", "<image>"), "<image>", "<boi>", "<eoi>"
         )
-    pytest.importorskip("torchvision", reason="the video processor needs it")
     images = transformers.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 256, "longest_edge": 256})
     videos = transformers.Qwen3VLVideoProcessor(patch_size=4)
     return transformers.Qwen3VLProcessor(images, tokenizer, videos, TEMPLATE.replace("PICTURE", "<boi><image><eoi>"))
@@ -69,6 +68,8 @@ def distill(folder, tmp_path, **settings):
 
 @pytest.mark.parametrize("family", ["gemma3", "mistral3", "qwen3_vl", "qwen3_5"])
 def test_the_export_answers_about_an_image(family, tmp_path):
+    if family != "gemma3":
+        pytest.importorskip("torchvision", reason="transformers' processor for this family needs torchvision")
     processor, teacher = make_processor(family), save_teacher(family, tmp_path / "teacher", sliding_window=100)
     processor.save_pretrained(teacher)
     out = swap_tiny(teacher, tmp_path / "out", window=32)

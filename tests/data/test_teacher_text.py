@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 
+from linconvert.common.devices import pick_device
 from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.recipe import Recipe
 from linconvert.data import open_corpus
@@ -10,10 +11,10 @@ from linconvert.data.teacher import cache, sampling, teacher_writer
 from linconvert.data.teacher.kernels import decode_triton
 from linconvert.data.teacher.sampling import FREE, LOOP, sample
 from support.compiling import compile_for
-from support.numerics import DEVICE, assert_close
+from support.numerics import assert_close
 from support.tiny import FAMILY_CASES, make_teacher, make_tokenizer, save_teacher
 
-DEVICE = torch.device(DEVICE)
+DEVICE = pick_device()
 END = 2
 
 

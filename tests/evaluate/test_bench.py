@@ -38,7 +38,7 @@ def test_the_table_compares_each_model_at_its_best():
     common = {"measure": "batch", "length": 1024, "rows": 3}
     measurements = [common | {"model": m, "compiled": c, "tokens_per_second": speed} for m, c, speed in speeds]
     (row,) = table({"model": "m", "device": "cpu", "dtype": "float32", "measurements": measurements}).rows
-    assert row[1:] == ["1,024", "20.0 (3 rows, compiled)", "50.0 (3 rows, 2.50 x)"]
+    assert row[1:] == ["1,024", "20.0 (3 sequences, compiled)", "50.0 (3 sequences, 2.50 x)"]
 
 
 @torch.no_grad()

@@ -13,6 +13,8 @@ from support import toy
 from support.bundled import student_class
 from support.tiny import DISTINCT, FAMILIES, SHAPE, VOCABULARY, make_teacher, make_tokenizer
 
+TOLERANCE = 2e-5
+
 # The variants that every contract covers: a kind, and whether a head is kept.
 VARIANTS = {"gated": ("gated", False), "loglinear": ("loglinear", False)}
 VARIANTS |= {f"{name}-kept": (name, True) for name in VARIANTS}
@@ -76,8 +78,8 @@ def padded(rows, side):
     return ids, mask
 
 
-def assert_same(actual, expected, tolerance=1e-4):
-    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+def assert_same(actual, expected, tolerance=None):
+    torch.testing.assert_close(actual, expected, atol=TOLERANCE if tolerance is None else tolerance, rtol=0)
 
 
 def cache_of(output):
