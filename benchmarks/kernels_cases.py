@@ -76,7 +76,8 @@ def _ours(operation: str, shape: Shape, backend: str) -> Function:
         function = partial(loglinear_attention_with_mass, block=Spec.block) if mixer else loglinear_attention
         return lambda *inputs: list(function(*inputs, **options)[: 1 + mixer])
     if operation == "delta":
-        return lambda *inputs: [delta_attention(*inputs, use_qk_l2norm_in_kernel=True, **options)[0]]
+        delta: Callable[..., Any] = partial(delta_attention, use_qk_l2norm_in_kernel=True, **options)
+        return lambda *inputs: [delta(*inputs)[0]]
     gated: Callable[..., Any] = gated_attention_with_mass if mixer else gated_attention
     decay = "gk" if operation == "key" else "g"
     return lambda q, k, v, g: list(gated(q, k, v, **{decay: g}, **options)[: 1 + mixer])

@@ -150,7 +150,8 @@ class _LogLinearAttention(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, do: Tensor, d_denom: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *_loglinear_backward(*ctx.saved_tensors, do, d_denom, ctx.scale, ctx.block), None, None, None, None, None
+        arguments = (*ctx.saved_tensors, do, d_denom, ctx.scale, ctx.block)
+        return *_loglinear_backward(*arguments), None, None, None, None, None
 
 
 def loglinear_triton(

@@ -163,7 +163,8 @@ class _Cumsum(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dsums: Tensor) -> tuple[Tensor | None, ...]:
-        return _loglinear_cumsum(dsums, *ctx.saved_tensors, ctx.number, not ctx.later, int(ctx.later)), None, None, None
+        (cu_seqlens,) = ctx.saved_tensors
+        return _loglinear_cumsum(dsums, cu_seqlens, ctx.number, not ctx.later, int(ctx.later)), None, None, None
 
 
 class _Read(torch.autograd.Function):
