@@ -150,7 +150,7 @@ class _LogLinearAttention(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, do: Tensor, d_denom: Tensor | None) -> tuple[Tensor | None, ...]:
-        arguments = (*ctx.saved_tensors, do, d_denom, ctx.scale, ctx.block)
+        arguments: tuple[Any, ...] = (*ctx.saved_tensors, do, d_denom, ctx.scale, ctx.block)
         return *_loglinear_backward(*arguments), None, None, None, None, None
 
 
