@@ -249,4 +249,7 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 def _ends(stored: _Stored) -> Tensor:
     (first, first_key, _), (last, last_key, _) = stored.pieces[0], stored.pieces[-1]
     count = min((_SAMPLE, *first.layouts[first_key].shape[-1:]))
-    return torch.cat([first.read(first_key).flatten()[:count], last.read(last_key).flatten()[-count:]]).float()
+    # A read may dequantise the whole weight, so a single piece is read only once.
+    head = first.read(first_key).flatten()
+    tail = head if len(stored.pieces) == 1 else last.read(last_key).flatten()
+    return torch.cat([head[:count], tail[-count:]]).float()
