@@ -1,8 +1,16 @@
 import os
+import tempfile
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
+
+# What tests cache stays out of the user's caches, where it would also decide the next run's results. The libraries read
+# these variables on import. Downloaded models stay where they are.
+_CACHES = tempfile.TemporaryDirectory(prefix="linconvert-tests-", ignore_cleanup_errors=True)
+for _name in ("HF_MODULES_CACHE", "HF_DATASETS_CACHE", "LINCONVERT_CACHE"):
+    os.environ[_name] = str(Path(_CACHES.name, _name.lower()))
 
 # Triton reads this when a kernel is defined, so it must be set before linattn is imported.
 if not torch.cuda.is_available() and find_spec("triton"):
@@ -10,12 +18,6 @@ if not torch.cuda.is_available() and find_spec("triton"):
     from support.interpreter import patch_once_per_launch
 
     patch_once_per_launch()
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
-    """Keeps the text that tiny teachers write out of the user's cache."""
-    os.environ["LINCONVERT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 def pytest_runtest_setup(item):
