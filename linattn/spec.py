@@ -52,6 +52,8 @@ class Layer:
     kv_heads: int | None = None
     head_size: int | None = None
     """These two are set where the layer's shape is not the spec's. Such a layer is always kept."""
+    holds: tuple[int, ...] = ()
+    """Each KV head's budget of held tokens, if it is not `Spec.hold`. A kept head's entry means nothing."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Spec:
     window: int = 128
     sinks: int = 4
     hold: int = 384
+    """The held tokens of a KV head. Where layers give each head a budget, the mean that those were chosen for."""
     decay: Decay = "scalar"
     features: int = 0
     """The width of the state's keys; 0 means the head size."""
@@ -99,6 +102,9 @@ class Spec:
     options: dict[str, Any] = field(default_factory=dict, hash=False)
     """The constants of any other kind of mixer, as JSON values."""
 
+    hold_bits: int = 16
+    """8 or 4 quantises the held tokens' keys and values to that many bits. 16 leaves them in the model's dtype."""
+
     def __post_init__(self) -> None:
         if self.decay not in ("scalar", "key", "constant", "none"):
             raise ValueError(f"decay must be scalar, key, constant or none, not {self.decay!r}")
@@ -108,6 +114,11 @@ class Spec:
             raise ValueError("window, sinks and hold cannot be negative")
         if self.window == 0 and (self.sinks or self.hold):
             raise ValueError("without a window there are no sinks and no held tokens")
+        if self.hold_bits not in (4, 8, 16):
+            raise ValueError(f"hold bits must be 4, 8 or 16, not {self.hold_bits}")
+        for holds in (layer.holds for layer in self.layers if layer.holds):
+            if not self.hold or len(holds) != self.kv_heads or min(holds) < 1:
+                raise ValueError(f"budgets need a hold above 0, and a token or more for each KV head, not {holds}")
         if self.features % 2:
             raise ValueError(f"features must be even, not {self.features}")
 
@@ -129,6 +140,16 @@ class Spec:
         """The KV heads of `layer` that its mixer covers."""
         return tuple(head for head in range(self.kv_heads) if head not in self.layers[layer].kept)
 
+    def holds(self, layer: int) -> tuple[int, ...]:
+        """The number of held tokens of each of `mixed_heads`."""
+        budgets = self.layers[layer].holds
+        return tuple(budgets[head] if budgets else self.hold for head in self.mixed_heads(layer))
+
+    def holding(self, holds: dict[int, tuple[int, ...]]) -> "Spec":
+        """This spec with the budgets of some layers replaced."""
+        layers = (replace(layer, holds=tuple(holds.get(i, layer.holds))) for i, layer in enumerate(self.layers))
+        return replace(self, layers=tuple(layers))
+
     def keeping(self, kept: dict[int, tuple[int, ...]]) -> "Spec":
         """This spec with the kept heads of some layers replaced."""
         layers = (replace(layer, kept=tuple(sorted(kept.get(i, layer.kept)))) for i, layer in enumerate(self.layers))
@@ -145,7 +166,10 @@ class Spec:
         fields["rotations"] = tuple(
             Rotation(**{**r, "frequencies": tuple(r["frequencies"])}) for r in fields["rotations"]
         )
-        fields["layers"] = tuple(Layer(**{**layer, "kept": tuple(layer["kept"])}) for layer in fields["layers"])
+        fields["layers"] = tuple(
+            Layer(**{**layer, "kept": tuple(layer["kept"]), "holds": tuple(layer.get("holds", ()))})
+            for layer in fields["layers"]
+        )
         return cls(**fields)
 
 
