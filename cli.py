@@ -55,6 +55,7 @@ Hold = Annotated[Text, _value("N", "Older tokens that each KV head holds under s
 Keep = Annotated[Text, _value("FRACTION", "Fraction of KV heads that keep full softmax.  [default: 0]")]
 KeepLayers = Annotated[Text, _value("I,J|I::N|N%", "Layers that keep softmax.  [default: 25% for mamba2 and delta]")]
 Decay = Annotated[Text, _value("scalar|key|constant|none", "How the state forgets.  [default: scalar]")]
+State = Annotated[Switch, _switch("--state/--no-state", "Sum up the tokens that leave the window.  [default: on]")]
 Revision = Annotated[Text, _value("REF", "The model's branch, tag or commit on the Hub.")]
 Data = Annotated[list[str] | None, _value("SRC", "A file, folder, glob or Hub data set, as SRC[:WEIGHT]. Repeatable.")]
 TextField = Annotated[Text, _value("NAME", "The field of each row that holds its text.")]
@@ -162,6 +163,7 @@ def convert(
     keep: Keep = None,
     keep_layers: KeepLayers = None,
     decay: Decay = None,
+    state: State = None,
     text_field: TextField = None,
     seq_len: SeqLen = None,
     step_tokens: StepTokens = None,
@@ -209,6 +211,7 @@ def swap(
     keep: Keep = None,
     keep_layers: KeepLayers = None,
     decay: Decay = None,
+    state: State = None,
     seq_len: SeqLen = None,
     device: Device = None,
     dtype: Dtype = None,

@@ -21,6 +21,7 @@ SHAPE = (
     "levels",
     "max_distance",
     "priority_slope",
+    "state",
     "text_only",
 )
 # What describes the machine and not the model.

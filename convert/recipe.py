@@ -92,6 +92,7 @@ class Recipe:
     """Convert a multimodal teacher's language model alone."""
     unlisted_family: bool = False
     """Try a model type that has no row in the table of families."""
+    state: bool = True
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -99,6 +100,8 @@ class Recipe:
                 raise UserError(f"{flag(field.name)} {problem}.")
         if self.to == "loglinear" and self.decay == "key":
             raise UserError("--decay key needs --to gated: log-linear attention has no per-key decay.")
+        if not self.state and not (self.to == "gated" and self.window and self.hold):
+            raise UserError("--no-state needs --to gated, with a --window and a --hold above 0.")
         if self.fact_share + self.repeat_share > 1:
             raise UserError("fact_share and repeat_share add up to more than 1.")
 

@@ -59,7 +59,7 @@ def teacher_variants(spec: Spec, dtype: torch.dtype) -> list[Variant]:
 
 def student_variants(spec: Spec, dtype: torch.dtype) -> list[Variant]:
     """The whole student, and then the student without each part that its method can switch off."""
-    ablations = get_method(spec.kind).ablations()
+    ablations = get_method(spec.kind).ablations(spec)
     layouts = [cache_layout(spec, layer, dtype) for layer in range(len(spec.layers))]
 
     def variant(name: str, unused: tuple[str, ...]) -> Variant:

@@ -41,7 +41,7 @@ class Memory:
     position: Tensor
     """[hold]: the held tokens' positions."""
     state: Tensor
-    """[features, head size], or [levels, features, head size]."""
+    """[features, head size], or [levels, features, head size]. A mixer without a state has no features."""
     mass: Tensor
     """[features], or [levels, features]: the state's normalizer."""
 
@@ -51,6 +51,7 @@ class Memory:
         heads = len(spec.mixed_heads(layer))
         tokens = (heads, spec.sinks + spec.hold + spec.window, spec.head_size)
         mass = (heads, spec.levels, spec.feature_size) if spec.kind == "loglinear" else (heads, spec.feature_size)
+        mass = mass if spec.state else (heads, 0)
         return {
             "keys": (tokens, dtype),
             "values": (tokens, dtype),

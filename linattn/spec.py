@@ -104,6 +104,8 @@ class Spec:
 
     hold_bits: int = 16
     """8 or 4 quantises the held tokens' keys and values to that many bits. 16 leaves them in the model's dtype."""
+    state: bool = True
+    """Whether the hybrid mixer has its linear branch. Without it, a token that is not held is forgotten."""
 
     def __post_init__(self) -> None:
         if self.decay not in ("scalar", "key", "constant", "none"):
@@ -114,6 +116,8 @@ class Spec:
             raise ValueError("window, sinks and hold cannot be negative")
         if self.window == 0 and (self.sinks or self.hold):
             raise ValueError("without a window there are no sinks and no held tokens")
+        if not self.state and (self.kind != "gated" or not self.hold):
+            raise ValueError("only a gated mixer with held tokens can do without its state")
         if self.hold_bits not in (4, 8, 16):
             raise ValueError(f"hold bits must be 4, 8 or 16, not {self.hold_bits}")
         for holds in (layer.holds for layer in self.layers if layer.holds):

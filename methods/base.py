@@ -145,7 +145,7 @@ class Method:
         """What the torch path saves for its backward pass beyond the kernels', for each token and query head."""
         return 32 * spec.head_size
 
-    def ablations(self) -> Mapping[str, Ablation]:
+    def ablations(self, spec: Spec) -> Mapping[str, Ablation]:
         """By their keys in the evaluation report."""
         return {}
 

@@ -41,15 +41,16 @@ class Mixer(SequenceMixer):
     def __init__(self, spec: Spec, layer: int) -> None:
         super().__init__(spec, layer)
         self.settings = spec.layers[layer]
-        self.use_state = True
+        self.use_state = spec.state
         if spec.head_size > MAX_HEAD_SIZE:  # Gemma 4's global layers. The kernels hold a whole head in one tile.
             self.backend = "torch"
         heads, sliding_window = len(spec.mixed_heads(layer)), self.settings.reach
         # Where the teacher slides, the state must have forgotten a token by the time that the teacher would.
         min_decay = spec.reach_decay / max(sliding_window - spec.window, 1) if sliding_window else 0.0
-        self.gates = Gates(spec, heads, min_decay)
-        self.state = LinearBranch(spec, heads, min_decay)
-        if spec.window:
+        if spec.state:
+            self.gates = Gates(spec, heads, min_decay)
+            self.state = LinearBranch(spec, heads, min_decay)
+        if spec.state and spec.window:
             self.merge = Merge(spec, heads)
         if spec.hold:
             self.priority = RetentionScore(spec, heads)
@@ -58,15 +59,16 @@ class Mixer(SequenceMixer):
     @torch.no_grad()
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """The untrained mixer: its held tokens extend the window, and its state has little weight."""
-        if self.gates.weight.is_meta:
+        if next(self.parameters()).is_meta:
             return
         for tensor in self.parameters():
             tensor.zero_()
-        # One start for a key and its queries, so that their features begin alike.
-        start = _FEATURE_STD * torch.randn(self.state.key_features.weight.shape, generator=generator)
-        self.state.key_features.weight.copy_(start)
-        self.state.query_features.weight.copy_(start)
-        if self.spec.window:
+        if self.spec.state:
+            # One start for a key and its queries, so that their features begin alike.
+            start = _FEATURE_STD * torch.randn(self.state.key_features.weight.shape, generator=generator)
+            self.state.key_features.weight.copy_(start)
+            self.state.query_features.weight.copy_(start)
+        if self.spec.state and self.spec.window:
             self.merge.coefficients.copy_(torch.tensor(Merge.START))
         if self.spec.hold:
             hidden = self.priority.hidden_weight
@@ -107,13 +109,13 @@ class Mixer(SequenceMixer):
         self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, batch: Batch, memory: Memory | None, extra: Attended | None
     ) -> Tensor:
         x, q, k, positions = x.to(v.dtype), q.to(v.dtype).contiguous(), k.to(v.dtype), batch.positions
-        gates = self.gates(x, positions, self.backend)
+        gates = self.gates(x, positions, self.backend) if self.use_state else GateValues.unused(k)
         token_gates, exact = gates.token, None
         if self.spec.window:
             priority = self._retention_scores(x, positions, gates)
             tokens = Tokens(k, v, gates.token, priority, positions[:, None].expand_as(priority))
-            exact, (k, v, token_gates) = self._sparse_softmax(q, tokens, batch, memory)
-            exact = exact.merged(extra)
+            exact, evicted = self._sparse_softmax(q, tokens, batch, memory)
+            exact, (k, v, token_gates) = exact.merged(extra), evicted or (k, v, token_gates)
         if not self.use_state:
             return exact.output if exact else torch.zeros_like(q)
         operands = self.state.operands(q, k, v, token_gates, gates.levels, self.backend)
@@ -136,7 +138,7 @@ class Mixer(SequenceMixer):
         """
         with torch.no_grad(), without_autocast(q):
             x, q, k = x.to(v.dtype), q.to(v.dtype).contiguous(), k.to(v.dtype)
-            gates = self.gates(x, positions, self.backend)
+            gates = self.gates(x, positions, self.backend) if self.use_state else GateValues.unused(k)
             token_gates, exact = gates.token, None
             if self.spec.window:
                 tokens = Tokens(k, v, token_gates, self._retention_scores(x, positions, gates), positions)
@@ -156,8 +158,8 @@ class Mixer(SequenceMixer):
 
     def _sparse_softmax(
         self, q: Tensor, tokens: Tokens, batch: Batch, memory: Memory | None
-    ) -> tuple[Attended, Evicted]:
-        """The branch's output and log-sum-exp, and the key, value and gates that each token evicts from the window."""
+    ) -> tuple[Attended, Evicted | None]:
+        """The branch's output and log-sum-exp and, for the state, what each token evicts from the window."""
         spec, layer = self.spec, self.settings
         rotation, triton = spec.rotations[layer.rotation], use_triton(self.backend, q.device, q.dtype)
         layout = BlockTables.of(batch, spec.window, spec.sinks, spec.hold)
@@ -175,7 +177,8 @@ class Mixer(SequenceMixer):
             k_far, v_far, view = clamp_rope_distance(tokens, view, layout.start - spec.max_age, rotation, self.backend)
             k, v = torch.cat([k, k_far]), torch.cat([v, v_far])
         q = rotate(q, batch.positions, rotation, self.backend)
-        return attend(q, k, v, view, layer.scale, layer.softcap, triton), gather_evicted(tokens, layout, triton)
+        exact = attend(q, k, v, view, layer.scale, layer.softcap, triton)
+        return exact, gather_evicted(tokens, layout, triton) if self.use_state else None
 
     def _merge_branches(
         self,

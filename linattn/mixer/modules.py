@@ -106,6 +106,12 @@ class GateValues(NamedTuple):
     levels: Tensor
     """[T, Hq, levels]: the query's level scales. A gated mixer has none."""
 
+    @classmethod
+    def unused(cls, k: Tensor) -> "GateValues":
+        """For keys [T, H, D] that enter no state: the window's kernels still store two gates with each."""
+        token = k.new_zeros(*k.shape[:2], 2, dtype=torch.float32)
+        return cls(token, token[:, :0, 0], token[:, :0, :0])
+
 
 def _fused(x: Tensor, backend: str) -> bool:
     """The fused gate kernels have no backward pass: only inference is bound by the overhead of their launches."""

@@ -17,7 +17,7 @@ from linconvert.methods.base import (
 )
 from linconvert.methods.hybrid.retention import RETENTION_LOSS
 
-_OPTIONS = ("window", "sinks", "hold", "decay", "features", "levels", "max_distance", "priority_slope")
+_OPTIONS = ("window", "sinks", "hold", "decay", "features", "levels", "max_distance", "priority_slope", "state")
 _REMEDY = "a larger --hold, or --keep 0.1"
 
 
@@ -61,11 +61,11 @@ class Hybrid(Method):
     def eager_bytes(self, spec: Spec) -> int:
         return 8 * (2 * spec.window + spec.hold) + super().eager_bytes(spec)
 
-    def ablations(self) -> Mapping[str, Ablation]:
-        return {"student_without_state": WITHOUT_STATE}
+    def ablations(self, spec: Spec) -> Mapping[str, Ablation]:
+        return {"student_without_state": WITHOUT_STATE} if spec.state else {}
 
     def describe(self, spec: Spec) -> Description:
-        state = ("State", f"{self.title}, decay: {spec.decay}")
+        state = ("State", f"{self.title}, decay: {spec.decay}" if spec.state else "none")
         if not spec.window:
             return Description("This is pure linear attention: a state sums up the whole text.", [state])
         rows = [
@@ -74,9 +74,8 @@ class Hybrid(Method):
             ("Sinks", f"{spec.sinks:,} tokens"),
             ("Held tokens", f"{spec.hold:,} per KV head"),
         ]
-        return Description(
-            "Softmax covers the sinks, the window and the held tokens, and a state sums up the rest.", rows
-        )
+        rest = "a state sums up the rest" if spec.state else "the rest is forgotten"
+        return Description(f"Softmax covers the sinks, the window and the held tokens, and {rest}.", rows)
 
 
 def levels_for(length: int, block: int = Spec.block) -> int:
@@ -93,7 +92,7 @@ def window_spec(spec: Spec, tokens: int) -> Spec:
     # No mixer fits a chunked layer, or one with heads of another shape.
     unkept = spec.keeping({i: () for i, layer in enumerate(spec.layers) if not (layer.chunk or layer.head_size)})
     distance = max(spec.max_distance, 2 * tokens)
-    return replace(unkept, kind="gated", window=tokens - sinks, sinks=sinks, hold=0, max_distance=distance)
+    return replace(unkept, kind="gated", window=tokens - sinks, sinks=sinks, hold=0, max_distance=distance, state=True)
 
 
 def _use_state(mixer: Mixer, use: bool) -> None:

@@ -22,6 +22,7 @@ SHAPES = {
     "gated": {},
     "loglinear": {"kind": "loglinear"},
     "no held tokens": {"hold": 0},
+    "no state": {"state": False},
     "no window": {"window": 0, "sinks": 0, "hold": 0},
 }
 SLOTS = 6

@@ -26,8 +26,9 @@ def random_mixer(spec, backend="torch", seed=0):
     with torch.no_grad():
         for parameter in mixer.parameters():
             parameter += torch.randn(parameter.shape, generator=generator) * parameter.shape[-1] ** -0.5 / 2
-        mixer.gates.bias[:, 0] += 3
-        if spec.window:
+        if spec.state:
+            mixer.gates.bias[:, 0] += 3
+        if spec.state and spec.window:
             mixer.merge.coefficients[..., 2] += 2
     mixer.backend = backend
     return mixer.to(DEVICE)
@@ -84,20 +85,10 @@ def _state_weights(mixer, q, k, gates, level_logits):
     return weights
 
 
-def mixer_reference(mixer, x, q, k, v):
-    """The output for one fresh sequence."""
-    spec, layer = mixer.spec, mixer.spec.layers[0]
-    x, q, k, v = (tensor.double() for tensor in (x, q, k, v))
-    t = torch.arange(len(x), device=x.device)
-    gates = 0.1 * torch.einsum("ti,hni->thn", x, mixer.gates.weight.double()) + mixer.gates.bias
-    query_gates = gates[..., 2:].reshape(len(x), spec.query_heads, -1)
-    weights = _state_weights(mixer, q, k, gates, query_gates[..., 1:])
+def _sparse_softmax(mixer, x, q, k, v):
+    """The branch's output and log-sum-exp."""
+    spec, layer, t = mixer.spec, mixer.spec.layers[0], torch.arange(len(x), device=x.device)
     k, v = (tensor.repeat_interleave(spec.group, 1) for tensor in (k, v))
-    normalizer = weights.sum(-1).T + 1e-9
-    linear = torch.einsum("hts,shd->thd", weights, v) / normalizer[..., None]
-    if not spec.window:
-        return linear
-
     priority = t[:, None].double().expand(-1, spec.kv_heads) / 4096
     if spec.hold:
         hidden = silu(x @ mixer.priority.hidden_weight.double().T + mixer.priority.hidden_bias)
@@ -108,15 +99,27 @@ def mixer_reference(mixer, x, q, k, v):
     if layer.softcap:
         scores = layer.softcap * torch.tanh(scores / layer.softcap)
     scores = scores.masked_fill(~mask, -torch.inf)
-    sparse = torch.einsum("hts,shd->thd", scores.softmax(-1), v)
+    return torch.einsum("hts,shd->thd", scores.softmax(-1), v), scores.logsumexp(-1).T
 
+
+def mixer_reference(mixer, x, q, k, v):
+    """The output for one fresh sequence."""
+    spec, t = mixer.spec, torch.arange(len(x), device=x.device)
+    x, q, k, v = (tensor.double() for tensor in (x, q, k, v))
+    if not spec.state:
+        return _sparse_softmax(mixer, x, q, k, v)[0]
+    gates = 0.1 * torch.einsum("ti,hni->thn", x, mixer.gates.weight.double()) + mixer.gates.bias
+    query_gates = gates[..., 2:].reshape(len(x), spec.query_heads, -1)
+    weights = _state_weights(mixer, q, k, gates, query_gates[..., 1:])
+    normalizer = weights.sum(-1).T + 1e-9
+    linear = torch.einsum("hts,shd->thd", weights, v.repeat_interleave(spec.group, 1)) / normalizer[..., None]
+    if not spec.window:
+        return linear
+
+    sparse, lse = _sparse_softmax(mixer, x, q, k, v)
     c0, c1, c2 = mixer.merge.coefficients.double().flatten(0, 1).T
     asked = (q * mixer.merge.query_weight.flatten(0, 1)).sum(-1) / q.square().mean(-1).sqrt().clamp_min(1)
     weight = (
-        c0 * normalizer.log()
-        + c1 * scores.logsumexp(-1).T.clamp(-spec.lse_limit, spec.lse_limit)
-        + c2
-        + query_gates[..., 0]
-        + 0.1 * asked
+        c0 * normalizer.log() + c1 * lse.clamp(-spec.lse_limit, spec.lse_limit) + c2 + query_gates[..., 0] + 0.1 * asked
     ).sigmoid()
     return sparse + (weight * (t >= spec.sinks + spec.window)[:, None])[..., None] * (linear - sparse)

@@ -22,6 +22,7 @@ SPECS = {
     "more sinks than window": small_spec(window=3, sinks=7, hold=2, head_size=20, hidden_size=300),
     "several tiles of keys": small_spec(window=12, hold=60),
     "no sinks": small_spec(sinks=0, window=5),
+    "no state": small_spec(state=False),
     "pure gated": small_spec(window=0, sinks=0, hold=0),
     "pure loglinear": small_spec("loglinear", window=0, sinks=0, hold=0),
 }
@@ -59,6 +60,8 @@ def test_output_and_gradients_match_the_reference(spec, backend):
     inputs = [x.requires_grad_() for x in random_inputs(spec, 2 * length)]
     learned = {name: p for name, p in mixer.named_parameters() if not name.startswith("priority")}
     leaves = dict(zip("xqkv", inputs, strict=True)) | learned
+    if not spec.state:  # Only the retention scores read x.
+        del leaves["x"]
     actual = mixer(*inputs, Batch.dense(2, length, DEVICE))
     expected = torch.cat([mixer_reference(mixer, *row) for row in zip(*(x.split(length) for x in inputs), strict=True)])
     assert_close("output", actual, expected, 1e-5)
@@ -204,9 +207,15 @@ def test_memory_bytes_counts_every_tensor():
     assert slot_bytes(Memory.layout(spec, 0, torch.bfloat16)) == 2 * (tokens + gates + priorities + positions + states)
 
 
-@pytest.mark.parametrize("kind", ["gated", "loglinear"])
-def test_a_step_compiles_as_one_graph(kind):
-    spec = small_spec(kind)
+def test_a_mixer_without_a_state_has_neither_its_weights_nor_its_bytes():
+    whole, bare = (slot_bytes(Memory.layout(SPECS[name], 0, torch.bfloat16)) for name in ("gated", "no state"))
+    assert whole - bare == 2 * 16 * 17 * 4
+    assert {name.split(".")[0] for name in random_mixer(SPECS["no state"]).state_dict()} == {"priority"}
+
+
+@pytest.mark.parametrize("name", ["gated", "loglinear", "no state"])
+def test_a_step_compiles_as_one_graph(name):
+    spec = SPECS[name]
     mixer, memory, text = random_mixer(spec, "auto"), poisoned_memory(spec, 1), random_inputs(spec, 26)
     step = torch.compile(mixer.step, fullgraph=True, backend="aot_eager")
     steps = [step(*(x[t : t + 1].clone() for x in text), memory, tensor([0]), tensor([t])) for t in range(26)]
