@@ -52,6 +52,9 @@ To = Annotated[Text, _value("KIND", "gated, loglinear, mamba2, loglinear-mamba2 
 Window = Annotated[Text, _value("N", "Recent tokens under softmax; 0 is pure linear attention.  [default: 128]")]
 Sinks = Annotated[Text, _value("N", "First tokens under softmax.  [default: 4]")]
 Hold = Annotated[Text, _value("N", "Older tokens that each KV head holds under softmax.  [default: 384]")]
+HoldBits = Annotated[Text, _value("16|8|4", "The bits in which held tokens are stored.  [default: 16]")]
+Cache = Annotated[Text, _value("SIZE", "The fixed cache of one sequence, such as 100MB, in place of --hold.")]
+Budgets = Annotated[Text, _value("equal|learned", "With learned, --hold is the mean over heads.  [default: equal]")]
 Keep = Annotated[Text, _value("FRACTION", "Fraction of KV heads that keep full softmax.  [default: 0]")]
 KeepLayers = Annotated[Text, _value("I,J|I::N|N%", "Layers that keep softmax.  [default: 25% for mamba2 and delta]")]
 Decay = Annotated[Text, _value("scalar|key|constant|none", "How the state forgets.  [default: scalar]")]
@@ -160,6 +163,9 @@ def convert(
     window: Window = None,
     sinks: Sinks = None,
     hold: Hold = None,
+    hold_bits: HoldBits = None,
+    cache: Cache = None,
+    budgets: Budgets = None,
     keep: Keep = None,
     keep_layers: KeepLayers = None,
     decay: Decay = None,
@@ -208,6 +214,9 @@ def swap(
     window: Window = None,
     sinks: Sinks = None,
     hold: Hold = None,
+    hold_bits: HoldBits = None,
+    cache: Cache = None,
+    budgets: Budgets = None,
     keep: Keep = None,
     keep_layers: KeepLayers = None,
     decay: Decay = None,
@@ -246,6 +255,7 @@ def distill(
     revision: Revision = None,
     data: Data = None,
     tokens: Tokens = None,
+    budgets: Budgets = None,
     text_field: TextField = None,
     seq_len: SeqLen = None,
     step_tokens: StepTokens = None,

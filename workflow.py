@@ -25,7 +25,7 @@ from linconvert.convert.folder import (
     update_state,
 )
 from linconvert.convert.provenance import require_same_shape, saved_recipe
-from linconvert.convert.recipe import Recipe, is_same_request, read_recipe, recipe_text, with_settings
+from linconvert.convert.recipe import Recipe, is_same_request, read_recipe, recipe_text, settings_of, with_settings
 from linconvert.data import check_sources
 from linconvert.data.sources import parse_source
 
@@ -56,7 +56,7 @@ def make_recipe(settings: Mapping[str, object], source: RecipeSource = None, bas
     """`base`, overridden by `source`, overridden by `settings`, which are spelled as flags' values are."""
     recipe = base or Recipe()
     if isinstance(source, Recipe):
-        recipe = with_settings(Recipe(), vars(source))
+        recipe = with_settings(Recipe(), settings_of(source))
     elif source is not None:
         recipe = read_recipe(user_path(source), recipe)
     # A recipe's revision belongs to its own model, not to another that the command names.

@@ -218,7 +218,7 @@ class Checkpoint:
         rules = get_model_conversion_mapping(self._saved_model)
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-        if self.quantization and self.config.model_type.startswith("llama4"):
+        if self.quantization and family_of(self.config).splits_quantized_experts:
             converters += expert_converters()
         by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         expected, prefix = self._saved_model.state_dict(), self._saved_model.base_model_prefix

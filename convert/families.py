@@ -1,7 +1,9 @@
 """The model families that we convert, as rows of data, and the `Spec` that a teacher's config gives."""
 
 import copy
-from collections.abc import Iterable, Iterator
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,8 +15,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from linconvert.common.errors import UserError
 from linconvert.convert.keep_layers import fixed_layers, stays
+from linconvert.convert.recipe import MOST_TOKENS_CACHED
 from linconvert.convert.structure import Family as Family
 from linconvert.convert.structure import infer_family
+from linconvert.linattn.modeling.cache import cache_bytes
 from linconvert.linattn.spec import STUDENT_PREFIX, Layer, Rotation, Spec
 from linconvert.methods import get_method
 
@@ -76,7 +80,7 @@ FAMILIES = {
     "cohere2": Family("Cohere2ForCausalLM", sliding="layer_types", interleaved=True, rotated="sliding"),
     "gpt_oss": Family("GptOssForCausalLM", sliding="layer_types"),
     "gemma4_text": Family("Gemma4ForCausalLM", sliding="layer_types"),
-    "llama4_text": Family("Llama4ForCausalLM", interleaved=True),
+    "llama4_text": Family("Llama4ForCausalLM", interleaved=True, splits_quantized_experts=True),
     "deepseek_v2": Family("DeepseekV2ForCausalLM", projections=_LATENT, interleaved=True),
     "deepseek_v3": Family("DeepseekV3ForCausalLM", projections=_LATENT),
     "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM", projections=_LATENT),
@@ -174,36 +178,68 @@ def _refusal(fields: dict[str, Any]) -> str | None:
 
 
 def make_spec(
-    config: PreTrainedConfig, kind: str = "gated", keep_layers: Iterable[int] | str = (), **fields: Any
+    config: PreTrainedConfig,
+    kind: str = "gated",
+    keep_layers: Iterable[int] | str = (),
+    *,
+    cache: int | None = None,
+    **fields: Any,
 ) -> Spec:
     """The student of the teacher with this config. `fields` are the method's; one that is None takes its default.
 
     `keep_layers` counts the teacher's blocks. A sliding layer is also kept if its mixer would take more bytes.
+    With `cache`, heads hold the most tokens that leave the fixed cache of a sequence within that many bytes.
     """
     settings = {name: value for name, value in fields.items() if value is not None}
     with trying_unlisted(config):
         teacher = teacher_spec(config)
-    try:
-        spec = get_method(kind).configure(teacher, settings)
-    except ValueError as error:
-        raise UserError(str(error)) from error
-    return spec.keeping(dict.fromkeys(_kept_layers(config, spec, keep_layers), tuple(range(spec.kv_heads))))
+    asked = _asked_layers(config, keep_layers)
+    dtype = config.dtype if isinstance(config.dtype, torch.dtype) else torch.bfloat16
+
+    def student(**more: int) -> Spec:
+        try:
+            spec = get_method(kind).configure(teacher, settings | more)
+        except ValueError as error:
+            raise UserError(str(error)) from error
+        kept = [i for i in range(len(spec.layers)) if i in asked or stays(spec, i, dtype)]
+        return spec.keeping(dict.fromkeys(kept, tuple(range(spec.kv_heads))))
+
+    spec = student() if cache is None else _largest_within(cache, lambda hold: student(hold=hold), dtype)
+    if not any(map(spec.mixed_heads, range(len(spec.layers)))):
+        raise UserError(
+            "nothing to convert: every layer is kept, or its sliding window already takes less memory than a mixer. "
+            f"Keep fewer layers, or choose a smaller --window and {'--hold' if cache is None else '--cache'}"
+        )
+    return spec
 
 
-def _kept_layers(config: PreTrainedConfig, spec: Spec, keep_layers: Iterable[int] | str) -> list[int]:
+def _asked_layers(config: PreTrainedConfig, keep_layers: Iterable[int] | str) -> set[int]:
+    """The indices in `Spec.layers` of the blocks that `keep_layers` names."""
     family = family_of(config)
     count = family.text(config).num_hidden_layers
     asked = set(fixed_layers(keep_layers, count))
     if missing := sorted(asked - set(range(count))):
         raise UserError(f"cannot keep layer {missing[0]}: this model has layers 0 to {count - 1}")
-    dtype = config.dtype if isinstance(config.dtype, torch.dtype) else torch.bfloat16
-    kept = [i for i, block in enumerate(family.attention_blocks(config)) if block in asked or stays(spec, i, dtype)]
-    if len(kept) == len(spec.layers):
+    return {i for i, block in enumerate(family.attention_blocks(config)) if block in asked}
+
+
+def _largest_within(size: int, student: Callable[[int], Spec], dtype: torch.dtype) -> Spec:
+    """`student(hold)` for the largest hold, up to the teacher's context, whose fixed cache has at most `size` bytes."""
+    smallest = student(0)
+    if (least := fixed_cache_bytes(smallest, dtype)) > size:
+        enough = f"{math.ceil(least / 1e5) / 10}MB" if least > 1e6 else f"{math.ceil(least / 1e3)}KB"
         raise UserError(
-            "nothing to convert: every layer is kept, or its sliding window already takes less memory than a mixer. "
-            "Keep fewer layers, or choose a smaller --window and --hold"
+            f"--cache is too small: with no held tokens at all, this model needs {enough}. "
+            "Pass at least that, or a smaller --window."
         )
-    return kept
+    holds = range(1, min(smallest.context, MOST_TOKENS_CACHED) + 1)
+    return student(bisect_right(holds, size, key=lambda hold: fixed_cache_bytes(student(hold), dtype)))
+
+
+def fixed_cache_bytes(spec: Spec, dtype: torch.dtype) -> int:
+    """One sequence's cache without what grows with the text: the mixers, and kept layers that slide."""
+    sliding = replace(spec, layers=tuple(layer for layer in spec.layers if layer.reach))
+    return cache_bytes(spec, 0, dtype) + cache_bytes(sliding, spec.context, dtype) - cache_bytes(sliding, 0, dtype)
 
 
 def teacher_spec(config: PreTrainedConfig) -> Spec:

@@ -15,6 +15,8 @@ SHAPE = (
     "window",
     "sinks",
     "hold",
+    "hold_bits",
+    "cache",
     "keep_layers",
     "decay",
     "features",
@@ -67,7 +69,7 @@ def require_same_shape(folder: Path, recipe: Recipe) -> None:
     """Refuses a recipe that describes other layers than those that `folder` was swapped to."""
     saved = saved_recipe(folder)
     changes = [
-        f"{flag(name)} {getattr(saved, name)}, not {getattr(recipe, name)}"
+        f"{flag(name)} {_spelled(getattr(saved, name))}, not {_spelled(getattr(recipe, name))}"
         for name in SHAPE
         if getattr(saved, name) != getattr(recipe, name)
     ]
@@ -75,3 +77,7 @@ def require_same_shape(folder: Path, recipe: Recipe) -> None:
         raise UserError(
             f"{folder} was swapped with {'; '.join(changes)}. Swap again with --overwrite or another --out."
         )
+
+
+def _spelled(value: object) -> object:
+    return "unset" if value is None else value

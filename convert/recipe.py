@@ -94,10 +94,18 @@ class Recipe:
     """Try a model type that has no row in the table of families."""
     state: bool = True
 
+    hold_bits: int = 16
+    cache: str | None = None
+    """The fixed cache of one sequence, such as 100MB. It decides the number of held tokens, in place of `hold`."""
+    budgets: Literal["equal", "learned"] = "equal"
+    """Whether `distill` gives each KV head its own number of held tokens, with a mean of at most `hold`."""
+
     def __post_init__(self) -> None:
         for field in fields(self):
             if problem := _out_of_range(field.name, getattr(self, field.name)):
                 raise UserError(f"{flag(field.name)} {problem}.")
+        if self.cache and self.hold != Recipe.hold:
+            raise UserError(_HOLD_AND_CACHE)
         if self.to == "loglinear" and self.decay == "key":
             raise UserError("--decay key needs --to gated: log-linear attention has no per-key decay.")
         if not self.state and not (self.to == "gated" and self.window and self.hold):
@@ -108,15 +116,19 @@ class Recipe:
 
 # These say what one command may do, not what the model is. They are never saved, and never taken from a model's folder.
 UNSAVED = ("out", "teacher", "trust_remote_code", "overwrite", "restart", "dry_run", "push_to_hub", "private")
+# What a saved recipe that lacks one of these keys was run with, whatever the default is now.
+_BEFORE_THE_KEY = {"hold_bits": 16, "budgets": "equal"}
+_HOLD_AND_CACHE = "--hold and --cache both set the number of held tokens. Give only one of them."
 
 _LEAST = {"tokens": 1, "seq_len": 16, "features": 2, "levels": 1, "max_distance": 1}
 _LEAST |= {"step_tokens": 1, "lengths": 16, "lora_rank": 1}
 LEARNING_RATES = ("layerwise_lr", "layerwise_lora_lr", "end_to_end_lr", "end_to_end_lora_lr")
 LONGEST_SEQUENCE = 2**20
+MOST_TOKENS_CACHED = 2**17
 # Far beyond any use, but short of sizes that could only end in a failed allocation.
 _MOST = {
     **dict.fromkeys(("keep", "layerwise_share", "fact_share", "repeat_share", *LEARNING_RATES), 1),
-    **dict.fromkeys(("window", "sinks", "hold"), 2**17),
+    **dict.fromkeys(("window", "sinks", "hold"), MOST_TOKENS_CACHED),
     **dict.fromkeys(("seq_len", "lengths"), LONGEST_SEQUENCE),
     **dict.fromkeys(("features", "lora_rank"), 1024),
     "levels": 32,
@@ -126,7 +138,7 @@ _MOST = {
     "tokens": 10**12,
     "seed": 2**32 - 1,
 }
-_SIZES = ("max_memory", "activation_memory", "max_shard_size")
+_SIZES = ("max_memory", "activation_memory", "max_shard_size", "cache")
 _LAYER_PATTERN = re.compile(r"\d{1,3}(\.\d{1,6})?%|\d{0,4}:\d{0,4}(:([1-9]\d{0,3})?)?", re.ASCII)
 _SUFFIXES = {"": 1, "k": 1000, "m": 1000**2, "b": 1000**3}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -164,7 +176,20 @@ def with_settings(recipe: Recipe, settings: Mapping[str, object]) -> Recipe:
     if unknown := sorted(settings.keys() - _TYPES.keys()):
         raise UserError(f'There is no setting "{unknown[0]}". {_suggestion(unknown[0])}')
     given = {name: value for name, value in settings.items() if value not in (None, (), [])}
-    return replace(recipe, **{name: _parse_setting(name, value, flag(name)) for name, value in given.items()})
+    return _overridden(recipe, {name: _parse_setting(name, value, flag(name)) for name, value in given.items()})
+
+
+def _overridden(recipe: Recipe, settings: dict[str, Any]) -> Recipe:
+    """`hold` and `cache` are two ways to say one thing, so either overrides both."""
+    if "hold" in settings and settings.get("cache"):
+        raise UserError(_HOLD_AND_CACHE)
+    unset: dict[str, Any] = {"hold": Recipe.hold, "cache": None} if "hold" in settings or settings.get("cache") else {}
+    return replace(recipe, **unset | settings)
+
+
+def settings_of(recipe: Recipe) -> dict[str, Any]:
+    """The settings that give `recipe` again."""
+    return {name: x for name, x in vars(recipe).items() if x is not None and not (name == "hold" and recipe.cache)}
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -188,18 +213,24 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 def read_recipe(path: Path, base: Recipe | None = None) -> Recipe:
     """`base` with what the user's file sets."""
-    return replace(base or Recipe(), **read_settings(path))
+    return _overridden(base or Recipe(), read_settings(path))
 
 
 def read_saved_recipe(path: Path) -> Recipe:
     """The recipe in a model's folder, which a stranger may have written: it cannot run code, overwrite or push."""
-    return Recipe(**{name: value for name, value in read_settings(path).items() if name not in UNSAVED})
+    return recipe_as_saved({name: value for name, value in read_settings(path).items() if name not in UNSAVED})
+
+
+def recipe_as_saved(settings: dict[str, Any]) -> Recipe:
+    """The recipe that any version meant by saving these parsed `settings`."""
+    return Recipe(**_BEFORE_THE_KEY | settings)
 
 
 def recipe_text(recipe: Recipe) -> str:
     """The YAML that `read_recipe` reads back, without the settings in `UNSAVED`."""
-    saved = {field.name: getattr(recipe, field.name) for field in fields(recipe) if field.name not in UNSAVED}
-    return dump_entries({"format": FORMAT} | {name: value for name, value in saved.items() if value is not None})
+    return dump_entries(
+        {"format": FORMAT} | {name: x for name, x in settings_of(recipe).items() if name not in UNSAVED}
+    )
 
 
 def write_recipe(path: Path, recipe: Recipe) -> None:
@@ -211,7 +242,7 @@ def is_same_request(text: str, recipe: Recipe) -> bool:
     """Whether `recipe` has the settings in `text`, from `recipe_text` of any version. The model may have moved."""
     try:
         stored = {name: value for name, value in yaml.safe_load(text).items() if name in _TYPES}
-        asked = with_settings(Recipe(), stored)
+        asked = with_settings(recipe_as_saved({}), stored)
     except (yaml.YAMLError, AttributeError, UserError):
         return False
     return recipe_text(replace(asked, model=recipe.model)) == recipe_text(recipe)
@@ -242,6 +273,8 @@ def _out_of_range(name: str, value: object) -> str | None:
         return f"must be valid UTF-8 without null characters, not {value!r}"
     if isinstance(value, bool) or not isinstance(value, int | float):
         return None
+    if name == "hold_bits":
+        return None if value in (16, 8, 4) else f"must be 16, 8 or 4, not {value}"
     least, most = _LEAST.get(name, 0), _MOST.get(name, math.inf)
     if not (least <= value <= most and math.isfinite(value)):
         bounds = (

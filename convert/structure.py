@@ -49,6 +49,8 @@ class Family:
     """Where the tokens of an image see each other. "by_config": in the sliding layers, if the config asks for it."""
     softmax_blocks: tuple[int, ...] | None = None
     """In a hybrid model, the blocks that have softmax attention. `for_config` sets it."""
+    splits_quantized_experts: bool = False
+    """Whether quantised checkpoints store each expert's matrices apart, which transformers' own rules do not join."""
 
     def teacher_class(self) -> type[PreTrainedModel]:
         return cast(type[PreTrainedModel], getattr(transformers, self.model_class))

@@ -86,7 +86,8 @@ def _method_settings(recipe: Recipe) -> dict[str, Any]:
     for name in SHAPE:
         if name not in (*options, *_ANY_KIND) and getattr(recipe, name) != getattr(Recipe(), name):
             raise UserError(f"{flag(name)} does not apply to --to {recipe.to}. Leave it out.")
-    return {name: getattr(recipe, name) for name in options}
+    settings = {name: getattr(recipe, name) for name in options}
+    return settings | ({"cache": parse_size(recipe.cache)} if recipe.cache else {})
 
 
 def check_output(out: Path, teacher: Checkpoint, overwrite: bool) -> None:
@@ -121,7 +122,8 @@ def _write(out: Path, teacher: Checkpoint, spec: Spec, recipe: Recipe, check: Ca
     source = teacher.source
     say(f"Swapping the attention of {teacher.name}: {short_count(teacher.parameters)} parameters, to {spec.kind}.")
     tokenizer = teacher_tokenizer(teacher.source_of("tokenizer_config.json"), teacher.config, recipe.trust_remote_code)
-    tokenizer.chat_template = tokenizer.chat_template or processor_template(source)
+    processor = teacher.source_of(*PROCESSOR_FILES)
+    tokenizer.chat_template = tokenizer.chat_template or processor_template(processor)
     record = {"id": source.id, "name": source.name, "revision": source.revision, **read_licence(teacher.base)}
     record |= {"fingerprint": teacher.fingerprint, "digest": weights_digest(teacher)}
 
@@ -136,7 +138,7 @@ def _write(out: Path, teacher: Checkpoint, spec: Spec, recipe: Recipe, check: Ca
 
     config = export_config(deepcopy(teacher.config), spec, record)
     config.dtype = teacher.config.dtype or teacher.dtype
-    mixers, processor = new_mixers(teacher, spec, recipe.seed), teacher.source_of(*PROCESSOR_FILES)
+    mixers = new_mixers(teacher, spec, recipe.seed)
     with staging(out, fresh=True) as stage:
         write_tokenizer(stage, tokenizer, config)
         _write_generation_config(stage, teacher)

@@ -37,17 +37,22 @@ USUAL = Sizes(inputs=256, heads=3, leverage=1.5)
 """A little above SmolLM2-135M's, on which the rates were chosen."""
 
 
-def calibrate(
-    student: Student, sampler: Sampler, plan: TrainingPlan, processes: Processes
-) -> dict[str, Preconditioner]:
+def damp(student: Student, sampler: Sampler, plan: TrainingPlan) -> dict[str, Preconditioner]:
     """A preconditioner for every weight that may train. A resumed run sees the same text, and finds the same."""
     preconditioners: dict[str, Preconditioner] = {}
     ids, _ = sampler.batch(0, plan.schedule.longest, 1)
     for layer, sample in _teacher_samples(student, ids[:, :_DAMPING_TOKENS], plan.streamed):
         factors = Sizes(*map(_factor, _sizes(sample, student.spec, layer), USUAL))
         preconditioners |= {name: Preconditioner(_damping(name, factors, student)) for name in student.added([layer])}
+    return preconditioners
 
-    if not (count := student.method.training.calibration_sequences):
+
+def calibrate(
+    student: Student, sampler: Sampler, plan: TrainingPlan, processes: Processes
+) -> dict[str, Preconditioner]:
+    """Lets the method fit its mixers to the teacher's activations. Returns the preconditioners that it sets itself."""
+    preconditioners: dict[str, Preconditioner] = {}
+    if not (count := student.method.calibration_sequences(student.spec)):
         return preconditioners
     ids, _ = sampler.batch(0, min(_CALIBRATION_LENGTH, plan.schedule.longest), count)
     for layer, sample in _teacher_samples(student, ids, plan.streamed):

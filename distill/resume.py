@@ -14,7 +14,7 @@ from torch import Tensor
 from linconvert.common.errors import UserError
 from linconvert.common.files import replacing
 from linconvert.convert.folder import STATE, WORK, damaged, read_state, update_state
-from linconvert.convert.recipe import LEARNING_RATES, Recipe
+from linconvert.convert.recipe import LEARNING_RATES, Recipe, recipe_as_saved
 from linconvert.distill.schedule import Schedule
 
 FORMAT = 1
@@ -23,7 +23,7 @@ NAME = "checkpoint.safetensors"
 # The settings that decide what is learned. The others say where and how fast, and may change.
 _DECISIVE = (
     *("keep", "text_field", "fact_share", "repeat_share", "tokens", "seq_len", "seed"),
-    *("step_tokens", "lengths", "layerwise_share", "lora_rank"),
+    *("step_tokens", "lengths", "layerwise_share", "lora_rank", "budgets"),
     *LEARNING_RATES,
 )
 
@@ -86,7 +86,7 @@ def decisive_settings(recipe: Recipe) -> dict[str, Any]:
 def check_settings(position: Position, recipe: Recipe) -> None:
     """Refuses to resume with settings that would train another model."""
     # A setting that is newer than the checkpoint had its default then.
-    before = decisive_settings(Recipe()) | position.settings
+    before = decisive_settings(recipe_as_saved({})) | position.settings
     changes = [
         f"{name} was {_spelled(before[name])} and is now {_spelled(value)}"
         for name, value in decisive_settings(recipe).items()

@@ -30,7 +30,7 @@ from linconvert.data.sources import parse_source
 from linconvert.data.teacher import teacher_writer
 from linconvert.distill import resume
 from linconvert.distill.batches import Batches
-from linconvert.distill.calibration import calibrate
+from linconvert.distill.calibration import calibrate, damp
 from linconvert.distill.loop import Loop, advising
 from linconvert.distill.memory import capacity, limit_memory
 from linconvert.distill.parallel import Processes, joining
@@ -156,7 +156,7 @@ def _set_up(
         settings, list(recipe.data), corpus.fingerprint, _hardware(plan), plan.schedule, history, kept
     )
     with teacher.unchanged():
-        job = make_job(student, recipe, plan, sampler, processes)
+        job = make_job(student, recipe, plan, sampler, processes, rehearsal=rehearsal)
     return Run(job, replace(position, model_digest=digest), teacher, corpus), stored is not None
 
 
@@ -185,10 +185,20 @@ def _hardware(plan: TrainingPlan) -> str:
     return f"{plan.device.type} in {str(plan.dtype).removeprefix('torch.')}"
 
 
-def make_job(student: Student, recipe: Recipe, plan: TrainingPlan, sampler: Sampler, processes: Processes) -> Job:
+def make_job(
+    student: Student,
+    recipe: Recipe,
+    plan: TrainingPlan,
+    sampler: Sampler,
+    processes: Processes,
+    *,
+    rehearsal: bool = False,
+) -> Job:
     """What the stages work with. The teacher's first passes calibrate the mixers and their learning rates."""
     with advising("first pass", plan):
-        preconditioners = calibrate(student, sampler, plan, processes)
+        preconditioners = damp(student, sampler, plan)
+        if not rehearsal:
+            preconditioners |= calibrate(student, sampler, plan, processes)
     batches = Batches(sampler, plan.schedule, student.spec, recipe.seed, processes)
     return Job(student, recipe, plan, batches, processes, preconditioners)
 

@@ -57,8 +57,6 @@ class TrainingDefaults(NamedTuple):
     """The fraction of the layers that `distill` chooses to keep."""
     adapts_mlp: bool = False
     """Whether the end-to-end stage also trains LoRA on the MLPs."""
-    calibration_sequences: int = 0
-    """How many sequences `Method.calibrate` sees. With none, it is not called."""
 
 
 class AuxiliaryLoss(NamedTuple):
@@ -107,6 +105,10 @@ class Method:
     def initialize(self, mixer: SequenceMixer, teacher: Callable[[str], Tensor], generator: torch.Generator) -> None:
         """Sets the weights at the swap. `teacher` reads those of the replaced attention, such as "v_proj.weight"."""
         mixer.reset_parameters(generator)
+
+    def calibration_sequences(self, spec: Spec) -> int:
+        """How many sequences `calibrate` sees. With none, it is not called."""
+        return 0
 
     def calibrate(self, mixer: SequenceMixer, sample: TeacherSample) -> dict[str, Preconditioner]:
         """Runs before all training, resumed or not. It may fit an untrained mixer to the teacher's activations.

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from linconvert.linattn.mixer import Mixer
+import torch
+
+from linconvert.linattn.mixer import Mixer, SequenceMixer
 from linconvert.linattn.spec import Spec
 from linconvert.methods import register
 from linconvert.methods.base import (
@@ -14,10 +16,16 @@ from linconvert.methods.base import (
     Description,
     Method,
     ParameterGroup,
+    Preconditioner,
+    TeacherSample,
 )
 from linconvert.methods.hybrid.retention import RETENTION_LOSS
 
-_OPTIONS = ("window", "sinks", "hold", "decay", "features", "levels", "max_distance", "priority_slope", "state")
+_OPTIONS = (
+    *("window", "sinks", "hold", "hold_bits", "cache", "max_distance", "priority_slope"),
+    *("state", "decay", "features", "levels"),
+)
+_QUANTIZER_SEQUENCES = 4
 _REMEDY = "a larger --hold, or --keep 0.1"
 
 
@@ -31,7 +39,21 @@ class Hybrid(Method):
                 f"max distance {spec.max_distance} must be at least twice the window plus the sinks, {nearest}"
             )
         levels = settings.get("levels", levels_for(min(spec.context, LONGEST_TRAINING_TEXT), spec.block))
-        return replace(spec, max_distance=max(spec.max_distance, nearest), levels=levels)
+        bits = spec.hold_bits if spec.hold else 16
+        return replace(spec, max_distance=max(spec.max_distance, nearest), levels=levels, hold_bits=bits)
+
+    def calibration_sequences(self, spec: Spec) -> int:
+        return _QUANTIZER_SEQUENCES if spec.hold_bits < 16 else 0
+
+    @torch.no_grad()
+    def calibrate(self, mixer: SequenceMixer, sample: TeacherSample) -> dict[str, Preconditioner]:
+        """Fits the quantizer, unless it is fitted: the other weights have then been trained with its rounding."""
+        assert isinstance(mixer, Mixer)
+        if not mixer.quantizer.center.any():
+            # The first token is a sink in the teacher, and unlike the rest, even with --sinks 0.
+            first, heads = max(1, mixer.spec.sinks), list(mixer.spec.mixed_heads(mixer.layer))
+            mixer.quantizer.fit(*(x[:, first:, heads].flatten(0, 1) for x in (sample.k, sample.v)))
+        return {}
 
     def advice(self, spec: Spec) -> str | None:
         if spec.window:
@@ -72,10 +94,18 @@ class Hybrid(Method):
             state,
             ("Window", f"{spec.window:,} tokens"),
             ("Sinks", f"{spec.sinks:,} tokens"),
-            ("Held tokens", f"{spec.hold:,} per KV head"),
+            ("Held tokens", _held_tokens(spec)),
         ]
         rest = "a state sums up the rest" if spec.state else "the rest is forgotten"
         return Description(f"Softmax covers the sinks, the window and the held tokens, and {rest}.", rows)
+
+
+def _held_tokens(spec: Spec) -> str:
+    holds = [hold for layer in range(len(spec.layers)) for hold in spec.holds(layer)]
+    text = f"{max(holds):,} per KV head"
+    if min(holds) < max(holds):
+        text = f"{min(holds):,} to {text}, {sum(holds) / len(holds):,.0f} on average"
+    return text if spec.hold_bits == 16 else f"{text}, in {spec.hold_bits} bits"
 
 
 def levels_for(length: int, block: int = Spec.block) -> int:
@@ -92,7 +122,12 @@ def window_spec(spec: Spec, tokens: int) -> Spec:
     # No mixer fits a chunked layer, or one with heads of another shape.
     unkept = spec.keeping({i: () for i, layer in enumerate(spec.layers) if not (layer.chunk or layer.head_size)})
     distance = max(spec.max_distance, 2 * tokens)
-    return replace(unkept, kind="gated", window=tokens - sinks, sinks=sinks, hold=0, max_distance=distance, state=True)
+    plain = replace(equal_budgets(unkept), kind="gated", hold=0, hold_bits=16, state=True)
+    return replace(plain, window=tokens - sinks, sinks=sinks, max_distance=distance)
+
+
+def equal_budgets(spec: Spec) -> Spec:
+    return spec.holding(dict.fromkeys(range(len(spec.layers)), ()))
 
 
 def _use_state(mixer: Mixer, use: bool) -> None:

@@ -30,7 +30,6 @@ class Recurrent(Method):
         layerwise_share=0.5,
         keep_layers=0.25,
         adapts_mlp=True,
-        calibration_sequences=8,
     )
 
     def configure(self, teacher: Spec, settings: Mapping[str, Any]) -> Spec:
@@ -47,6 +46,9 @@ class Recurrent(Method):
 
     def parameter_group(self, name: str) -> ParameterGroup:
         return ParameterGroup("matrix" if name.startswith(("in_proj", "out_proj")) else "mixer")
+
+    def calibration_sequences(self, spec: Spec) -> int:
+        return 8
 
     @torch.no_grad()
     def calibrate(self, mixer: SequenceMixer, sample: TeacherSample) -> dict[str, Preconditioner]:
