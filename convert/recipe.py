@@ -100,6 +100,9 @@ class Recipe:
     budgets: Literal["equal", "learned"] = "equal"
     """Whether `distill` gives each KV head its own number of held tokens, with a mean of at most `hold`."""
 
+    hard_share: float = 0.0
+    """The fraction of training sequences with many look-ups: in like records, along chains, or in their own prose."""
+
     def __post_init__(self) -> None:
         for field in fields(self):
             if problem := _out_of_range(field.name, getattr(self, field.name)):
@@ -110,8 +113,8 @@ class Recipe:
             raise UserError("--decay key needs --to gated: log-linear attention has no per-key decay.")
         if not self.state and not (self.to == "gated" and self.window and self.hold):
             raise UserError("--no-state needs --to gated, with a --window and a --hold above 0.")
-        if self.fact_share + self.repeat_share > 1:
-            raise UserError("fact_share and repeat_share add up to more than 1.")
+        if self.fact_share + self.repeat_share + self.hard_share > 1 + 1e-9:
+            raise UserError("fact_share, hard_share and repeat_share add up to more than 1.")
 
 
 # These say what one command may do, not what the model is. They are never saved, and never taken from a model's folder.
@@ -127,7 +130,7 @@ LONGEST_SEQUENCE = 2**20
 MOST_TOKENS_CACHED = 2**17
 # Far beyond any use, but short of sizes that could only end in a failed allocation.
 _MOST = {
-    **dict.fromkeys(("keep", "layerwise_share", "fact_share", "repeat_share", *LEARNING_RATES), 1),
+    **dict.fromkeys(("keep", "layerwise_share", "fact_share", "hard_share", "repeat_share", *LEARNING_RATES), 1),
     **dict.fromkeys(("window", "sinks", "hold"), MOST_TOKENS_CACHED),
     **dict.fromkeys(("seq_len", "lengths"), LONGEST_SEQUENCE),
     **dict.fromkeys(("features", "lora_rank"), 1024),

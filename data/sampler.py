@@ -9,7 +9,7 @@ import torch
 
 from linconvert.convert.recipe import Recipe
 from linconvert.data.corpus import Corpus
-from linconvert.data.synthetic.facts import NeedleWriter
+from linconvert.data.synthetic.hard import HardWriter
 from linconvert.data.tokens import Encoder
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _GROUP = 4
 
 
 class Sampler:
-    """Slices of a corpus. A fraction of them get needles, and another ends in quotes of its own text."""
+    """Slices of a corpus. Some get needles, some a hard look-up puzzle, and some end in quotes of their own text."""
 
     def __init__(
         self,
@@ -32,9 +32,11 @@ class Sampler:
         fact_share: float = Recipe.fact_share,
         repeat_share: float = Recipe.repeat_share,
         vocab_size: int | None = None,
+        hard_share: float = Recipe.hard_share,
     ) -> None:
         self.corpus, self.seed, self.fact_share, self.repeat_share = corpus, seed, fact_share, repeat_share
-        self.writer = NeedleWriter(Encoder(tokenizer, vocab_size))
+        self.hard_share = hard_share
+        self.writer = HardWriter(Encoder(tokenizer, vocab_size))
 
     def batch(
         self, step: int, length: int, count: int, indices: range | None = None
@@ -51,6 +53,8 @@ class Sampler:
             rng, answers = random.Random(f"{self.seed} row {step} {index}"), list[range]()
             if (kind := self.kind(step, index, count)) == "facts":
                 text, answers = self.writer.with_facts(text, rng)
+            elif kind == "hard":
+                text, answers = self.writer.with_puzzle(text, rng)
             elif kind == "repeat":
                 text = self.writer.with_quotes(text, rng)
             ids[place] = opening + text
@@ -58,7 +62,7 @@ class Sampler:
                 weights[place, len(opening) + answer.start - 1 : len(opening) + answer.stop - 1] = ANSWER_WEIGHT
         return torch.from_numpy(ids), torch.from_numpy(weights)
 
-    def kind(self, step: int, index: int, count: int) -> Literal["facts", "repeat", "text"]:
+    def kind(self, step: int, index: int, count: int) -> Literal["facts", "hard", "repeat", "text"]:
         """Stratified: every four sequences draw once from each quarter of [0, 1), so the mix holds in short runs.
 
         Their order is shuffled, or a schedule of lengths with a period would give one length all the facts.
@@ -66,7 +70,9 @@ class Sampler:
         group, place = divmod(step * count + index, _GROUP)
         quarter = random.Random(f"{self.seed} kinds {group}").sample(range(_GROUP), _GROUP)[place]
         draw = (quarter + (group + 1) * _GOLDEN % 1) / _GROUP
-        return "facts" if draw < self.fact_share else "repeat" if draw >= 1 - self.repeat_share else "text"
+        if draw < self.fact_share + self.hard_share:
+            return "facts" if draw < self.fact_share else "hard"
+        return "repeat" if draw >= 1 - self.repeat_share else "text"
 
     def _start(self, step: int, index: int, length: int, count: int) -> int:
         """A step's sequences lie evenly around the corpus. Steps of one shape visit every slice before any twice."""

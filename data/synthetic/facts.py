@@ -63,8 +63,7 @@ class NeedleWriter:
 
     def with_facts(self, text: list[int], rng: Random) -> tuple[list[int], list[range]]:
         """`text` with facts at any depth and questions at its end, and where their answers stand."""
-        # An end token between fact and question tells the teacher to forget, and would break a chat's turn.
-        text = [self._gap[-1] if token in self._special else token for token in text]
+        text = self._without_special(text)
         draw = Draw(rng, self.encoder, text)
         chat = self.encoder.chat_form if rng.random() < CHAT_FRACTION else None
         facts = _draw_facts(draw, len(text), _OWN_IN_CHATS if chat else OWN_FRACTION)
@@ -93,6 +92,10 @@ class NeedleWriter:
             quotes += cue + [token for token in body[start : start + size] if token not in self._special]
         return (body + quotes)[: len(text)]
 
+    def _without_special(self, text: list[int]) -> list[int]:
+        """An end token between fact and question tells the teacher to forget, and would break a chat's turn."""
+        return [self._gap[-1] if token in self._special else token for token in text]
+
     def _frame(self, form: ChatForm | None) -> tuple[list[int], list[int]]:
         if form is None:
             return [], []
@@ -113,7 +116,7 @@ class NeedleWriter:
             texts += [before + _stated(fact, after), lead.rstrip(" "), answered, answered + query.tail]
         encoded = self.encoder.encode(texts)
         return [
-            _Needle(statement, whole, range(_shared_prefix(lead, whole), self._covering(answered, whole) + 1))
+            _Needle(statement, whole, range(shared_prefix(lead, whole), self._covering(answered, whole) + 1))
             for statement, lead, answered, whole in zip(*(encoded[start::4] for start in range(4)), strict=True)
         ]
 
@@ -129,7 +132,7 @@ class NeedleWriter:
 
     def _covering(self, beginning: list[int], whole: list[int]) -> int:
         """How many tokens of `whole` cover the text of `beginning`, whose last ones may have merged with the rest."""
-        count = _shared_prefix(beginning, whole)
+        count = shared_prefix(beginning, whole)
         if count < len(beginning):
             size = len(self.encoder.decode(beginning))
             while count < len(whole) and len(self.encoder.decode(whole[:count])) < size:
@@ -228,5 +231,5 @@ def _select(candidates: list[_Needle], room: float, rng: Random) -> list[_Needle
     return chosen
 
 
-def _shared_prefix(first: list[int], second: list[int]) -> int:
+def shared_prefix(first: list[int], second: list[int]) -> int:
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))

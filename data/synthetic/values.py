@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from linconvert.data.tokens import Encoder
 
-_RESERVED = re.compile(r"[@°\ufffd]|://|www\.|\.(com|org|net|edu|gov|io)\b|\d\.\d+\W+\d+\.\d|\b[A-Z]{1,3}[ -]?\d{2,4}")
+RESERVED = re.compile(r"[@°\ufffd]|://|www\.|\.(com|org|net|edu|gov|io)\b|\d\.\d+\W+\d+\.\d|\b[A-Z]{1,3}[ -]?\d{2,4}")
 _WORD = re.compile(r"[^\W\d_]{3,16}")
 
 _ONSETS = "b br c ch d dr f g gr h j k kl l m n p pr qu r s sh st t th tr v w y z"
@@ -59,7 +59,7 @@ class Draw:
     def token(self) -> str:
         for _ in range(8):
             text = self.encoder.decode([self.rng.randrange(self.encoder.vocabulary)])
-            if text.strip() and text.isprintable() and not _RESERVED.search(text):
+            if text.strip() and text.isprintable() and not RESERVED.search(text):
                 return text
         return self.invented()
 
@@ -74,7 +74,7 @@ class Draw:
         start = self.rng.randrange(max(1, len(self.text) - 32))
         words = self.encoder.decode(self.text[start : start + 32]).split()[1:-1]
         span = " ".join(words[: self.between(low, high)]).strip(string.punctuation + "“”‘’ ")[:100]  # noqa: RUF001
-        return span if span and not _RESERVED.search(span) else self.several(self.vocabulary_word, low, high)
+        return span if span and not RESERVED.search(span) else self.several(self.vocabulary_word, low, high)
 
     def word(self) -> str:
         draw = self.rng.random()
@@ -177,6 +177,6 @@ KINDS = {
 def make_value(kind: str, draw: Draw) -> str:
     """Pieces that are harmless alone can join into a reserved kind, so the whole is checked too."""
     for _ in range(4):
-        if not _RESERVED.search(value := KINDS[kind].make(draw)):
+        if not RESERVED.search(value := KINDS[kind].make(draw)):
             return value
     return draw.invented()

@@ -1,5 +1,6 @@
 """How a needle is stated and asked for. {a} is what the value is, {s} whose it is, and {v} the value."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from linconvert.data.synthetic.values import KINDS, Draw, make_value
@@ -58,7 +59,7 @@ _ANSWERS = (
     "As stated earlier, {s} has the {a} {v}.",
 )
 _SHORT_ANSWERS = ("{v}", "It is {v}.", "That would be {v}.")
-_EXCHANGES = ("Question: {0}\nAnswer: {1}", "Q: {0}\nA: {1}", "{0} {1}", "{0}\n{1}")
+EXCHANGES = ("Question: {0}\nAnswer: {1}", "Q: {0}\nA: {1}", "{0} {1}", "{0}\n{1}")
 
 _OWN_STATEMENTS = (
     "My {a} is {v}.",
@@ -149,7 +150,7 @@ def ask(fact: Fact, draw: Draw, *, chat: bool) -> Query:
         query = restate(fact) if cues else query
         if draw.rng.random() < 0.6:
             return query
-    return query._replace(lead=draw.rng.choice(_EXCHANGES).format(question, query.lead))
+    return query._replace(lead=draw.rng.choice(EXCHANGES).format(question, query.lead))
 
 
 def restate(fact: Fact) -> Query:
@@ -162,8 +163,13 @@ def _cued(fact: Fact, wording: str) -> Query:
 
 
 def _subject(draw: Draw) -> str:
+    return draw.rng.choice(subject_makers(draw))()
+
+
+def subject_makers(draw: Draw) -> tuple[Callable[[], str], ...]:
+    """Each makes subjects of one form."""
     thing = draw.one(_THINGS)
-    makers = (
+    return (
         lambda: draw.several(draw.proper, 1, 2),
         lambda: f"the {draw.word()} {thing}",
         lambda: f"{thing.capitalize()} {draw.proper()}",
@@ -171,4 +177,3 @@ def _subject(draw: Draw) -> str:
         lambda: draw.several(draw.word, 2, 2, "-"),
         lambda: f"the {draw.word()}",
     )
-    return draw.rng.choice(makers)()

@@ -54,7 +54,8 @@ class Target(NamedTuple):
 def with_questions(weights: Tensor) -> Tensor:
     """The weights of a sequence's queries, from its loss `weights` [T], which mark the answers but not the questions.
 
-    A model finds the fact while it reads the question, by other tokens than the value's own.
+    A model finds the fact while it reads the question, by other tokens than the value's own. However many
+    questions a sequence has, they stand together at its end, so all from the first one on counts.
     """
     query_weights = weights.clone()
     if len(answers := (weights > 1).nonzero()):

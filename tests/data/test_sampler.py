@@ -1,5 +1,6 @@
 import re
 from collections import Counter
+from itertools import islice
 from random import Random
 
 import numpy as np
@@ -10,9 +11,10 @@ from transformers import PreTrainedTokenizerFast
 
 from linconvert.data import Corpus
 from linconvert.data.sampler import ANSWER_WEIGHT, Sampler
-from linconvert.data.synthetic import facts, wordings
+from linconvert.data.synthetic import facts, hard, wordings
 from linconvert.data.synthetic.values import KINDS, Draw, make_value
 from linconvert.data.tokens import Encoder, TokenFile
+from linconvert.methods.hybrid.retention import with_questions
 from support.texts import prose
 from support.tiny import make_tokenizer
 
@@ -167,3 +169,61 @@ def test_a_pass_reads_every_token_once(tmp_path):
     seen = torch.cat([sampler.batch(step, 32, 2)[0].flatten() for step in range(30)])
     assert sorted(seen.tolist()) == list(range(64 * 30))
     assert sampler.batch(0, 5000, 1)[0].unique().numel() == 64 * 30
+
+
+def test_hard_rows_replace_only_plain_ones(setting):
+    usual, harder = Sampler(*setting, seed=0), Sampler(*setting, seed=0, hard_share=0.25)
+    kinds = [(usual.kind(0, index, 32), harder.kind(0, index, 32)) for index in range(32)]
+    assert Counter(pair for pair in kinds if pair[0] != pair[1]) == {("text", "hard"): 8}
+    changed = (usual.batch(0, 512, 32)[0] != harder.batch(0, 512, 32)[0]).any(1)
+    assert changed.tolist() == [kind == "hard" for _, kind in kinds]
+
+
+@pytest.mark.parametrize("length", [16, 40, 150, 600])
+def test_a_hard_row_has_its_length_however_short(setting, length):
+    ids, weights = Sampler(*setting, 0, 0, 0, hard_share=1).batch(0, length, 30)
+    assert ids.shape == (30, length)
+    assert (weights.amax(1) == ANSWER_WEIGHT).all() or length < 64
+
+
+@pytest.mark.parametrize("kind", hard.PUZZLES)
+def test_hard_answers_stand_in_the_text_and_the_retention_loss_finds_their_questions(setting, kind):
+    corpus, tokenizer = setting
+    writer, counts = hard.HardWriter(Encoder(tokenizer)), []
+    for seed in range(12):
+        ids, answers = writer.with_puzzle(corpus.read(3000 * seed, 4096).tolist(), Random(seed), kind)
+        assert len(ids) == 4096 and answers[0].start > 3000
+        body, weights = tokenizer.decode(ids[: answers[0].start]), torch.ones(4096)
+        for answer in answers:
+            # The last token ends the answer, and the first and the one before the last may reach a character beyond it.
+            assert tokenizer.decode(ids[answer.start : answer.stop - 1]).strip()[1:-1] in body
+            weights[answer.start - 1 : answer.stop - 1] = ANSWER_WEIGHT
+        asking = with_questions(weights) > 1
+        assert asking[answers[0].start - 20 :].all() and not asking[:3000].any()
+        counts.append(len(answers))
+    assert np.median(counts) >= 4
+
+
+def items_of(kind, text=TEXT, seed=0):
+    encoder = Encoder(make_tokenizer())
+    return list(islice(hard.PUZZLES[kind].items(Draw(Random(seed), encoder, encoder.encode([text])[0]), True), 60))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_record_and_each_link_has_one_answer(seed):
+    records = items_of("records", TEXT[:999], seed)
+    assert len({item.statements[0].rpartition(item.question.reply[1])[0] for item in records}) == len(records) > 30
+    chains = items_of("chains", TEXT[:999], seed)
+    names = [name for item in chains for name in item.question.reply[1::2]]
+    assert len(set(names)) == len(names) == sum(len(item.statements) for item in chains)
+
+
+def test_a_passage_is_asked_for_only_if_its_cue_stands_once():
+    twice = "The old mill by the river was sold to Anna Berg in the spring of that year. "
+    once = "Nobody in the village below had heard of Tom Reed before the flood of 1911 came. "
+    chinese = "他们在山下的小村子里住了很多年才第一次见到那条传说中的大河。"
+    answers = {
+        item.question.reply[1] for seed in range(20) for item in items_of("passages", 2 * twice + once + chinese, seed)
+    }
+    assert {"Tom Reed", "1911"} <= answers and any(answer in chinese for answer in answers)
+    assert all(answer in once + chinese for answer in answers)

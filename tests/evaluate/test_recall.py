@@ -78,4 +78,4 @@ def test_training_shares_no_wording_and_no_value_with_evaluation(tokenizer):
     assert not _runs(text for _, fact in asked for text in (fact.statement, fact.prompt)) & _runs(training)
     # Training turns away every value that looks like one of the untrained kinds.
     untrained = [fact.answer for kind, fact in asked if not kind.trained]
-    assert len(untrained) >= 1000 and all(map(values._RESERVED.search, untrained))
+    assert len(untrained) >= 1000 and all(map(values.RESERVED.search, untrained))
