@@ -5,6 +5,7 @@ to stderr, and what can be foreseen raises `UserError` or `Failure`. Importing t
 """
 
 import os
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -298,6 +299,10 @@ def _running(progress: Callback | None = None) -> Iterator[ExitStack]:
     if progress is not None and not callable(progress):
         raise UserError(f"progress= takes a function of one argument, not {progress!r}.")
     with translating_errors(), reporting_to(progress), ExitStack() as scope:
+        if "torch" in sys.modules:  # Only then can the caller have changed its modes.
+            from linconvert.common.devices import default_torch_modes
+
+            scope.enter_context(default_torch_modes())
         yield scope
 
 

@@ -1,6 +1,8 @@
 """Devices and dtypes by name, and their memory."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import psutil
 import torch
@@ -65,3 +67,12 @@ def free_memory(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(index)
     cap = int(total * torch.cuda.get_per_process_memory_fraction(index))
     return min(free + torch.cuda.memory_reserved(index), cap) - torch.cuda.memory_allocated(index)
+
+
+@contextmanager
+def default_torch_modes() -> Iterator[None]:
+    """Gradients on and autocast off, whatever a notebook or a calling program has set."""
+    with torch.inference_mode(False), torch.enable_grad(), ExitStack() as modes:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            modes.enter_context(torch.autocast(kind, enabled=False))
+        yield

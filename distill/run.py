@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from linconvert.common.devices import pick_device, release_memory
+from linconvert.common.devices import default_torch_modes, pick_device, release_memory
 from linconvert.common.errors import UserError
 from linconvert.common.files import require_disk
 from linconvert.common.launcher import local_world_size
@@ -59,9 +59,7 @@ def distill(folder: Path, recipe: Recipe, teacher: str | None = None, *, report:
         print_report(closing)
 
 
-# A notebook may have switched gradients off.
-@torch.inference_mode(False)
-@torch.enable_grad()
+@default_torch_modes()
 def train_and_export(folder: Path, recipe: Recipe, *, report: bool = True) -> Report | None:
     """Trains the model in `folder` and replaces it. Under a launcher all processes call this.
 
@@ -109,8 +107,7 @@ def prepare(folder: Path, recipe: Recipe, teacher_name: str | None, processes: P
     return run
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
+@default_torch_modes()
 def rehearse(folder: Path, recipe: Recipe) -> None:
     """Puts a new swap through every check of a run, up to the first step. Its tokenised data stays for the run."""
     with joining(pick_device(recipe.device)) as processes:

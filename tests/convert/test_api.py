@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,23 @@ def test_an_error_in_the_callback_stops_a_run_that_the_same_call_resumes(convert
         api.convert(llama, progress=stop, **settings)
     assert_same(exported(api.convert(llama, **settings).folder), exported(converted[0].folder))
     assert "Resuming the layerwise stage after step 1" in capsys.readouterr().err
+
+
+def test_a_thread_under_autocast_resumes_and_trains_as_any_other(converted, llama, texts, here):
+    def stop(update):
+        if update.stage == "layerwise" and update.done == update.total:
+            raise InterruptedError
+
+    @torch.autocast("cpu", torch.bfloat16)
+    def work():
+        with pytest.raises(InterruptedError):
+            api.convert(llama, progress=stop, data=texts, checkpoint_seconds=0, **SHAPE, **BRIEF)
+        return api.distill("tiny-gated"), torch.is_autocast_enabled("cpu")
+
+    with ThreadPoolExecutor(1) as thread:
+        result, still_on = thread.submit(work).result()
+    assert_same(exported(result.folder), exported(converted[0].folder))
+    assert still_on
 
 
 def test_rows_of_every_form_are_saved_as_they_are(tmp_path, monkeypatch):
