@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +30,9 @@ class Memory:
     There is no counter: the caller knows each sequence's length n, and n says which entries are in use. They are the
     first min(n, sinks) sinks, the window's entry p % window for each of the last `window` positions p, and as many
     held entries, from the front, as there are positions in [sinks, n // window * window). The others may hold anything.
+
+    In a ragged cache the first five tensors have no entries for held tokens. Those lie in the last four, which have no
+    dimension of heads: each head's entries follow the previous head's. Otherwise those four are None.
     """
 
     keys: Tensor
@@ -44,23 +48,30 @@ class Memory:
     """[features, head size], or [levels, features, head size]. A mixer without a state has no features."""
     mass: Tensor
     """[features], or [levels, features]: the state's normalizer."""
+    held_codes: Any = None
+    """[entries, key and value, head size], or as many bytes as that takes once it is quantised."""
+    held_scales: Any = None
+    """[entries, key and value] if they are quantised, else [entries, 0]."""
+    held_priority: Any = None
+    held_position: Any = None
 
     @staticmethod
     def layout(spec: Spec, layer: int, dtype: torch.dtype) -> CacheLayout:
         """Each tensor's shape within a slot, and its dtype, for a model that runs in `dtype`."""
-        heads = len(spec.mixed_heads(layer))
-        tokens = (heads, spec.sinks + spec.hold + spec.window, spec.head_size)
+        heads, hold = len(spec.mixed_heads(layer)), 0 if spec.is_ragged(layer) else spec.hold
+        tokens = (heads, spec.sinks + hold + spec.window, spec.head_size)
         mass = (heads, spec.levels, spec.feature_size) if spec.kind == "loglinear" else (heads, spec.feature_size)
         mass = mass if spec.state else (heads, 0)
-        return {
+        layout: CacheLayout = {
             "keys": (tokens, dtype),
             "values": (tokens, dtype),
             "gates": ((heads, spec.window, 2), torch.float32),
-            "priority": ((heads, spec.hold + spec.window if spec.hold else 0), torch.float32),
-            "position": ((heads, spec.hold), torch.int32),
+            "priority": ((heads, hold + spec.window if spec.hold else 0), torch.float32),
+            "position": ((heads, hold), torch.int32),
             "state": ((*mass, spec.head_size), torch.float32),
             "mass": (mass, torch.float32),
         }
+        return layout | _ragged_layout(spec, layer, dtype) if spec.is_ragged(layer) else layout
 
     @classmethod
     def empty(cls, spec: Spec, layer: int, slots: int, dtype: torch.dtype, device: torch.device | str) -> "Memory":
@@ -68,4 +79,15 @@ class Memory:
         return cls(**allocate(cls.layout(spec, layer, dtype), slots, device))
 
     def tensors(self) -> dict[str, Tensor]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {field.name: tensor for field in fields(self) if (tensor := getattr(self, field.name)) is not None}
+
+
+def _ragged_layout(spec: Spec, layer: int, dtype: torch.dtype) -> CacheLayout:
+    entries, quantized = sum(spec.holds(layer)), spec.hold_bits < 16
+    width, kind = (spec.head_size * spec.hold_bits // 8, torch.uint8) if quantized else (spec.head_size, dtype)
+    return {
+        "held_codes": ((entries, 2, width), kind),
+        "held_scales": ((entries, 2 * quantized), torch.float32),
+        "held_priority": ((entries,), torch.float32),
+        "held_position": ((entries,), torch.int32),
+    }

@@ -149,6 +149,10 @@ class Spec:
         budgets = self.layers[layer].holds
         return tuple(budgets[head] if budgets else self.hold for head in self.mixed_heads(layer))
 
+    def is_ragged(self, layer: int) -> bool:
+        """Whether the layer's held tokens have a cache of their own, as budgets and quantisation need."""
+        return bool(self.layers[layer].holds or (self.hold and self.hold_bits < 16))
+
     def holding(self, holds: dict[int, tuple[int, ...]]) -> "Spec":
         """This spec with the budgets of some layers replaced."""
         layers = (replace(layer, holds=tuple(holds.get(i, layer.holds))) for i, layer in enumerate(self.layers))

@@ -43,7 +43,7 @@ if HAS_TRITON:
     from linconvert.linattn.exact.kernels.cache import launch_gather_evicted, launch_write_cache
     from linconvert.linattn.exact.kernels.decode import launch_step
     from linconvert.linattn.exact.kernels.forward import launch_forward
-    from linconvert.linattn.exact.kernels.select import launch_scan, launch_view
+    from linconvert.linattn.exact.kernels.select import launch_filter, launch_scan, launch_view
 
 
 def exact_attention(
@@ -135,12 +135,12 @@ def choose_held(priority: Tensor, tables: BlockTables, triton: bool) -> Tensor:
     """[blocks, H, hold]: the rows that each block holds, those in use first, given each row's priority [rows, H].
 
     Within a sequence a later row is a later position, so the later position wins a tie.
-    The kernels, which take up to LARGEST_SORT held and window tokens, list the best first.
+    They are listed best first, except that the torch path leaves those of a sequence's first block in their order.
     """
     if not tables.hold:
         return tables.near.new_empty(len(tables.near), priority.shape[1], 0)
-    if triton and tables.hold + tables.window <= LARGEST_SORT:
-        return launch_scan(priority, tables)
+    if triton:
+        return (launch_scan if tables.hold + tables.window <= LARGEST_SORT else launch_filter)(priority, tables)
     return choose_held_torch(priority.detach(), tables)
 
 
@@ -179,14 +179,14 @@ class _ExactAttention(torch.autograd.Function):
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         o, lse = launch_forward(q, k, v, view, scale, softcap)
         ctx.save_for_backward(q, k, v, o, lse, *view.tensors)
-        ctx.constants = view.window, view.paired, scale, softcap
+        ctx.constants = view.window, view.paired, view.near, scale, softcap
         return o, lse
 
     @staticmethod
     def backward(ctx: Any, do: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, o, lse, *indices = ctx.saved_tensors
-        window, paired, scale, softcap = ctx.constants
-        view = BlockView._make([*indices, window, paired])
+        window, paired, near, scale, softcap = ctx.constants
+        view = BlockView._make([*indices, window, paired, near])
         return *launch_backward(q, k, v, o, lse, do, dlse, view, scale, softcap), None, None, None
 
 
@@ -217,21 +217,25 @@ def exact_step(
     q [N, Hq, D] comes before RoPE, and `new.position` is [N]. Where nothing is evicted, the evicted token is zero.
     Where the slot is negative, all results are.
     """
-    rotation = spec.rotations[layer.rotation]
     o, lse, *evicted = _exact_step(
         q, *new, slots, memory.keys, memory.values, memory.gates, memory.priority, memory.position,
-        phase_steps(rotation.frequencies, q.device), rotation.gain, layer.scale, layer.softcap or 0.0,
-        layer.reach or UNLIMITED, spec.max_age, use_triton(backend, q.device, q.dtype),
+        *decode_constants(spec, layer, q.device), use_triton(backend, q.device, q.dtype),
     )  # fmt: skip
     return Attended(o, lse), Evicted(*evicted)
 
 
-def _fake_exact_step(q: Tensor, k: Tensor, v: Tensor, new_gates: Tensor, *_: object) -> DecodeTensors:
+def decode_constants(spec: Spec, layer: Layer, device: torch.device) -> DecodeConstants:
+    rotation, reach = spec.rotations[layer.rotation], layer.reach or UNLIMITED
+    steps = phase_steps(rotation.frequencies, device)
+    return DecodeConstants(steps, rotation.gain, layer.scale, layer.softcap or 0.0, reach, spec.max_age)
+
+
+def fake_exact_step(q: Tensor, k: Tensor, v: Tensor, new_gates: Tensor, *_: object) -> DecodeTensors:
     lse = q.new_empty(q.shape[:2], dtype=torch.float32)
     return q.new_empty(q.shape), lse, k.new_empty(k.shape), v.new_empty(v.shape), new_gates.new_empty(new_gates.shape)
 
 
-@torch_operator(_fake_exact_step, mutates=ExactCache._fields)
+@torch_operator(fake_exact_step, mutates=ExactCache._fields)
 def _exact_step(
     q: Tensor, k: Tensor, v: Tensor, new_gates: Tensor, new_priority: Tensor, positions: Tensor, slots: Tensor,
     keys: Tensor, values: Tensor, gates: Tensor, priority: Tensor, position: Tensor,

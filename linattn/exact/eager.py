@@ -16,6 +16,7 @@ from linconvert.linattn.exact.types import (
     Evicted,
     ExactCache,
     Tokens,
+    rank,
 )
 from linconvert.linattn.memory import Memory
 from linconvert.linattn.rotary.eager import cos_sin
@@ -90,12 +91,6 @@ def attend_torch(
     return o.flatten(0, 1).index_select(0, place).to(q.dtype), lse.flatten(0, 1).index_select(0, place)
 
 
-def rank(priority: Tensor, order: Tensor) -> Tensor:
-    """An int64 that sorts by float32 `priority` and then by `order`, which is its low half and at least 0."""
-    bits = priority.float().view(torch.int32)
-    return torch.add(order, (bits ^ ((bits >> 31) & 0x7FFFFFFF)).long(), alpha=2**32)
-
-
 def choose_held_torch(priority: Tensor, tables: BlockTables) -> Tensor:
     """`choose_held` as a scan: a block holds the best of the previous block's held tokens and own tokens."""
     ranks = rank(priority, torch.arange(len(priority), device=priority.device)[:, None])
@@ -144,7 +139,7 @@ def write_cache_torch(memory: Memory, slots: Tensor, tables: BlockTables, tokens
     memory.keys[slots] = gather_rows(tokens.keys, rows).to(memory.keys.dtype)
     memory.values[slots] = gather_rows(tokens.values, rows).to(memory.values.dtype)
     memory.gates[slots] = tokens.gates[ring].transpose(1, 2).to(memory.gates.dtype)
-    if tables.hold:
+    if held.shape[-1]:
         memory.priority[slots] = gather_rows(tokens.priority, rows[..., tables.sinks :]).to(memory.priority.dtype)
         memory.position[slots] = gather_rows(tokens.position, held).int()
 
@@ -214,14 +209,15 @@ def _slide(slot: ExactCache, new: Tokens, t: int) -> list[Tensor]:
     return evicted
 
 
-def _cached_scores(q: Tensor, keys: Tensor, distance: Tensor, window: int, c: DecodeConstants) -> Tensor:
-    """[H, G, C]: q [H, G, D] times keys [H, C, D] that are rotated back by `distance` [H, C]."""
-    if not c.steps.numel():
-        return torch.bmm(q, keys.mT)
-    table, spread = rope_tables(tuple(c.steps.tolist()), c.rope_scale, q.shape[-1], c.max_age + window, q.device)
-    rotated = torch.embedding(table, distance).to(q.dtype)
-    rotated.view(*distance.shape, 2, -1).mul_(keys.unsqueeze(2))
-    return torch.bmm(q @ spread.to(q.dtype), rotated.mT)
+def cached_scores(q: Tensor, keys: Tensor, distance: Tensor, window: int, c: DecodeConstants) -> Tensor:
+    """[H, G, C]: q [H, G, D] times keys [H, C, D] that are rotated back by `distance` [H, C], after the softcap."""
+    if c.steps.numel():
+        table, spread = rope_tables(tuple(c.steps.tolist()), c.rope_scale, q.shape[-1], c.max_age + window, q.device)
+        rotated = torch.embedding(table, distance).to(q.dtype)
+        rotated.view(*distance.shape, 2, -1).mul_(keys.unsqueeze(2))
+        q, keys = q @ spread.to(q.dtype), rotated
+    scores = torch.bmm(q, keys.mT)
+    return c.softcap * torch.tanh(scores / c.softcap) if c.softcap else scores
 
 
 def _attend_cached(q: Tensor, slot: ExactCache, t: int, c: DecodeConstants) -> list[Tensor]:
@@ -237,9 +233,7 @@ def _attend_cached(q: Tensor, slot: ExactCache, t: int, c: DecodeConstants) -> l
     if start < max(far, window):  # Entries that are not yet in use may hold anything.
         masked[:, start:far], masked[:, far + t + 1 :] = True, True
         values = values.masked_fill(masked.unsqueeze(-1), 0)
-    scores = _cached_scores(q, wide(slot.keys), t - position.clamp_(start - c.max_age, t), window, c)
-    if c.softcap:
-        scores = c.softcap * torch.tanh(scores / c.softcap)
+    scores = cached_scores(q, wide(slot.keys), t - position.clamp_(start - c.max_age, t), window, c)
     weights = scores.masked_fill_(masked.unsqueeze(1), -torch.inf).softmax(-1)
     return [torch.bmm(weights, wide(values)), scores.amax(-1).sub_(weights.amax(-1).log_())]
 

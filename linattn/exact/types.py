@@ -100,6 +100,21 @@ class BlockTables:
         return torch.where(entry < self._before[:, None] // self.window * self.window - self.sinks, row, -1)
 
     @cached_property
+    def all_candidates(self) -> tuple[Tensor, Tensor, Tensor]:
+        """`candidates` and `held_before` as one list: the rows, and the block from which each competes.
+
+        The third tensor [sequences + 1] says where each sequence would begin if the list were sorted by sequence.
+        """
+        blocks, first = self._range(len(self.start)), self.block_offsets[:-1]
+        # The cache has had its pick of what precedes a sequence's first block.
+        rows = self.candidates.masked_fill((blocks == first[self.owner])[:, None], -1)
+        since = torch.cat([blocks[:, None].expand_as(rows).flatten(), first[:, None].expand(-1, self.hold).flatten()])
+        bounds = torch.nn.functional.pad(
+            first * self.window + self._range(len(first)) * self.hold, (0, 1), value=len(since)
+        )
+        return torch.cat([rows.flatten(), self.held_before.flatten()]), since, bounds
+
+    @cached_property
     def window_before(self) -> Tensor:
         """[sequences, window]: the positions of the cached window, oldest first."""
         return self._before[:, None] - self.window + self._range(self.window)
@@ -143,6 +158,8 @@ class BlockView(NamedTuple):
 
     They then include all of that block's far keys.
     """
+    near: bool = True
+    """False if the near columns have no rows. A query may then see no key, and gets zeros and a very low lse."""
 
     @property
     def far(self) -> int:
@@ -158,6 +175,12 @@ NO_TOKEN = -(2**63) + 2**32 - 1
 """Ranks below every token, and its low half reads as row -1."""
 
 LARGEST_SORT = 2048  # Beyond this a sort in registers spills and takes minutes to compile.
+
+
+def rank(priority: Tensor, order: Tensor) -> Tensor:
+    """An int64 that sorts by float32 `priority` and then by `order`, which is its low half and at least 0."""
+    bits = priority.float().view(torch.int32)
+    return torch.add(order, (bits ^ ((bits >> 31) & 0x7FFFFFFF)).long(), alpha=2**32)
 
 
 class Tokens(NamedTuple):

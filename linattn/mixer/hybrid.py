@@ -22,7 +22,9 @@ from linconvert.linattn.exact.types import Attended, BlockTables, Evicted, Token
 from linconvert.linattn.memory import CacheLayout, Memory
 from linconvert.linattn.mixer.base import SequenceMixer, register_mixer
 from linconvert.linattn.mixer.modules import Gates, GateValues, Merge, RetentionScore
+from linconvert.linattn.mixer.quantizer import Quantizer
 from linconvert.linattn.mixer.state import LinearBranch
+from linconvert.linattn.ragged import ragged_prefill, ragged_step
 from linconvert.linattn.rotary import rotate
 from linconvert.linattn.spec import Spec
 
@@ -54,6 +56,7 @@ class Mixer(SequenceMixer):
             self.merge = Merge(spec, heads)
         if spec.hold:
             self.priority = RetentionScore(spec, heads)
+        self.quantizer = Quantizer(spec, layer) if spec.hold and spec.hold_bits < 16 else None
         self.reset_parameters()
 
     @torch.no_grad()
@@ -142,7 +145,7 @@ class Mixer(SequenceMixer):
             token_gates, exact = gates.token, None
             if self.spec.window:
                 tokens = Tokens(k, v, token_gates, self._retention_scores(x, positions, gates), positions)
-                exact, evicted = exact_step(q, tokens, memory, slots, self.spec, self.settings, self.backend)
+                exact, evicted = self._sparse_softmax_step(q, tokens, memory, slots)
                 exact, (k, v, token_gates) = exact.merged(extra), evicted
             if not self.use_state:
                 return exact.output if exact else torch.zeros_like(q)
@@ -161,6 +164,9 @@ class Mixer(SequenceMixer):
     ) -> tuple[Attended, Evicted | None]:
         """The branch's output and log-sum-exp and, for the state, what each token evicts from the window."""
         spec, layer = self.spec, self.settings
+        if spec.is_ragged(self.layer):
+            quantization = None if self.quantizer is None else self.quantizer()
+            return ragged_prefill(q, tokens, batch, memory, spec, self.layer, quantization, self.backend)
         rotation, triton = spec.rotations[layer.rotation], use_triton(self.backend, q.device, q.dtype)
         layout = BlockTables.of(batch, spec.window, spec.sinks, spec.hold)
         key_positions = batch.positions
@@ -179,6 +185,12 @@ class Mixer(SequenceMixer):
         q = rotate(q, batch.positions, rotation, self.backend)
         exact = attend(q, k, v, view, layer.scale, layer.softcap, triton)
         return exact, gather_evicted(tokens, layout, triton) if self.use_state else None
+
+    def _sparse_softmax_step(self, q: Tensor, new: Tokens, memory: Memory, slots: Tensor) -> tuple[Attended, Evicted]:
+        if not self.spec.is_ragged(self.layer):
+            return exact_step(q, new, memory, slots, self.spec, self.settings, self.backend)
+        quantization = None if self.quantizer is None else self.quantizer()
+        return ragged_step(q, new, memory, slots, self.spec, self.layer, quantization, self.backend)
 
     def _merge_branches(
         self,

@@ -28,17 +28,25 @@ def device_cos_sin(b_position: tl.tensor, b_step: tl.tensor) -> tuple[tl.tensor,
 
 
 @device_function
-def rope_pairs(
-    steps: tl.tensor, rope_scale: tl.tensor, N: tl.constexpr, D: tl.constexpr, BP: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The dimensions as D / 2 pairs: their two offsets, mask, step and scale. Pairs from N on are not rotated."""
+def rope_halves(N: tl.constexpr, D: tl.constexpr, BP: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The dimensions as D / 2 pairs: their two offsets, and a mask. Pairs from N on are not rotated."""
     o_p = tl.arange(0, BP)
     if N == 0 or 2 * N == D:
         o_a, o_b = o_p, o_p + D // 2
     else:
         o_a, o_b = o_p + tl.where(o_p < N, 0, N), o_p + tl.where(o_p < N, N, D // 2)
+    return o_a, o_b, o_p < D // 2
+
+
+@device_function
+def rope_pairs(
+    steps: tl.tensor, rope_scale: tl.tensor, N: tl.constexpr, D: tl.constexpr, BP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """`rope_halves`, and each pair's step and scale."""
+    o_p = tl.arange(0, BP)
+    o_a, o_b, m_p = rope_halves(N, D, BP)
     b_step = tl.load(steps + o_p, o_p < N, 0) if N > 0 else tl.zeros([BP], tl.int32)
-    return o_a, o_b, o_p < D // 2, b_step, tl.where(o_p < N, rope_scale, 1.0)
+    return o_a, o_b, m_p, b_step, tl.where(o_p < N, rope_scale, 1.0)
 
 
 @kernel("tokens")

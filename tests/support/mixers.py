@@ -5,16 +5,17 @@ from torch.nn.functional import silu, softplus
 
 from linconvert.linattn.exact.reference import visible
 from linconvert.linattn.mixer.hybrid import Mixer
+from linconvert.linattn.ragged.reference import rounded_reference
 from linconvert.linattn.spec import Layer, Rotation, Spec
 from support.numerics import DEVICE
 
 
-def small_spec(kind="gated", *, rotated=None, gain=1.0, softcap=None, reach=None, **fields):
+def small_spec(kind="gated", *, rotated=None, gain=1.0, softcap=None, reach=None, holds=(), **fields):
     shape = {"hidden_size": 24, "query_heads": 6, "kv_heads": 2, "head_size": 16, "context": 4096, "max_distance": 4096}
     fields = shape | {"window": 8, "sinks": 2, "hold": 12, "block": 8, "levels": 4, "priority_width": 8} | fields
     pairs = fields["head_size"] // 2 if rotated is None else rotated
     rotation = Rotation(tuple(10_000 ** (-i / pairs) for i in range(pairs)), gain)
-    layer = Layer(fields["head_size"] ** -0.5, softcap=softcap, reach=reach)
+    layer = Layer(fields["head_size"] ** -0.5, softcap=softcap, reach=reach, holds=holds)
     return Spec(kind, rotations=(rotation,), layers=(layer,), **fields)
 
 
@@ -88,18 +89,26 @@ def _state_weights(mixer, q, k, gates, level_logits):
 def _sparse_softmax(mixer, x, q, k, v):
     """The branch's output and log-sum-exp."""
     spec, layer, t = mixer.spec, mixer.spec.layers[0], torch.arange(len(x), device=x.device)
-    k, v = (tensor.repeat_interleave(spec.group, 1) for tensor in (k, v))
+    k_held, v_held = k, v
+    if spec.hold and spec.hold_bits < 16:
+        pairs, centers = len(spec.rotations[0].frequencies), mixer.quantizer.center.unbind(1)
+        k_held, v_held = (rounded_reference(y, c, spec.hold_bits, pairs) for y, c in zip((k, v), centers, strict=True))
+    k, v, k_held, v_held = (tensor.repeat_interleave(spec.group, 1) for tensor in (k, v, k_held, v_held))
     priority = t[:, None].double().expand(-1, spec.kv_heads) / 4096
     if spec.hold:
         hidden = silu(x @ mixer.priority.hidden_weight.double().T + mixer.priority.hidden_bias)
         priority = priority * mixer.priority.ageing.exp() + hidden @ mixer.priority.weight.double().T
-    mask = visible(priority, spec.window, spec.sinks, spec.hold, layer.reach).repeat_interleave(spec.group, 0)
+    mask = visible(priority, spec.window, spec.sinks, spec.holds(0), layer.reach).repeat_interleave(spec.group, 0)
     furthest = (t // spec.window + 1) * spec.window - spec.max_distance
-    scores = layer.scale * _scores(spec, q, k, t[:, None] - torch.maximum(t, furthest[:, None]))
+    distance = t[:, None] - torch.maximum(t, furthest[:, None])
+    is_held = (t >= spec.sinks) & (t <= t[:, None] - spec.window)
+    scores = layer.scale * torch.where(is_held, _scores(spec, q, k_held, distance), _scores(spec, q, k, distance))
     if layer.softcap:
         scores = layer.softcap * torch.tanh(scores / layer.softcap)
     scores = scores.masked_fill(~mask, -torch.inf)
-    return torch.einsum("hts,shd->thd", scores.softmax(-1), v), scores.logsumexp(-1).T
+    attention = scores.softmax(-1)
+    sparse = torch.einsum("hts,shd->thd", attention * is_held, v_held)
+    return sparse + torch.einsum("hts,shd->thd", attention * ~is_held, v), scores.logsumexp(-1).T
 
 
 def mixer_reference(mixer, x, q, k, v):

@@ -50,7 +50,7 @@ def query_gradient_kernel(
     do: tl.tensor, dlse: tl.tensor, dq: tl.tensor, delta: tl.tensor, sums: tl.tensor, sum_rows: tl.tensor,
     queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
-    PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
+    PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr, NEAR: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also writes delta = do . o - dlse, which makes the scores' gradient p * (do . v - delta), and clears `sums`."""
     _clear(sums, sum_rows, D, BD)
@@ -67,7 +67,7 @@ def query_gradient_kernel(
     tl.store(delta + o_q, b_delta, m_q)
     b_lse = tl.load(lse + o_q, m_q, 0) * LOG2E
     b_dq, tile = tl.zeros([BQ, BD], tl.float32), (b_q, b_do, b_lse, b_delta)
-    unmasked, far, skipped, columns = count_columns(counts, i_list, first, G, W, BQ, BK)
+    unmasked, far, skipped, columns = count_columns(counts, i_list, first, G, W, BQ, BK, NEAR)
     for i_c in range(0, unmasked, BK):
         o_k = tl.load(rows + i_list * (FAR + 2 * W) + i_c + tl.arange(0, BK)).to(tl.int64) * H + i_h
         b_k, b_v = load_unmasked(k, o_k, o_d, D), load_unmasked(v, o_k, o_d, D)
@@ -180,6 +180,7 @@ def launch_backward(
     launch_attention("queries", query_gradient_kernel, for_queries, view, scale, softcap)
     launch_attention("far keys", key_gradient_kernel, (*for_keys, None, None), view, scale, softcap)
     # Rows beyond the new tokens, which are cached or copied, are complete already.
-    dk, dv = k.new_empty(sums.shape) if len(k) == len(q) else sums.to(k.dtype)
-    launch_attention("own keys", key_gradient_kernel, (*for_keys, dk, dv), view, scale, softcap)
+    dk, dv = k.new_empty(sums.shape) if view.near and len(k) == len(q) else sums.to(k.dtype)
+    if view.near:
+        launch_attention("own keys", key_gradient_kernel, (*for_keys, dk, dv), view, scale, softcap)
     return dq, dk, dv

@@ -49,13 +49,13 @@ def write_cache_kernel(
 def launch_write_cache(memory: Memory, slots: Tensor, tables: BlockTables, tokens: Tokens, held: Tensor) -> None:
     """`write_cache` in Triton."""
     (_, heads, size), (sinks, ring) = tokens.keys.shape, tables.rows_to_cache
-    cache = memory.keys, memory.values, memory.gates, memory.priority, memory.position
+    hold, cache = held.shape[-1], (memory.keys, memory.values, memory.gates, memory.priority, memory.position)
     with on_device(held):
-        write_cache_kernel[len(ring) * heads, cdiv(tables.capacity, _ENTRIES)](
+        write_cache_kernel[len(ring) * heads, cdiv(memory.keys.shape[2], _ENTRIES)](
             *(x.contiguous() for x in (tokens.keys, tokens.values, tokens.gates, tokens.priority)), tokens.position,
             *(x.contiguous() for x in (sinks, held, ring, tables.block_offsets, slots)),
             *cache, *(x.stride(0) for x in cache), *tokens.position.stride(), H=heads, D=size,
-            SINKS=tables.sinks, HOLD=tables.hold, W=tables.window, BE=_ENTRIES, BD=padded(size),
+            SINKS=tables.sinks, HOLD=hold, W=tables.window, BE=_ENTRIES, BD=padded(size),
         )  # fmt: skip
 
 

@@ -20,6 +20,36 @@ _LOWEST = tl.constexpr(-(2**63))
 
 
 @device_function
+def free_entries(b_rank: tl.tensor, m_held: tl.tensor, hold: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The hold-th best rank, and which of the first `hold` entries have a worse one or no token."""
+    # Found bit by bit, from the sign down.
+    threshold = tl.full([], _LOWEST, tl.int64)
+    for bit in range(64):
+        trial = threshold ^ (tl.full([], 1, tl.int64) << (63 - bit))
+        threshold = tl.where(tl.sum((b_rank >= trial).to(tl.int32)) >= hold, trial, threshold)
+    return threshold, (tl.arange(0, b_rank.shape[0]) < hold) & ((b_rank < threshold) | ~m_held)
+
+
+@device_function
+def scores_at_distance(
+    queries: tl.tuple, keys: tl.tuple, b_distance: tl.tensor, b_step: tl.tensor, b_rope_scale: tl.tensor,
+    scale: tl.tensor, N: tl.constexpr, SOFTCAP: tl.constexpr, PRECISION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`cap_scores` of queries and keys before RoPE, each given as its two halves."""
+    b_qa, b_qb = queries
+    b_a, b_b = keys
+    if N > 0:
+        # Rotating each key back by its distance leaves the query as it is.
+        b_cos, b_sin = device_cos_sin(b_distance, b_step)
+        b_a, b_b = b_a * (b_rope_scale * b_rope_scale)[None, :], b_b * (b_rope_scale * b_rope_scale)[None, :]
+        b_a, b_b = b_a * b_cos + b_b * b_sin, b_b * b_cos - b_a * b_sin
+    b_dot = tl.dot(b_qa, tl.trans(b_a.to(b_qa.dtype)), input_precision=PRECISION)
+    b_dot = tl.dot(b_qb, tl.trans(b_b.to(b_qa.dtype)), b_dot, input_precision=PRECISION)
+    b_s, _ = cap_scores(b_dot, scale, SOFTCAP)
+    return b_s
+
+
+@device_function
 def _reselect_held(
     keys: tl.tensor, values: tl.tensor, priority: tl.tensor, position: tl.tensor, start: tl.tensor,
     SINKS: tl.constexpr, HOLD: tl.constexpr, W: tl.constexpr, D: tl.constexpr, BS: tl.constexpr, BD: tl.constexpr,
@@ -29,12 +59,8 @@ def _reselect_held(
     m_held = (o_s < HOLD) & (o_s < start - SINKS)
     b_position = tl.where(o_s < HOLD, tl.load(position + o_s, m_held, 0), start + o_s - HOLD)
     b_rank = load_rank(priority + o_s, b_position, m_held | ((o_s >= HOLD) & (o_s < HOLD + W) & (b_position >= SINKS)))
-    # The HOLD-th best rank, found bit by bit from the sign down.
-    threshold = tl.full([], _LOWEST, tl.int64)
-    for bit in range(64):
-        trial = threshold ^ (tl.full([], 1, tl.int64) << (63 - bit))
-        threshold = tl.where(tl.sum((b_rank >= trial).to(tl.int32)) >= HOLD, trial, threshold)
-    b_free = tl.cumsum(((o_s < HOLD) & ((b_rank < threshold) | ~m_held)).to(tl.int32))
+    threshold, m_free = free_entries(b_rank, m_held, HOLD)
+    b_free = tl.cumsum(m_free.to(tl.int32))
     tl.debug_barrier()
 
     placed = 0
@@ -93,16 +119,10 @@ def step_attend_kernel(
         p_k, m_k = keys + o_c[:, None] * D, m_used[:, None] & m_p[None, :]
         b_a, b_b = tl.load(p_k + o_a[None, :], m_k, 0), tl.load(p_k + o_b[None, :], m_k, 0)
         b_values = load_tile(values, o_c, m_used, D, o_d, D).to(b_qa.dtype)
-        if N > 0:
-            # Rotating each key back by its distance leaves the query as it is.
-            b_cos, b_sin = device_cos_sin(
-                tl.where(o_c < FAR, t - tl.maximum(b_far, t - ring - max_age), b_near), b_step
-            )
-            b_a, b_b = b_a * (b_rope_scale * b_rope_scale)[None, :], b_b * (b_rope_scale * b_rope_scale)[None, :]
-            b_a, b_b = b_a * b_cos + b_b * b_sin, b_b * b_cos - b_a * b_sin
-        b_dot = tl.dot(b_qa, tl.trans(b_a.to(b_qa.dtype)), input_precision=PRECISION)
-        b_dot = tl.dot(b_qb, tl.trans(b_b.to(b_qa.dtype)), b_dot, input_precision=PRECISION)
-        b_s, _ = cap_scores(b_dot, scale, SOFTCAP)
+        b_distance = tl.where(o_c < FAR, t - tl.maximum(b_far, t - ring - max_age), b_near)
+        b_s = scores_at_distance(
+            (b_qa, b_qb), (b_a, b_b), b_distance, b_step, b_rope_scale, scale, N, SOFTCAP, PRECISION
+        )
         b_s = tl.where(m_seen[None, :], b_s, float("-inf"))
         b_o, b_max, b_sum = online_softmax(b_s, b_values, b_o, b_max, b_sum, scale, PRECISION)
     o_part = (i_split * tl.num_programs(0) + i_nh) * G + o_g
@@ -172,8 +192,10 @@ def step_slide_kernel(
             )
 
 
-def launch_step(q: Tensor, new: Tokens, slots: Tensor, cache: ExactCache, c: DecodeConstants) -> DecodeTensors:
-    """`exact_step` in Triton."""
+def launch_step(
+    q: Tensor, new: Tokens, slots: Tensor, cache: ExactCache, c: DecodeConstants, other_parts: Tensor | None = None
+) -> DecodeTensors:
+    """`exact_step` in Triton. `other_parts` are the partial results for keys outside this cache."""
     q, k, v, gates, priority, positions, slots = (x.contiguous() for x in (q, *new, slots))
     (batch_size, heads, size), (sinks, hold, window) = k.shape, cache.sizes
     group, width = q.shape[1] // heads, padded(size)
@@ -192,9 +214,10 @@ def launch_step(q: Tensor, new: Tokens, slots: Tensor, cache: ExactCache, c: Dec
             PRECISION=dot_precision(), SPAN=span * tile, BG=padded(group), BK=tile, BD=width, BP=padded(size // 2),
             num_stages=2,
         )  # fmt: skip
+        parts = parts if other_parts is None else torch.cat([parts, other_parts])
         step_slide_kernel[(batch_size * heads,)](
             q, k, v, gates, priority, positions, slots, parts, *cache, *(x.stride(0) for x in cache), *results,
             float(c.rope_scale), float(c.scale), **shape, SOFTCAP=c.softcap,
-            SPLITS=splits, BG=1 << (group - 1).bit_length(), BD=width, BS=padded(hold + window),
+            SPLITS=len(parts), BG=1 << (group - 1).bit_length(), BD=width, BS=padded(hold + window),
         )  # fmt: skip
     return results

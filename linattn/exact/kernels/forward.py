@@ -81,13 +81,14 @@ def count_columns(
     W: tl.constexpr,
     BQ: tl.constexpr,
     BK: tl.constexpr,
+    NEAR: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """For a tile of queries: the columns that need no mask, the far ones in use, the near ones skipped, and the total.
 
     The skipped keys lie before every window of the tile.
     """
     far = tl.load(counts + i_list * 2 + 1)
-    return tl.load(counts + i_list * 2) // BK * BK, far, first // G + 1, far + W + (BQ + G - 2) // G
+    return tl.load(counts + i_list * 2) // BK * BK, far, first // G + 1, far + NEAR * (W + (BQ + G - 2) // G)
 
 
 @device_function
@@ -100,7 +101,7 @@ def forward_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, o: tl.tensor, lse: tl.tensor,
     queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
-    PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
+    PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr, NEAR: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each block, KV head and tile of BQ queries."""
     TILES: tl.constexpr = (W * G + BQ - 1) // BQ
@@ -114,7 +115,7 @@ def forward_kernel(
     b_q = load_tile(q, o_q, m_q, D, o_d, D)
     b_o = tl.zeros([BQ, BD], tl.float32)
     b_max, b_sum = tl.full([BQ], -1e30, tl.float32), tl.zeros([BQ], tl.float32)
-    unmasked, far, skipped, columns = count_columns(counts, i_list, first, G, W, BQ, BK)
+    unmasked, far, skipped, columns = count_columns(counts, i_list, first, G, W, BQ, BK, NEAR)
     for i_c in range(0, unmasked, BK):
         o_k = tl.load(rows + i_list * (FAR + 2 * W) + i_c + tl.arange(0, BK)).to(tl.int64) * H + i_h
         b_dot = tl.dot(b_q, tl.trans(load_unmasked(k, o_k, o_d, D)), input_precision=PRECISION)
@@ -128,7 +129,7 @@ def forward_kernel(
         b_s, _ = cap_scores(b_dot, scale, SOFTCAP)
         b_s = tl.where((o_i[:, None] >= b_since[None, :]) & (o_i[:, None] < b_until[None, :]), b_s, float("-inf"))
         b_o, b_max, b_sum = online_softmax(b_s, load_tile(v, o_k, m_k, D, o_d, D), b_o, b_max, b_sum, scale, PRECISION)
-    b_sum = tl.where(m_q, b_sum, 1.0)
+    b_sum = tl.where(m_q if NEAR else b_sum > 0, b_sum, 1.0)
     store_tile(o, o_q, m_q, D, o_d, D, b_o / b_sum[:, None])
     tl.store(lse + o_q, (b_max + tl.log2(b_sum)) / LOG2E, m_q)
 
@@ -170,7 +171,7 @@ def launch_attention(
     heads, size, group = k.shape[-2], k.shape[-1], q.shape[-2] // k.shape[-2]
     width = padded(size)
     tile = exact_tiles(name, width, q.element_size(), gpu_of(q).shared_memory)
-    count, options = cdiv(view.window * group, tile.queries), {}
+    count, options = cdiv(view.window * group, tile.queries), {"NEAR": view.near}
     if name.endswith("keys"):
         count = cdiv(view.window, tile.keys) + cdiv(view.far, tile.keys) * (name == "far keys")
         options = {"PAIRED": view.paired}

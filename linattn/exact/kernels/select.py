@@ -2,7 +2,7 @@
 
 Selection is a top-k scan. All blocks sort their candidates in parallel. A program then scans one segment of a sequence
 with the held set in registers, at one bitonic merge for each block. It starts from the top-k of the earlier segments,
-which a first launch computes.
+which a first launch computes. A set too large for registers is found by one sort, which each block then filters.
 """
 
 import torch
@@ -12,16 +12,18 @@ from torch import Tensor
 from linconvert.linattn.common.backend import on_device, padded
 from linconvert.linattn.common.chunks import cdiv
 from linconvert.linattn.common.kernels import device_function, kernel
-from linconvert.linattn.exact.types import LARGEST_SORT, NO_TOKEN, BlockTables, BlockView
+from linconvert.linattn.exact.types import LARGEST_SORT, NO_TOKEN, BlockTables, BlockView, rank
 
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
 SEGMENT = 20
 """The most blocks that one program scans."""
+FILTERED = 1024
+"""The candidates that a program filters at a time."""
 
 
 @device_function
 def load_rank(priority: tl.tensor, b_order: tl.tensor, m_used: tl.tensor) -> tl.tensor:
-    """`rank` of eager.py, for the priorities at these pointers."""
+    """`rank` of types.py, for the priorities at these pointers."""
     b_bits = tl.load(priority, m_used, 0).to(tl.int32, bitcast=True)
     return tl.where(m_used, ((b_bits ^ ((b_bits >> 31) & 0x7FFFFFFF)).to(tl.int64) << 32) + b_order, _NO_TOKEN)
 
@@ -103,12 +105,48 @@ def launch_scan(priority: Tensor, tables: BlockTables) -> Tensor:
     return held
 
 
-@kernel("row_stride", "head_stride", "sliding_window")
+@kernel("entries")
+def filter_held_kernel(
+    order: tl.tensor, rows: tl.tensor, since: tl.tensor, owner: tl.tensor, bounds: tl.tensor, held: tl.tensor,
+    entries: tl.tensor, hold: tl.tensor, BN: tl.constexpr,
+) -> None:  # fmt: skip
+    """Walks a sequence's candidates in their `order` [H, entries], and takes those that compete `since` this block."""
+    i_block, i_h = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    p_bound = bounds + tl.load(owner + i_block)
+    i_n, end, found = tl.load(p_bound), tl.load(p_bound + 1), 0
+    held += (i_block * tl.num_programs(1) + i_h) * hold
+    while (i_n < end) & (found < hold):
+        o_n = i_n + tl.arange(0, BN)
+        b_entry = tl.load(order + i_h * entries + o_n, o_n < end, 0)
+        b_row = tl.load(rows + b_entry, o_n < end, -1)
+        m_taken = (b_row >= 0) & (tl.load(since + b_entry) <= i_block)
+        o_to = found + tl.cumsum(m_taken.to(tl.int32), 0) - 1
+        tl.store(held + o_to, b_row, m_taken & (o_to < hold))
+        found += tl.sum(m_taken.to(tl.int32))
+        i_n += BN
+
+
+def launch_filter(priority: Tensor, tables: BlockTables) -> Tensor:
+    """`choose_held` in Triton, for any number of held tokens."""
+    (rows, since, bounds), (blocks, heads) = tables.all_candidates, (len(tables.start), priority.shape[1])
+    order = rank(priority.detach().T[:, rows], rows.clamp_min(0)).argsort(descending=True)
+    if len(bounds) > 2:
+        order = order.gather(1, tables.owner[since][order].argsort(stable=True))
+    held = rows.new_full((blocks, heads, tables.hold), -1)
+    with on_device(held):
+        filter_held_kernel[blocks, heads](
+            order.contiguous(), rows, since, tables.owner, bounds, held, len(rows), tables.hold, BN=FILTERED
+        )
+    return held
+
+
+@kernel("row_stride", "head_stride", "sliding_window", "max_age", "far_shift")
 def view_kernel(
     sink_rows: tl.tensor, held: tl.tensor, near: tl.tensor, starts: tl.tensor, queries: tl.tensor, position: tl.tensor,
     rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor,
-    row_stride: tl.tensor, head_stride: tl.tensor, sliding_window: tl.tensor,
+    row_stride: tl.tensor, head_stride: tl.tensor, sliding_window: tl.tensor, max_age: tl.tensor, far_shift: tl.tensor,
     H: tl.constexpr, SINKS: tl.constexpr, HOLD: tl.constexpr, W: tl.constexpr, BF: tl.constexpr, BN: tl.constexpr,
+    CLAMPED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Orders far keys so that attention can skip work: those that all queries see, that some see, and empty columns."""
     FAR: tl.constexpr = SINKS + HOLD
@@ -126,6 +164,9 @@ def view_kernel(
     b_next_offset = (tl.load(position + b_next * row_stride, b_next >= 0, 0) - start).to(tl.int32)
     m_stays = o_f < SINKS + tl.sum(((b_next >= 0) & (b_next_offset < 0)).to(tl.int32))
     m_seen = (b_row >= 0) & (b_offset < 0) & (b_offset + sliding_window > 0)
+    if max_age is not None:
+        m_seen &= (b_offset + max_age < 0) if CLAMPED else (b_offset + max_age >= 0)
+        b_row += far_shift
     m_unmasked = m_seen & (b_offset + W <= 0) & (b_offset + sliding_window >= W)
     unmasked, seen = tl.sum(m_unmasked.to(tl.int32)), tl.sum(m_seen.to(tl.int32))
     b_unmasked, b_seen = tl.cumsum(m_unmasked.to(tl.int32), 0), tl.cumsum(m_seen.to(tl.int32), 0)
@@ -141,7 +182,7 @@ def view_kernel(
     tl.store(counts + i_list * 2 + 1, seen)
 
     o_n = tl.arange(0, BN)
-    b_near = tl.load(near + i_block * (2 * W) + o_n, o_n < 2 * W, -1)
+    b_near = tl.load(near + i_block * (2 * W) + o_n, o_n < (0 if CLAMPED else 2 * W), -1)
     tl.store(rows + first + FAR + o_n, b_near.to(tl.int32), o_n < 2 * W)
     tl.store(since + first + FAR + o_n, tl.where(b_near >= 0, o_n - W, 2 * W), o_n < 2 * W)
     m_sink = leads & (o_n >= W) & (start + o_n - W < SINKS)
@@ -156,15 +197,30 @@ def view_kernel(
     )
 
 
-def launch_view(tables: BlockTables, held: Tensor, position: Tensor, sliding_window: int) -> BlockView:
-    """`build_view` in Triton."""
+def launch_view(
+    tables: BlockTables,
+    held: Tensor,
+    position: Tensor,
+    sliding_window: int,
+    max_age: int | None = None,
+    far_shift: int = 0,
+    clamped: bool = False,
+) -> BlockView:
+    """`build_view` in Triton.
+
+    With `max_age`, it leaves out the keys that stand further than that before their block or, if `clamped`, all the
+    others. The far keys' rows are then moved by `far_shift`.
+    """
     (blocks, heads, hold), sinks, window = held.shape, tables.sinks, tables.window
     rows, since, until = (held.new_empty(blocks, heads, sinks + hold + 2 * window, dtype=torch.int32) for _ in range(3))
-    counts = rows.new_empty(blocks, heads, 2)
+    counts, whole, width = rows.new_empty(blocks, heads, 2), max_age is None, padded(sinks + hold)
     with on_device(rows):
         view_kernel[(blocks * heads,)](
             tables.sink_rows, held.contiguous(), tables.near, tables.start, tables.queries, position,
-            rows, since, until, counts, *position.stride(), sliding_window,
-            H=heads, SINKS=sinks, HOLD=hold, W=window, BF=padded(sinks + hold), BN=padded(2 * window),
+            rows, since, until, counts, *position.stride(), sliding_window, max_age, None if whole else far_shift,
+            H=heads, SINKS=sinks, HOLD=hold, W=window, BF=width, BN=padded(2 * window), CLAMPED=clamped,
+            num_warps=min(max(width // 256, 4), 16),
         )  # fmt: skip
-    return BlockView(tables.queries, rows, since, until, counts, window, paired=hold + window <= LARGEST_SORT)
+    return BlockView(
+        tables.queries, rows, since, until, counts, window, whole and hold + window <= LARGEST_SORT, not clamped
+    )

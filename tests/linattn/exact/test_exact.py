@@ -89,12 +89,16 @@ def test_far_keys_that_fill_whole_tiles(reach):
 
 
 @pytest.mark.parametrize("starts", [None, (9, 0, 3, 22)])
-def test_segments_of_the_scan_hold_what_one_scan_holds(monkeypatch, starts):
-    monkeypatch.setattr("linconvert.linattn.exact.kernels.select.SEGMENT", 3)
+@pytest.mark.parametrize(
+    "limit", ["kernels.select.SEGMENT", "LARGEST_SORT"], ids=["scan in segments", "sort and filter"]
+)
+def test_selection_beyond_a_limit_holds_what_one_scan_holds(monkeypatch, limit, starts):
+    monkeypatch.setattr(f"linconvert.linattn.exact.{limit}", 3)
+    monkeypatch.setattr("linconvert.linattn.exact.kernels.select.FILTERED", 16)
     offsets, starts = (x and torch.tensor(x, device=DEVICE) for x in ((0, 41, 41, 53, 76), starts))
     tables = BlockTables.of(Batch(offsets, 76, 41, starts), window=4, sinks=1, hold=6)
     torch.manual_seed(0)
-    priority = torch.randn(tables.cached_rows + 76, 1, device=DEVICE)
+    priority = torch.randn(tables.cached_rows + 76, 2, device=DEVICE).round(decimals=1)
     actual, expected = (choose_held(priority, tables, triton)[: tables.block_offsets[-1]] for triton in (True, False))
     assert torch.equal(actual.sort().values, expected.sort().values)
 

@@ -8,6 +8,8 @@ from torch.nn.utils import prune
 from linconvert.linattn.batch import Batch
 from linconvert.linattn.exact.eager import rope_tables
 from linconvert.linattn.memory import Memory, slot_bytes
+from linconvert.linattn.mixer.quantizer import Quantizer
+from linconvert.linattn.ragged.eager import dequantize_torch, store_torch
 from linconvert.linattn.rotary import rotate
 from support.mixers import mixer_reference, random_inputs, random_mixer, small_spec
 from support.numerics import DEVICE, assert_close
@@ -23,10 +25,15 @@ SPECS = {
     "several tiles of keys": small_spec(window=12, hold=60),
     "no sinks": small_spec(sinks=0, window=5),
     "no state": small_spec(state=False),
+    "budgets": small_spec(holds=(3, 21), max_distance=24),
+    "4 bits and budgets": small_spec(holds=(40, 5), hold_bits=4, max_distance=24, rotated=2, gain=1.2),
+    "8 bits, odd halves": small_spec("loglinear", hold_bits=8, head_size=24, softcap=1.5, reach=27),
+    "budgets, more sinks than window": small_spec(window=3, sinks=7, holds=(1, 4), hold_bits=4, rotated=0),
+    "budgets, no sinks": small_spec(sinks=0, window=5, holds=(2, 2), max_distance=15, reach=40),
     "pure gated": small_spec(window=0, sinks=0, hold=0),
     "pure loglinear": small_spec("loglinear", window=0, sinks=0, hold=0),
 }
-QUICK = ("gated", "loglinear", "capped distance")
+QUICK = ("gated", "loglinear", "capped distance", "4 bits and budgets")
 CASES = [
     pytest.param(
         spec, backend, id=f"{name}-{backend}", marks=[pytest.mark.slow] * (backend == "triton" and name not in QUICK)
@@ -43,7 +50,8 @@ def tensor(values):
 def poisoned_memory(spec, slots, dtype=torch.float32):
     """Full of NaN, with gaps between its slots, as a server's pages have."""
     tensors = Memory.empty(spec, 0, 2 * slots, dtype, DEVICE).tensors()
-    return Memory(**{name: x.fill_(torch.nan if x.is_floating_point() else 2**30)[::2] for name, x in tensors.items()})
+    poison = {torch.int32: 2**30, torch.uint8: 255}
+    return Memory(**{name: x.fill_(poison.get(x.dtype, torch.nan))[::2] for name, x in tensors.items()})
 
 
 def feed(mixer, memory, texts, slots, starts, lengths):
@@ -58,7 +66,7 @@ def feed(mixer, memory, texts, slots, starts, lengths):
 def test_output_and_gradients_match_the_reference(spec, backend):
     mixer, length = random_mixer(spec, backend), 43
     inputs = [x.requires_grad_() for x in random_inputs(spec, 2 * length)]
-    learned = {name: p for name, p in mixer.named_parameters() if not name.startswith("priority")}
+    learned = {name: p for name, p in mixer.named_parameters() if not name.startswith(("priority", "quantizer"))}
     leaves = dict(zip("xqkv", inputs, strict=True)) | learned
     if not spec.state:  # Only the retention scores read x.
         del leaves["x"]
@@ -213,7 +221,43 @@ def test_a_mixer_without_a_state_has_neither_its_weights_nor_its_bytes():
     assert {name.split(".")[0] for name in random_mixer(SPECS["no state"]).state_dict()} == {"priority"}
 
 
-@pytest.mark.parametrize("name", ["gated", "loglinear", "no state"])
+@pytest.mark.parametrize(("bits", "token"), [(16, 2 * 16 * 2), (8, 2 * (16 + 4)), (4, 2 * (8 + 4))])
+def test_a_ragged_cache_stores_only_each_heads_budget_in_its_bits(bits, token):
+    few, more = (Memory.layout(small_spec(holds=h, hold_bits=bits), 0, torch.bfloat16) for h in [(1, 9), (4, 9)])
+    assert slot_bytes(more) - slot_bytes(few) == 3 * (token + 4 + 4)
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.006), (4, 0.105)])
+def test_quantised_keys_lose_nothing_to_a_large_offset(bits, error):
+    """The largest of 64 normal values is about 2.6, and rounding errs by a step over the root of 12."""
+    spec = small_spec(hold_bits=bits, head_size=64)
+    _, _, k, v = random_inputs(spec, 500)
+    offset, quantizer = 100 * k[0], Quantizer(spec, 0).to(DEVICE)
+    quantizer.fit(k + offset, v)
+    keys, values = dequantize_torch(store_torch(k + offset, v, quantizer()), quantizer()).unbind(2)
+    assert_close("keys", keys - offset, k, error)
+    assert_close("values", values, v, error)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@torch.no_grad()
+def test_a_held_token_is_rounded_once(backend):
+    spec = small_spec(hold=40, hold_bits=8)
+    mixer, memory, text = (
+        random_mixer(spec, backend),
+        poisoned_memory(spec, 1, torch.float16),
+        random_inputs(spec, 24, 0, torch.float16),
+    )
+    feed(mixer, memory, [text], [0], [0], [16])
+    stored = {
+        int(t): scales.clone() for t, scales in zip(memory.held_position[0, :14], memory.held_scales[0], strict=False)
+    }
+    feed(mixer, memory, [text], [0], [16], [8])
+    later = dict(zip(memory.held_position[0, :22].tolist(), memory.held_scales[0], strict=False))
+    assert len(stored) == 14 and all(torch.equal(scales, later[t]) for t, scales in stored.items())
+
+
+@pytest.mark.parametrize("name", ["gated", "loglinear", "no state", "budgets", "4 bits and budgets"])
 def test_a_step_compiles_as_one_graph(name):
     spec = SPECS[name]
     mixer, memory, text = random_mixer(spec, "auto"), poisoned_memory(spec, 1), random_inputs(spec, 26)
@@ -222,14 +266,47 @@ def test_a_step_compiles_as_one_graph(name):
     assert_close("output", torch.cat(steps), mixer_reference(mixer, *text), 1e-5)
 
 
+FULL_SIZE = {"window": 128, "sinks": 4, "hold": 384, "block": 128, "max_distance": 768}
+FULL_CACHES = {
+    "equal": {},
+    "budgets": {"holds": (60, 700)},
+    "8 bits": {"hold_bits": 8},
+    "4 bits and budgets": {"holds": (3964, 300), "hold_bits": 4},
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", list(FULL_CACHES)[1:])
+@pytest.mark.parametrize("size", [64, 128])
+def test_a_captured_training_step_on_a_ragged_cache_at_full_size(size, cache):
+    spec, length = small_spec(head_size=size, **FULL_SIZE, **FULL_CACHES[cache]), 2304
+    mixer, inputs = (
+        random_mixer(spec, "triton"),
+        [x.requires_grad_() for x in random_inputs(spec, length, 0, torch.bfloat16)],
+    )
+    mixer.priority.weight.detach().zero_()
+    weights, batch = torch.randn_like(inputs[1]), Batch.dense(1, length, DEVICE)
+
+    def with_gradients(output):
+        return output.detach(), *torch.autograd.grad((output * weights).sum(), inputs[1:])
+
+    with_gradients(mixer(*inputs, batch))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        actual = with_gradients(mixer(*inputs, batch))
+    graph.replay()
+    for name, got, wanted in zip("oqkv", actual, with_gradients(mixer_reference(mixer, *inputs)), strict=True):
+        assert_close(name, got, wanted, 3e-2)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
 @pytest.mark.parametrize(("kind", "heads", "size"), [("gated", 6, 64), ("loglinear", 8, 128)])
+@pytest.mark.parametrize("cache", FULL_CACHES.values(), ids=FULL_CACHES)
 @torch.no_grad()
-def test_captured_steps_continue_a_prompt_at_full_size(kind, heads, size, dtype, tolerance):
-    spec = small_spec(
-        kind, query_heads=heads, head_size=size, window=128, sinks=4, hold=384, block=128, max_distance=768
-    )
+def test_captured_steps_continue_a_prompt_at_full_size(cache, kind, heads, size, dtype, tolerance):
+    spec = small_spec(kind, query_heads=heads, head_size=size, **FULL_SIZE, **cache)
+    if spec.hold_bits < 16:  # Among so many values, a few lie on the border between two codes.
+        tolerance = max(tolerance, 2e-3)
     mixer, memory, text = (
         random_mixer(spec, "triton"),
         poisoned_memory(spec, 2, dtype),

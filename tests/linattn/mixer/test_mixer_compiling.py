@@ -47,3 +47,36 @@ def test_the_mixers_kernels_compile_and_fit_each_gpu(size, dtype):
     kernels = compile_for([80, 89, 90], train_and_decode, size, dtype)
     for capability in (80, 89, 90):
         assert {kernel.name for kernel in kernels if kernel.capability == capability} >= OWN_KERNELS
+
+
+RAGGED_KERNELS = {"ragged_attend_kernel", "ragged_reselect_kernel", "filter_held_kernel"}
+
+
+def attend_with_budgets(size, dtype, bits, budgets):
+    """The sparse softmax branch of one layer for each of `budgets`, in training and in decoding."""
+    dtype, first = getattr(torch, dtype), torch.zeros(1, dtype=torch.long)
+    for holds in budgets:
+        spec = small_spec(head_size=size, window=128, sinks=4, hold=384, holds=tuple(holds), hold_bits=bits)
+        mixer, memory = Mixer(spec, 0), Memory.empty(spec, 0, 1, dtype, "cpu")
+        mixer.backend, mixer.use_state = "triton", False
+        shapes = (24,), (6, size), (2, size), (2, size)
+        inputs = [torch.zeros(4352, *shape, dtype=dtype, requires_grad=True) for shape in shapes]
+        mixer(*inputs, Batch.dense(1, 4352, "cpu")).sum().backward()
+        mixer.step(*(x[:1] for x in inputs), memory, first, first)
+
+
+def test_layers_with_other_budgets_share_their_kernels():
+    alone, among = (
+        compile_for(90, attend_with_budgets, 64, "bfloat16", 4, budgets)
+        for budgets in ([[64, 3964]], [[64, 3964], [3964, 701], [3964, 3964]])
+    )
+    assert {kernel.name for kernel in alone} >= RAGGED_KERNELS | {"quantize_kernel", "dequantize_kernel"}
+    assert len(among) == len(alone)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "dtype"), [(128, "bfloat16"), (80, "bfloat16"), *WIDER])
+@pytest.mark.parametrize("bits", [4, 8, 16])
+def test_the_ragged_kernels_compile_and_fit_each_gpu(size, dtype, bits):
+    kernels = compile_for([80, 89, 90], attend_with_budgets, size, dtype, bits, [[64, 3964]])
+    assert {kernel.name for kernel in kernels if kernel.capability == 89} >= RAGGED_KERNELS

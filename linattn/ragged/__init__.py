@@ -1,0 +1,189 @@
+"""The sparse softmax branch on a ragged cache: each KV head has its own budget of held tokens, in 16, 8 or 4 bits.
+
+Sinks and window stay in the model's dtype. A held token is rounded from the moment that it leaves the window, in
+training too, where its gradient passes straight through.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from linconvert.linattn.batch import Batch
+from linconvert.linattn.common.backend import HAS_TRITON, apply, torch_operator, use_triton
+from linconvert.linattn.exact import (
+    attend,
+    build_view,
+    choose_held,
+    clamp_rope_distance,
+    decode_constants,
+    fake_exact_step,
+    gather_evicted,
+    write_cache,
+)
+from linconvert.linattn.exact.types import (
+    UNLIMITED,
+    Attended,
+    BlockTables,
+    DecodeConstants,
+    Evicted,
+    ExactCache,
+    Tokens,
+)
+from linconvert.linattn.memory import Memory
+from linconvert.linattn.ragged.eager import (
+    dequantize_torch,
+    ragged_step_torch,
+    read_ragged_cache,
+    store_torch,
+    write_ragged_cache,
+)
+from linconvert.linattn.ragged.types import Codes, Quantization, RaggedCache, budgets_on
+from linconvert.linattn.rotary import rotate
+from linconvert.linattn.spec import Spec
+
+if HAS_TRITON:
+    from linconvert.linattn.exact.kernels.select import launch_view
+    from linconvert.linattn.ragged.kernels.decode import launch_ragged_step
+    from linconvert.linattn.ragged.kernels.quantize import launch_dequantize, launch_quantize
+
+
+def ragged_prefill(
+    q: Tensor, tokens: Tokens, batch: Batch, memory: Memory | None,
+    spec: Spec, layer: int, quantization: Quantization | None, backend: str,
+) -> tuple[Attended, Evicted]:  # fmt: skip
+    """The branch's output for q [T, Hq, D] before RoPE, and what each of the new `tokens` evicts from the window."""
+    holds, triton = spec.holds(layer), use_triton(backend, q.device, q.dtype)
+    budgets = budgets_on(holds, q.device)
+    tables = BlockTables.of(batch, spec.window, spec.sinks, _held_columns(max(holds), batch))
+    cached = None
+    if memory is not None and tables.cached_rows:
+        tokens, cached = read_ragged_cache(*_caches(memory), batch.places, tables, budgets, tokens)
+    if quantization is not None and triton:
+        stored = launch_quantize(tokens.keys, tokens.values, quantization)
+    else:
+        stored = store_torch(tokens.keys, tokens.values, quantization)
+    # What the cache holds is rounded already, and would drift if every pass rounded it again.
+    for table, old in zip(stored, cached or (), strict=False):
+        table[: tables.cached_rows].unflatten(0, (len(old), -1))[:, spec.sinks : -spec.window] = old
+
+    held = choose_held(tokens.priority, tables, triton)
+    held = held.masked_fill_(torch.arange(tables.hold, device=q.device) >= budgets.sizes[:, None], -1)
+    if memory is not None:
+        write_cache(memory, batch.places, tables, tokens, held[..., :0], triton)
+        memory.priority[batch.places] = tokens.priority[tables.rows_to_cache[1]].mT.to(memory.priority.dtype)
+        write_ragged_cache(
+            _caches(memory)[1], batch.places, held[tables.block_offsets[1:] - 1], budgets, tokens, stored
+        )
+
+    far_keys, far_values = _far_tokens(tokens, stored, spec.sinks, quantization, triton)
+    far = tokens._replace(keys=far_keys, values=far_values)
+    attended = (_attend_in_passes if triton else _attend_to_copies)(q, tokens, far, held, batch, tables, spec, layer)
+    return attended, gather_evicted(tokens, tables, triton)
+
+
+def _held_columns(most: int, batch: Batch) -> int:
+    """Fewer than `most` for a batch of short sequences, which hold no more. Each width costs a compilation."""
+    return next((width for width in (512, 2048) if width < most and not batch.may_exceed(width)), most)
+
+
+def _caches(memory: Memory) -> tuple[ExactCache, RaggedCache]:
+    near = ExactCache(memory.keys, memory.values, memory.gates, memory.priority, memory.position)
+    return near, RaggedCache(memory.held_codes, memory.held_scales, memory.held_priority, memory.held_position)
+
+
+class _StraightThrough(torch.autograd.Function):
+    """Takes the value of `rounded` where `is_rounded`, and gives x the whole gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rounded: Tensor, is_rounded: Tensor) -> Tensor:
+        return torch.where(is_rounded, rounded.to(x.dtype), x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient, None, None
+
+
+def _far_tokens(
+    tokens: Tokens, stored: Codes, sinks: int, quantization: Quantization | None, triton: bool
+) -> tuple[Tensor, Tensor]:
+    """Every row's key and value as a query sees them from beyond the window."""
+    if quantization is None:
+        return stored.codes[:, :, 0], stored.codes[:, :, 1]
+    if triton:
+        keys, values = launch_dequantize(stored, quantization, tokens.keys.dtype)
+    else:
+        keys, values = dequantize_torch(stored, quantization).unbind(2)
+    is_rounded = (tokens.position >= sinks).unsqueeze(-1)
+    return apply(_StraightThrough, tokens.keys, keys, is_rounded), apply(
+        _StraightThrough, tokens.values, values, is_rounded
+    )
+
+
+def _attend_to_copies(
+    q: Tensor, near: Tokens, far: Tokens, held: Tensor, batch: Batch, tables: BlockTables, spec: Spec, layer: int
+) -> Attended:
+    """The torch path, which copies each block's keys in any case."""
+    settings = spec.layers[layer]
+    rotation, view = spec.rotations[settings.rotation], build_view(tables, held, near.position, settings.reach, False)
+    k_far, v_far, view = clamp_rope_distance(far, view, tables.start - spec.max_age, rotation, "torch")
+    k, v = torch.cat([rotate(near.keys, near.position, rotation, "torch"), k_far]), torch.cat([near.values, v_far])
+    return attend(rotate(q, batch.positions, rotation, "torch"), k, v, view, settings.scale, settings.softcap, False)
+
+
+def _attend_in_passes(
+    q: Tensor, near: Tokens, far: Tokens, held: Tensor, batch: Batch, tables: BlockTables, spec: Spec, layer: int
+) -> Attended:
+    """The kernels' path. A copy of the far keys for each block would take hold / window times the keys' memory.
+
+    Keys whose RoPE distance is clamped all stand at one position, so a second pass rotates the query and not them.
+    """
+    settings = spec.layers[layer]
+    rotation, reach = spec.rotations[settings.rotation], settings.reach or UNLIMITED
+    clamps = bool(rotation.frequencies) and batch.may_exceed((spec.max_age // spec.window + 1) * spec.window)
+    positions = near.position.repeat(2, 1) if tables.cached_rows else batch.positions.repeat(2)
+    k, v = rotate(torch.cat([near.keys, far.keys]), positions, rotation, "triton"), torch.cat([near.values, far.values])
+    view = launch_view(tables, held, near.position, reach, spec.max_age if clamps else UNLIMITED, len(near.keys))
+    attended = attend(
+        rotate(q, batch.positions, rotation, "triton"), k, v, view, settings.scale, settings.softcap, True
+    )
+    if not clamps:
+        return attended
+    q = rotate(q, batch.positions % spec.window + spec.max_age, replace(rotation, gain=rotation.gain**2), "triton")
+    view = launch_view(tables, held, near.position, reach, spec.max_age, clamped=True)
+    return attended.merged(attend(q, far.keys, far.values, view, settings.scale, settings.softcap, True))
+
+
+def ragged_step(
+    q: Tensor, new: Tokens, memory: Memory, slots: Tensor,
+    spec: Spec, layer: int, quantization: Quantization | None, backend: str,
+) -> tuple[Attended, Evicted]:  # fmt: skip
+    """`exact_step` on a ragged cache."""
+    cache, ragged = _caches(memory)
+    o, lse, *evicted = _ragged_step(
+        q, *new, slots, *cache, *ragged, None if quantization is None else quantization.center,
+        list(spec.holds(layer)), spec.hold_bits, *decode_constants(spec, spec.layers[layer], q.device),
+        use_triton(backend, q.device, q.dtype),
+    )  # fmt: skip
+    return Attended(o, lse), Evicted(*evicted)
+
+
+@torch_operator(fake_exact_step, mutates=(*ExactCache._fields, *(f"held_{name}" for name in RaggedCache._fields)))
+def _ragged_step(
+    q: Tensor, k: Tensor, v: Tensor, new_gates: Tensor, new_priority: Tensor, positions: Tensor, slots: Tensor,
+    keys: Tensor, values: Tensor, gates: Tensor, priority: Tensor, position: Tensor,
+    held_codes: Tensor, held_scales: Tensor, held_priority: Tensor, held_position: Tensor,
+    center: Tensor | None, holds: list[int], bits: int,
+    steps: Tensor, rope_scale: float, scale: float, softcap: float, sliding_window: int, max_age: int, triton: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    return (launch_ragged_step if triton else ragged_step_torch)(
+        q,
+        Tokens(k, v, new_gates, new_priority, positions),
+        slots,
+        ExactCache(keys, values, gates, priority, position),
+        RaggedCache(held_codes, held_scales, held_priority, held_position),
+        tuple(holds),
+        None if center is None else Quantization(bits, len(steps), center),
+        DecodeConstants(steps, rope_scale, scale, softcap, sliding_window, max_age),
+    )
