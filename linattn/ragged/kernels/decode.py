@@ -175,8 +175,8 @@ def launch_ragged_step(
     shape = {"H": heads, "D": size, "N": len(c.steps), "SINKS": sinks, "W": window}
     shape |= {"BITS": bits, "ORDER": hadamard_order(size), "BP": padded(size // 2)}
     group, splits = q.shape[1] // heads, _HELD_SPLITS if batch_size * heads < 4 * gpu_of(q).processors else 1
-    # Narrow tiles beside 64 rows are miscompiled for Hopper (see docs/development.md).
-    tile = 32 if size < 64 else min(64, 16_384 // (padded(size) * q.element_size()))
+    # Dequantised tiles of 64 rows spill registers.
+    tile = min(64 if quantization is None else QUANTIZED_ROWS, 16_384 // (padded(size) * q.element_size()))
     parts = q.new_empty(splits, *q.shape[:2], size + 16, dtype=torch.float32)
     read, written = (ragged.codes, ragged.scales, ragged.position), (cache.keys, cache.values, cache.priority)
     width, free = padded(max(holds) + window), q.new_empty(batch_size, heads, window, dtype=torch.int32)
