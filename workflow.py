@@ -179,7 +179,7 @@ def _check_swap(recipe: Recipe, out: Path, *, training: bool) -> "Estimate | Non
     from linconvert.convert.keep_layers import layers_to_choose
     from linconvert.convert.swap import check_disk, check_output, plan_swap, warn_about_export
     from linconvert.distill.dry_run import estimate
-    from linconvert.distill.plan import check_plan, heads_to_choose
+    from linconvert.distill.plan import budgets_to_choose, check_plan, heads_to_choose
 
     # `swap` only records the device, which may be another machine's, and so may a dry run's.
     parse_device(recipe.device)
@@ -187,6 +187,7 @@ def _check_swap(recipe: Recipe, out: Path, *, training: bool) -> "Estimate | Non
     teacher, spec = plan_swap(recipe)
     heads_to_choose(recipe, spec)
     layers_to_choose(recipe, spec)
+    budgets_to_choose(recipe, spec, spec.context)
     if recipe.dry_run:
         warn_about_export(teacher, spec, recipe)
         return estimate(recipe, teacher.config, spec, out)

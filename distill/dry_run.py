@@ -112,12 +112,15 @@ def _training_flops(plan: TrainingPlan, config: PreTrainedConfig) -> float:
             # The teacher's pass, and both of the student's through the attention alone.
             return 1.5 * (_STREAMED_SLOWDOWN if plan.streamed else 1)
         recomputes = plan.full_model_config(1, plan.schedule.longest).checkpointing != Checkpointing.NONE
-        return (3 + recomputes) * (_STREAMED_SLOWDOWN if plan.placement == "streamed" else 1)
+        # Measuring budgets runs the mixers again for each size.
+        return (3 + recomputes + 2 * (stage.name == "budgets")) * (
+            _STREAMED_SLOWDOWN if plan.placement == "streamed" else 1
+        )
 
     # A mixer's matrices train in full, at 6 FLOPs for each weight and token. Muon costs about as much again.
     matrices = 12 * plan.footprint.matrix_weights * plan.footprint.converted
     return sum(
-        (forward * passes(stage) + matrices) * plan.schedule.tokens(stage.steps) for stage in plan.schedule.stages
+        (forward * passes(stage) + matrices) * plan.schedule.stage_tokens(stage) for stage in plan.schedule.stages
     )
 
 

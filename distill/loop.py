@@ -23,6 +23,7 @@ from linconvert.distill.plan import TrainingPlan
 from linconvert.distill.resume import Position
 from linconvert.distill.schedule import Stage
 from linconvert.distill.stages import Job, Trainer
+from linconvert.distill.stages.budgets import BudgetSelection
 from linconvert.distill.stages.end_to_end import EndToEnd
 from linconvert.distill.stages.head_selection import HeadSelection
 from linconvert.distill.stages.layer_selection import LayerSelection
@@ -36,7 +37,12 @@ _SAVE = 1  # A request to save. Processes take the maximum, so any signal's numb
 
 def _make_trainer(job: Job, stage: Stage) -> Trainer:
     selection = LayerSelection if job.plan.layers_to_keep else HeadSelection
-    trainers: dict[str, type[Trainer]] = {"layerwise": Layerwise, "selection": selection, "end to end": EndToEnd}
+    trainers: dict[str, type[Trainer]] = {
+        "layerwise": Layerwise,
+        "selection": selection,
+        "budgets": BudgetSelection,
+        "end to end": EndToEnd,
+    }
     return trainers[stage.name](job, stage)
 
 
@@ -53,16 +59,22 @@ class Loop:
         """Runs the remaining stages. Afterwards the checkpoint holds the final weights."""
         with self._deferring_signals():
             while self.position.stage < len(self.position.schedule.stages):
-                with advising(f"{self.position.schedule.stages[self.position.stage].name} stage", self.job.plan):
+                with advising(f"{self._stage.name} stage", self.job.plan):
                     self._run_stage()
                 self._save({}, stage=self.position.stage + 1, step=0)
                 self._stop_if(self._signal)
                 if self.job.student.device.type == "cuda" or self.job.plan.streamed:
                     release_memory()  # Frees the stage's CUDA graphs or its activation buffer.
 
+    @property
+    def _stage(self) -> Stage:
+        return self.position.schedule.stages[self.position.stage]
+
+    def _tokens(self, steps: int) -> int:
+        return self.position.schedule.of(self._stage).tokens(steps)
+
     def _run_stage(self) -> None:
-        schedule, start = self.position.schedule, self.position.step
-        stage = schedule.stages[self.position.stage]
+        stage, start = self._stage, self.position.step
         trainer = _make_trainer(self.job, stage)
         if start:
             stored = resume.read_tensors(self.folder, "state")
@@ -75,7 +87,7 @@ class Loop:
         # The main process must not replace the checkpoint while another still reads it.
         self.job.processes.barrier()
 
-        total, done, is_main = schedule.tokens(stage.steps), schedule.tokens(start), self.job.processes.is_main
+        total, done, is_main = self._tokens(stage.steps), self._tokens(start), self.job.processes.is_main
         unreported: list[Tensor] = []
         with Progress(stage.name, total, done=done, metrics=self.metrics, enabled=is_main) as progress:
             for steps in trainer.rounds(start):
@@ -96,7 +108,7 @@ class Loop:
     def _show_progress(self, progress: Progress, steps: range, fraction: float) -> None:
         """Within a round some blocks are ahead of others, so a signal stops the run without saving."""
         self._stop_if(self._signal)
-        before, after = map(self.position.schedule.tokens, (steps.start, steps.stop))
+        before, after = map(self._tokens, (steps.start, steps.stop))
         progress.update(round(before + fraction * (after - before)), step=steps.start)
 
     def _report(self, progress: Progress, results: Tensor, step: int, max_skips: int) -> None:
@@ -113,15 +125,14 @@ class Loop:
         if (skipped := int((~good).sum())) and self.job.processes.is_main:
             warn(f"Skipped {skipped} of the {progress.stage} steps up to {step}: a loss or gradient was not finite.")
         loss, auxiliary = losses[good].mean(0).tolist()
-        progress.update(
-            self.position.schedule.tokens(step), step=step, loss=loss, priority_loss=auxiliary, skipped=skipped
-        )
+        progress.update(self._tokens(step), step=step, loss=loss, priority_loss=auxiliary, skipped=skipped)
 
     def _save(self, state: Mapping[str, Tensor], stage: int, step: int) -> None:
         student, began = self.job.student, time.monotonic()
         student.weights.checkpoint.require_unchanged()
         kept = [list(layer.kept) for layer in student.spec.layers]
-        self.position = replace(self.position, kept=kept, stage=stage, step=step)
+        holds = [list(layer.holds) for layer in student.spec.layers]
+        self.position = replace(self.position, kept=kept, holds=holds, stage=stage, step=step)
         if self.job.processes.is_main:
             resume.save(self.folder, self.position, student.state(), state)
         self._saved_at = time.monotonic()
@@ -163,7 +174,7 @@ def advising(work: str, plan: TrainingPlan) -> Iterator[None]:
         if not (by_message or isinstance(error, torch.OutOfMemoryError | MemoryError)):
             raise
         shorter = f"--restart --seq-len {plan.schedule.longest // 2}"
-        if work in ("selection stage", "end to end stage"):
+        if work in ("selection stage", "budgets stage", "end to end stage"):
             advice = shorter if plan.placement == "streamed" else f"--placement streamed (slow), or {shorter}"
             advice += ", or --restart --layerwise-share 1" if work == "end to end stage" else ""
         else:

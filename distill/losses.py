@@ -14,6 +14,9 @@ LOGITS = 2**25
 """The number of logits that are held at once."""
 _SINKS = 4  # The first tokens are attention sinks, whose outputs are huge.
 
+Divergence = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""A function like `kl_torch`."""
+
 
 def relative_error(student: Tensor, teacher: Tensor, first_weight: float | None = None) -> Tensor:
     """[B]: the mean squared error of outputs [B, T, hidden], over the teacher's mean square.
@@ -38,8 +41,21 @@ def kl_torch(student: Tensor, teacher: Tensor, factors: Tensor) -> tuple[Tensor,
     return log_p.sub_(log_q).mul_(p).sum(-1), log_q.exp_().sub_(p).mul_(factors.unsqueeze(-1)).to(student.dtype)
 
 
-def _kl(student: Tensor, teacher: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
+def kl(student: Tensor, teacher: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
     return (kl_triton if use_triton("auto", student.device, student.dtype) else kl_torch)(student, teacher, factors)
+
+
+def kl_with_fisher_sample(
+    noise: torch.Generator, student: Tensor, teacher: Tensor, factors: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The KL, and in its gradient's place a random vector whose covariance is `factors` times the KL's Hessian.
+
+    That Hessian, where the student equals the teacher, is diag(p) - p p^T.
+    """
+    p = teacher.softmax(-1, dtype=torch.float32)
+    z = torch.randn(p.shape, generator=noise, device=p.device).mul_(p.sqrt())
+    sample = z.sub_(p.mul_(z.sum(-1, keepdim=True))).mul_(factors.sqrt().unsqueeze(-1))
+    return kl(student, teacher, factors)[0], sample.to(student.dtype)
 
 
 def _chunks(vocabulary: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -52,11 +68,17 @@ def weighted_kl(
 ) -> Tensor:
     """The loss of `backward_kl`, without a gradient."""
     chunks = _chunks(vocabulary, student, teacher, weights)
-    return torch.stack([_kl(head(ours), head(theirs), weight)[0] @ weight for ours, theirs, weight in chunks]).sum()
+    return torch.stack([kl(head(ours), head(theirs), weight)[0] @ weight for ours, theirs, weight in chunks]).sum()
 
 
 def backward_kl(
-    student: Tensor, teacher: Tensor, weights: Tensor, head: Callable[[Tensor], Tensor], vocabulary: int, scale: Tensor
+    student: Tensor,
+    teacher: Tensor,
+    weights: Tensor,
+    head: Callable[[Tensor], Tensor],
+    vocabulary: int,
+    scale: Tensor,
+    divergence: Divergence = kl,
 ) -> Tensor:
     """The sum of weights * KL(teacher || student) over positions. `scale` times its gradient flows into `student`.
 
@@ -65,8 +87,8 @@ def backward_kl(
     losses, gradients = [], []
     for student_chunk, teacher_chunk, weight in _chunks(vocabulary, student, teacher, weights):
         logits = head(student_chunk.requires_grad_())
-        divergence, gradient = _kl(logits.detach(), head(teacher_chunk), weight * scale)
-        losses.append(divergence @ weight)
+        loss, gradient = divergence(logits.detach(), head(teacher_chunk), weight * scale)
+        losses.append(loss @ weight)
         gradients.append(torch.autograd.grad(logits, student_chunk, gradient)[0])
     student.backward(torch.cat(gradients).view(student.shape))
     return torch.stack(losses).sum()

@@ -21,6 +21,7 @@ from linconvert.linattn.common.backend import MAX_HEAD_SIZE
 from linconvert.linattn.mixer import mixer_class
 from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
+from linconvert.methods.base import Budgets
 
 Placement = Literal["resident", "sharded", "streamed"]
 
@@ -45,7 +46,7 @@ class TrainingPlan:
     streamed: bool
     """Whether the layerwise stage holds one block at a time."""
     placement: Placement
-    """Where the blocks are in the selection and end-to-end stages."""
+    """Where the blocks are in the stages that run the whole model."""
     graphs: bool
     layers_to_keep: int = 0
     """How many layers the selection stage chooses. With none, that stage chooses heads."""
@@ -89,7 +90,7 @@ class TrainingPlan:
     def peak(self, stage: Stage) -> int:
         """The memory that a stage is expected to take on the device."""
         peaks = []
-        for batch_size, length in self.schedule.shapes:
+        for batch_size, length in self.schedule.of(stage).shapes:
             if self.is_blockwise(stage):
                 config = self.layerwise_config(batch_size // self.processes, length)
                 peaks.append(self.footprint.layerwise(config.batch_size * length, self.streamed))
@@ -112,7 +113,7 @@ class TrainingPlan:
         for stage in self.schedule.stages:
             place = self.placement if not self.is_blockwise(stage) else "streamed" if self.streamed else "resident"
             lines.append(
-                f"  {stage.name}: {stage.steps:,} steps, {short_count(self.schedule.tokens(stage.steps))} tokens, "
+                f"  {stage.name}: {stage.steps:,} steps, {short_count(self.schedule.stage_tokens(stage))} tokens, "
                 f"blocks {place}, memory about {short_bytes(self.peak(stage), 1000)} "
                 f"of {short_bytes(self.capacity, 1000)}"
             )
@@ -136,6 +137,25 @@ def heads_to_choose(recipe: Recipe, spec: Spec) -> int:
     return max(0, wanted - sum(len(layer.kept) for layer in layers))
 
 
+def budgets_to_choose(recipe: Recipe, spec: Spec, length: int) -> Budgets | None:
+    """What a run on sequences of up to `length` tokens chooses from. Budgets that have been chosen stay."""
+    method = get_method(spec.kind)
+    if method.describe_budgets(spec):
+        if recipe.budgets == "equal":
+            raise UserError("This model's budgets are learned, and stay so. Pass --budgets learned, or swap again.")
+        return None
+    if recipe.budgets == "equal":
+        return None
+    budgets = method.budgets(spec, length)
+    # As the default, it would only apply where it can.
+    if budgets is None and recipe.budgets != Recipe.budgets:
+        raise UserError(
+            f"--budgets learned has nothing to choose from, on sequences of {length:,} tokens. It needs --to gated or "
+            "loglinear, and a --hold that leaves room for larger budgets. Pass --budgets equal, or a longer --seq-len."
+        )
+    return budgets
+
+
 def make_plan(
     recipe: Recipe,
     config: PreTrainedConfig,
@@ -156,7 +176,9 @@ def make_plan(
             "Start as many as before, or pass --restart."
         )
     heads, layers, longest = heads_to_choose(recipe, spec), layers_to_choose(recipe, spec), max(n for _, n in shapes)
-    footprint = Footprint.of(config, spec, recipe.lora_rank, device, dtype, layers)
+    budgets = budgets_to_choose(recipe, spec, longest)
+    # A layer's memory follows its largest budget, and any layer may get the largest of all.
+    footprint = Footprint.of(config, budgets.variants[-1] if budgets else spec, recipe.lora_rank, device, dtype, layers)
     placement = _place_blocks(recipe, footprint, longest, available, processes)
     notes = []
     if schedule is None:
@@ -171,7 +193,9 @@ def make_plan(
                 _without_end_to_end(recipe, footprint.end_to_end(longest, Checkpointing.OFFLOAD, footprint.layers))
             )
         selects: Literal["heads", "layers"] | None = "heads" if heads else "layers" if layers else None
-        schedule = make_schedule(recipe, spec, shapes, device.type, layerwise_share, selects, history.steps)
+        schedule = make_schedule(
+            recipe, spec, shapes, device.type, layerwise_share, selects, history.steps, bool(budgets)
+        )
     # The weights and their moments, and a copy of them on the way to or from a file.
     if (on_host := 2 * footprint.trained(footprint.converted, stored=True) * local_world_size()) > host_memory():
         notes.append(

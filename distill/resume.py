@@ -3,7 +3,7 @@
 import errno
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,8 @@ class Position:
     step: int = 0
     model_digest: str | None = None
     """Of the weights in the folder, which the export will replace."""
+    holds: list[list[int]] = field(default_factory=list)
+    """Each layer's budgets."""
 
 
 def decisive_settings(recipe: Recipe) -> dict[str, Any]:

@@ -202,7 +202,10 @@ def make_job(
 
 def _student(folder: Path, recipe: Recipe, teacher: Checkpoint, plan: TrainingPlan, stored: Position | None) -> Student:
     """With the checkpoint's weights, or else the folder's."""
-    spec = read_spec(folder).keeping(dict(enumerate(map(tuple, stored.kept))) if stored else {})
+    spec = read_spec(folder)
+    if stored:
+        kept, holds = (dict(enumerate(map(tuple, layers))) for layers in (stored.kept, stored.holds))
+        spec = spec.keeping(kept).holding(holds)
     student = Student(teacher, spec, recipe.lora_rank, recipe.seed, plan.device, plan.dtype)
     if stored:
         weights = resume.read_tensors(folder, "weights")

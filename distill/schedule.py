@@ -1,7 +1,7 @@
 """The stages of a run, and the shape and learning rate of each step."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from linconvert.common.errors import UserError
@@ -10,10 +10,11 @@ from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
 from linconvert.methods.base import TrainingDefaults
 
-StageName = Literal["layerwise", "selection", "end to end"]
+StageName = Literal["layerwise", "selection", "budgets", "end to end"]
 
 CPU_DEFAULTS = TrainingDefaults(tokens=48_000, step_tokens=1024, seq_len=1024, layerwise_share=1.0)
 SELECTION_STEPS = {"heads": {"cuda": 80, "cpu": 16}, "layers": {"cuda": 8, "cpu": 2}}
+BUDGET_STEPS = {"cuda": 32, "cpu": 8}
 SHORTEST = 2048
 WARM_UP = 0.05
 
@@ -36,6 +37,14 @@ class Schedule:
     """Pairs of batch size and sequence length. The steps of each stage cycle through them."""
     stages: tuple[Stage, ...]
 
+    def of(self, stage: Stage) -> "Schedule":
+        """With the shapes that `stage` cycles through. Budgets are measured on the longest sequences alone."""
+        longest = max(self.shapes, key=lambda shape: shape[1])
+        return replace(self, shapes=(longest,)) if stage.name == "budgets" else self
+
+    def stage_tokens(self, stage: Stage) -> int:
+        return self.of(stage).tokens(stage.steps)
+
     def shape(self, step: int) -> tuple[int, int]:
         return self.shapes[step % len(self.shapes)]
 
@@ -54,7 +63,7 @@ class Schedule:
 
     @property
     def total_tokens(self) -> int:
-        return sum(self.tokens(stage.steps) for stage in self.stages)
+        return sum(map(self.stage_tokens, self.stages))
 
     @property
     def longest(self) -> int:
@@ -90,16 +99,17 @@ def make_schedule(
     layerwise_share: float,
     selects: Literal["heads", "layers"] | None,
     first: int,
+    learns_budgets: bool = False,
 ) -> Schedule:
-    """`layerwise_share` of the tokens go to the layerwise stage. Selection comes on top of them."""
+    """`layerwise_share` of the tokens go to the layerwise stage. Selection and budgets come on top."""
     cycle = Schedule(shapes, ())
     tokens = recipe.tokens or training_defaults(spec, device_type).tokens
     layerwise = cycle.steps(tokens * layerwise_share)
-    most = SELECTION_STEPS[selects]["cuda" if device_type == "cuda" else "cpu"] if selects else 0
-    selection = min(most, max(8, cycle.steps(tokens)))
+    hardware, most = "cuda" if device_type == "cuda" else "cpu", max(8, cycle.steps(tokens))
     counts: dict[StageName, int] = {
         "layerwise": layerwise,
-        "selection": selection,
+        "selection": min(most, SELECTION_STEPS[selects][hardware]) if selects else 0,
+        "budgets": min(most, BUDGET_STEPS[hardware]) if learns_budgets else 0,
         "end to end": cycle.steps(tokens * (1 - layerwise_share)),
     }
     stages = []

@@ -165,6 +165,11 @@ class Student:
         )
         return {name: p for name, p in self.added(layers).items() if ".mixer." in name or not name.startswith(replaced)}
 
+    def set_training(self, training: bool) -> None:
+        """Whether a backward pass computes the gradients of the mixers and adapters."""
+        for parameter in self.trainable().values():
+            parameter.requires_grad_(training)
+
     def in_attention(self, name: str) -> bool:
         """Whether a weight belongs to an attention module, and not to an MLP."""
         return f".{self.family.attention}." in name
@@ -204,3 +209,11 @@ class Student:
                 self.spec,
                 mixer.narrowed(self.spec) if mixer and heads != before.mixed_heads(layer) else mixer,
             )
+
+    def follow(self, spec: Spec) -> None:
+        """Changes to a spec with the same weights, such as one with other budgets."""
+        self.spec = spec
+        for attention in self.attentions:
+            if attention.mixer is not None:
+                attention.mixer.spec = spec
+            set_mixer(attention, spec, attention.mixer)

@@ -68,6 +68,15 @@ class AuxiliaryLoss(NamedTuple):
     """The loss [B] from the mixer, its input [B, T, hidden], the teacher's q, k and v, and the prepared tensors."""
 
 
+class Budgets(NamedTuple):
+    """The sizes of cache among which `distill` chooses for each KV head. No weight's shape may depend on them."""
+
+    variants: tuple[Spec, ...]
+    """Each gives all heads one size, and the sizes rise. A mixer computes a variant once that is its `spec`."""
+    choose: Callable[[Tensor], Spec]
+    """The student's spec, from what each variant costs in KL [heads, variants], for every layer's mixed heads."""
+
+
 class Ablation(NamedTuple):
     """The student with a part switched off, which the report shows beside the whole."""
 
@@ -128,12 +137,20 @@ class Method:
     def auxiliary_loss(self, spec: Spec) -> AuxiliaryLoss | None:
         return None
 
+    def budgets(self, spec: Spec, length: int) -> Budgets | None:
+        """What `--budgets learned` may choose from, on texts of `length` tokens. None if there is no choice."""
+        return None
+
+    def describe_budgets(self, spec: Spec) -> str | None:
+        """A line about the budgets in `spec`, or None if none have been chosen."""
+        return None
+
     def exact_length(self, spec: Spec) -> int:
         """The longest text on which the untrained student equals its teacher."""
         return 0
 
     def cached_tokens(self, spec: Spec) -> int:
-        """The tokens whose keys and values the mixer stores. A layer that slides over no more than these is kept."""
+        """The tokens whose keys and values a head stores, on average. Training texts must be longer."""
         return 0
 
     def for_self_check(self, spec: Spec, length: int) -> Spec:

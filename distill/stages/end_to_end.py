@@ -1,6 +1,6 @@
 """The end-to-end stage: mixers and adapters learn together to give the teacher's logits.
 
-Head selection shares its passes through the whole model.
+The selection of heads and of budgets shares its passes through the whole model.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 from linconvert.distill.batches import TrainingBatch
-from linconvert.distill.losses import backward_kl
+from linconvert.distill.losses import Divergence, backward_kl, kl
 from linconvert.distill.memory import Checkpointing, MicroBatchConfig
 from linconvert.distill.microbatch import ForwardBackward, GradientAccumulator
 from linconvert.distill.optimizer import Optimizer, Rates
@@ -66,14 +66,23 @@ def load_full_model(job: Job) -> None:
     student.sharded = job.plan.placement == "sharded"
 
 
-def full_model_accumulator(job: Job, forward_backward: ForwardBackward) -> GradientAccumulator:
+def full_model_accumulator(
+    job: Job, forward_backward: ForwardBackward, first_config: Callable[[int, int], MicroBatchConfig] | None = None
+) -> GradientAccumulator:
     # FSDP gathers shards in lockstep, so one process cannot retry a step alone.
     max_level = None if job.plan.placement == "sharded" else Checkpointing.OFFLOAD
-    return GradientAccumulator(forward_backward, job.plan.full_model_config, max_level, job.student.device)
+    return GradientAccumulator(
+        forward_backward, first_config or job.plan.full_model_config, max_level, job.student.device
+    )
 
 
 def backward_full_model(
-    job: Job, batch: TrainingBatch, config: MicroBatchConfig, scale: Tensor, with_auxiliary: bool
+    job: Job,
+    batch: TrainingBatch,
+    config: MicroBatchConfig,
+    scale: Tensor,
+    with_auxiliary: bool,
+    divergence: Divergence = kl,
 ) -> Tensor:
     """Accumulates `scale` times the gradients of the KL and, if asked, of the mean auxiliary loss. Returns both."""
     student, spec = job.student, job.student.spec
@@ -94,8 +103,9 @@ def backward_full_model(
             loss = loss @ batch.sequence_weights / len(converted)
             loss.backward(scale)
             auxiliary_loss += loss.detach()
-    divergence = backward_kl(hidden, expected, batch.token_weights, student.logits, student.config.vocab_size, scale)
-    return torch.stack([divergence, auxiliary_loss])
+    vocabulary = student.config.vocab_size
+    loss = backward_kl(hidden, expected, batch.token_weights, student.logits, vocabulary, scale, divergence)
+    return torch.stack([loss, auxiliary_loss])
 
 
 def _run_block(job: Job, kwargs: dict[str, Any], layer: int, hidden: Tensor) -> Tensor:

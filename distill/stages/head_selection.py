@@ -45,8 +45,7 @@ class HeadSelection(Trainer):
         self._set_blending(True)
 
     def _set_blending(self, blending: bool) -> None:
-        for parameter in self.student.trainable().values():
-            parameter.requires_grad_(not blending)
+        self.student.set_training(not blending)
         for layer in {layer for layer, _ in self._heads}:
             self.student.attentions[layer].controller.mode = "blend" if blending else "student"
 

@@ -1,5 +1,6 @@
 """--to gated and --to loglinear: softmax over sinks, a window and held tokens, plus a linear-attention state."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,12 +14,14 @@ from linconvert.methods.base import (
     LONGEST_TRAINING_TEXT,
     Ablation,
     AuxiliaryLoss,
+    Budgets,
     Description,
     Method,
     ParameterGroup,
     Preconditioner,
     TeacherSample,
 )
+from linconvert.methods.hybrid.budgets import held_token_budgets
 from linconvert.methods.hybrid.retention import RETENTION_LOSS
 
 _OPTIONS = (
@@ -69,6 +72,15 @@ class Hybrid(Method):
     def auxiliary_loss(self, spec: Spec) -> AuxiliaryLoss | None:
         return RETENTION_LOSS if spec.hold else None
 
+    def budgets(self, spec: Spec, length: int) -> Budgets | None:
+        return held_token_budgets(spec, length)
+
+    def describe_budgets(self, spec: Spec) -> str | None:
+        if spec == _equal_budgets(spec):
+            return None
+        counts = Counter(_all_holds(spec))
+        return "KV heads by held tokens: " + ", ".join(f"{counts[size]:,} x {size:,}" for size in sorted(counts))
+
     def exact_length(self, spec: Spec) -> int:
         return spec.sinks + spec.window
 
@@ -81,7 +93,7 @@ class Hybrid(Method):
         return replace(spec, window=window, sinks=length - window, max_distance=max(spec.max_distance, 2 * length))
 
     def eager_bytes(self, spec: Spec) -> int:
-        return 8 * (2 * spec.window + spec.hold) + super().eager_bytes(spec)
+        return 8 * (2 * spec.window + max(_all_holds(spec))) + super().eager_bytes(spec)
 
     def ablations(self, spec: Spec) -> Mapping[str, Ablation]:
         return {"student_without_state": WITHOUT_STATE} if spec.state else {}
@@ -100,8 +112,12 @@ class Hybrid(Method):
         return Description(f"Softmax covers the sinks, the window and the held tokens, and {rest}.", rows)
 
 
+def _all_holds(spec: Spec) -> list[int]:
+    return [hold for layer in range(len(spec.layers)) for hold in spec.holds(layer)]
+
+
 def _held_tokens(spec: Spec) -> str:
-    holds = [hold for layer in range(len(spec.layers)) for hold in spec.holds(layer)]
+    holds = _all_holds(spec)
     text = f"{max(holds):,} per KV head"
     if min(holds) < max(holds):
         text = f"{min(holds):,} to {text}, {sum(holds) / len(holds):,.0f} on average"
@@ -122,11 +138,11 @@ def window_spec(spec: Spec, tokens: int) -> Spec:
     # No mixer fits a chunked layer, or one with heads of another shape.
     unkept = spec.keeping({i: () for i, layer in enumerate(spec.layers) if not (layer.chunk or layer.head_size)})
     distance = max(spec.max_distance, 2 * tokens)
-    plain = replace(equal_budgets(unkept), kind="gated", hold=0, hold_bits=16, state=True)
+    plain = replace(_equal_budgets(unkept), kind="gated", hold=0, hold_bits=16, state=True)
     return replace(plain, window=tokens - sinks, sinks=sinks, max_distance=distance)
 
 
-def equal_budgets(spec: Spec) -> Spec:
+def _equal_budgets(spec: Spec) -> Spec:
     return spec.holding(dict.fromkeys(range(len(spec.layers)), ()))
 
 
