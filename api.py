@@ -276,8 +276,17 @@ def bench(
     device: "str | torch.device | None" = None,
     dtype: "str | torch.dtype | None" = None,
     revision: str | None = None,
+    to: str | None = None,
+    hold: int | str | None = None,
+    hold_bits: int | str | None = None,
+    cache: str | None = None,
+    budgets: str | None = None,
 ) -> dict[str, Any]:
-    """Times a conversion, or a named shape, against its teacher. Returns what `bench.json` in `out` holds."""
+    """Times a conversion, or a named shape, against its teacher. Returns what `bench.json` in `out` holds.
+
+    The arguments from `to` on are those of `swap`, for a named shape.
+    """
+    settings = {"to": to, "hold": hold, "hold_bits": hold_bits, "cache": cache, "budgets": budgets}
     with _running():
         from linconvert.evaluate.bench import bench, parse_lengths
 
@@ -290,6 +299,7 @@ def bench(
             compile,
             None if out is None else user_path(out),
             revision=revision,
+            settings={name: value for name, value in settings.items() if value is not None},
         )
 
 

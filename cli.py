@@ -383,11 +383,19 @@ def bench(
     as_json: Json = False,
     compile: Annotated[bool, _switch("--compile", "Also try torch.compile on both models.")] = False,
     out: Annotated[Path | None, _value("DIR", "Where to write the plot and the figures.")] = None,
+    to: To = None,
+    hold: Hold = None,
+    hold_bits: HoldBits = None,
+    cache: Cache = None,
+    budgets: Budgets = None,
     device: Device = None,
     dtype: Dtype = None,
     revision: Revision = None,
 ) -> None:
-    """Time a model against its teacher. Shows prefill, decoding and peak memory, by length."""
+    """Time a model against its teacher. Shows prefill, decoding and peak memory, by length.
+
+    --to, --hold, --hold-bits, --cache and --budgets are for a named shape.
+    """
     from linconvert import api
 
     with redirect_stdout(sys.stderr):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
 from linconvert.common.errors import UserError
 from linconvert.common.files import require_disk, write_json
@@ -77,7 +77,11 @@ def plan_swap(recipe: Recipe) -> tuple[Checkpoint, Spec]:
             f"{recipe.model}: model type {teacher.config.model_type!r} is not supported. Pass --unlisted-family to "
             "try it: the self-check then decides."
         )
-    return teacher, make_spec(teacher.config, recipe.to, recipe.keep_layers, **_method_settings(recipe))
+    return teacher, student_spec(teacher.config, recipe)
+
+
+def student_spec(config: PreTrainedConfig, recipe: Recipe) -> Spec:
+    return make_spec(config, recipe.to, recipe.keep_layers, **_method_settings(recipe))
 
 
 def _method_settings(recipe: Recipe) -> dict[str, Any]:

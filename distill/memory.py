@@ -140,7 +140,7 @@ class Footprint:
         # A hybrid's recurrent blocks count with the softmax layer beside them.
         depth = -(-text.num_hidden_layers // len(blocks))
         fused = runs_kernels(device, dtype) and spec.head_size <= MAX_HEAD_SIZE
-        scores = 0 if fused else method.eager_bytes(spec)
+        scores = method.kernel_bytes(spec, dtype) if fused else method.eager_bytes(spec)
         adapted = sum(sum(p.shape) for p in projections) + 3 * (width + spec.hidden_size) * method.training.adapts_mlp
         return cls(
             parameters=parameters,

@@ -164,6 +164,10 @@ class Method:
         """What the torch path saves for its backward pass beyond the kernels', for each token and query head."""
         return 32 * spec.head_size
 
+    def kernel_bytes(self, spec: Spec, dtype: torch.dtype) -> int:
+        """What the kernels save for their backward pass beyond a usual mixer's, for each token and query head."""
+        return 0
+
     def ablations(self, spec: Spec) -> Mapping[str, Ablation]:
         """By their keys in the evaluation report."""
         return {}

@@ -2,7 +2,7 @@
 
 import gc
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,7 @@ from linconvert.convert.families import family_of, make_spec
 from linconvert.convert.folder import is_hub_id
 from linconvert.convert.load import read_spec, teacher_config
 from linconvert.convert.multimodal import language_model
+from linconvert.convert.recipe import Recipe, flag, with_settings
 from linconvert.data.teacher.cache import static_decoding
 from linconvert.evaluate.bench import models, timing
 from linconvert.evaluate.bench.report import Results, plot, print_results
@@ -68,11 +69,23 @@ def bench(
     out: Path | None = None,
     *,
     revision: str | None = None,
+    settings: Mapping[str, object] | None = None,
 ) -> Results:
-    """Times a conversion's folder or Hub id, or both kinds at a named shape. Writes bench.json and .png to `out`."""
+    """Times a conversion's folder or Hub id, or both kinds at a named shape. Writes bench.json and .png to `out`.
+
+    With `settings`, which are recipe keys, a named shape is timed with them and with 16-bit tokens in equal budgets.
+    """
     place = pick_device(device)
     precision = pick_dtype(dtype, place)
     name, config, specs = _subjects(model, revision)
+    labels = [spec.kind for spec in specs]
+    if settings:
+        if model.lower() not in SHAPES or Path(model).is_dir():
+            raise UserError(f"{flag(next(iter(settings)))} is for a named shape. {model} is timed as it was converted.")
+        config.dtype = precision
+        asked = models.spec_for_timing(config, with_settings(Recipe(), settings))
+        specs = [make_spec(config, asked.kind), asked]
+        labels = [asked.kind, " ".join(f"{flag(key)} {value}" for key, value in settings.items())]
     lengths = tuple(sorted(lengths or (GPU_LENGTHS if place.type == "cuda" else CPU_LENGTHS)))
     lengths = _within_positions(lengths, config)
     if compile and (family_of(config).softmax_blocks or any(layer.shared_kv for layer in specs[0].layers)):
@@ -95,7 +108,9 @@ def bench(
     with torch.no_grad(), torch.cuda.device(place) if place.type == "cuda" else nullcontext():
         teacher = models.random_teacher(config, place, precision)
         subjects = [_Subject("teacher", teacher, specs[0])]
-        subjects += [_Subject(spec.kind, models.student_of(teacher, spec), spec) for spec in specs]
+        subjects += [
+            _Subject(label, models.student_of(teacher, spec), spec) for label, spec in zip(labels, specs, strict=True)
+        ]
         for measurement in _measure(subjects, lengths, compile):
             results["measurements"].append(measurement)
             write_json(out / "bench.json", results)

@@ -11,12 +11,30 @@ from transformers.cache_utils import Cache
 
 from linconvert.convert.checkpoint import empty_model
 from linconvert.convert.families import student_family
+from linconvert.convert.recipe import Recipe
 from linconvert.convert.stub import student_config
+from linconvert.convert.swap import student_spec
 from linconvert.data.teacher.cache import StaticLayer, static_cache
 from linconvert.linattn.modeling import attach
 from linconvert.linattn.modeling.attention import attention_modules
 from linconvert.linattn.modeling.cache import StudentCache, student_layers
 from linconvert.linattn.spec import Spec
+from linconvert.methods import get_method
+from linconvert.methods.base import LONGEST_TRAINING_TEXT
+
+_NEED_SPREAD = 2.0
+"""The standard deviation, over heads, of the logarithm of what a small budget costs."""
+
+
+def spec_for_timing(config: PreTrainedConfig, recipe: Recipe) -> Spec:
+    """The student that `recipe` describes. Learned budgets are made up, about as uneven as `distill` finds them."""
+    spec = student_spec(config, recipe)
+    budgets = get_method(spec.kind).budgets(spec, LONGEST_TRAINING_TEXT)
+    if recipe.budgets == "equal" or budgets is None:
+        return spec
+    heads = sum(len(spec.mixed_heads(layer)) for layer in range(len(spec.layers)))
+    needs = (_NEED_SPREAD * torch.randn(heads, 1, generator=torch.Generator().manual_seed(0))).exp()
+    return budgets.choose(needs * 0.5 ** torch.arange(len(budgets.variants)))
 
 
 def random_teacher(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> Any:
@@ -48,6 +66,8 @@ def student_cache(student: Any, spec: Spec, batch_size: int, length: int) -> Cac
         for tensor in layer.tensors.values():
             if tensor.is_floating_point():
                 tensor.uniform_()
+            elif tensor.dtype == torch.uint8:
+                tensor.random_()
             else:
                 tensor.random_(length // 4, length // 2 + 1)  # Positions of stored tokens.
     return cache

@@ -52,7 +52,7 @@ class Hybrid(Method):
     def calibrate(self, mixer: SequenceMixer, sample: TeacherSample) -> dict[str, Preconditioner]:
         """Fits the quantizer, unless it is fitted: the other weights have then been trained with its rounding."""
         assert isinstance(mixer, Mixer)
-        if not mixer.quantizer.center.any():
+        if mixer.quantizer is not None and not mixer.quantizer.center.any():
             # The first token is a sink in the teacher, and unlike the rest, even with --sinks 0.
             first, heads = max(1, mixer.spec.sinks), list(mixer.spec.mixed_heads(mixer.layer))
             mixer.quantizer.fit(*(x[:, first:, heads].flatten(0, 1) for x in (sample.k, sample.v)))
@@ -94,6 +94,14 @@ class Hybrid(Method):
 
     def eager_bytes(self, spec: Spec) -> int:
         return 8 * (2 * spec.window + max(_all_holds(spec))) + super().eager_bytes(spec)
+
+    def kernel_bytes(self, spec: Spec, dtype: torch.dtype) -> int:
+        """A ragged cache attends in two passes, and to a second copy of the keys and values."""
+        if not any(map(spec.is_ragged, range(len(spec.layers)))):
+            return 0
+        vectors = 4 * spec.head_size * dtype.itemsize
+        tables = 2 * 3 * 4 * (spec.sinks + max(_all_holds(spec)) + 2 * spec.window) // spec.window  # 3 int32 a column.
+        return vectors + (vectors + tables) // spec.group
 
     def ablations(self, spec: Spec) -> Mapping[str, Ablation]:
         return {"student_without_state": WITHOUT_STATE} if spec.state else {}

@@ -8,8 +8,8 @@ from torch import Tensor
 from linconvert.linattn.spec import Spec
 from linconvert.methods.base import Budgets
 
-LARGEST_BUDGET = 4092
-"""With four sinks, the most that the kernels take in a tile of 4,096."""
+MOST_CACHED = 4096
+"""A head's sinks, window and held tokens together. The kernels that select them hold that many in one tile."""
 _MULTIPLES = (0.25, 1, 2, 4, 8)
 _DISTINCT = 1.25
 
@@ -19,7 +19,7 @@ def ladder(spec: Spec, length: int) -> tuple[int, ...]:
 
     There are at most five, since the kernels are compiled for each layer's largest budget.
     """
-    top = min(LARGEST_BUDGET, length - spec.window - spec.sinks)
+    top = min(MOST_CACHED, length) - spec.window - spec.sinks
     if not 1 < spec.hold < top:
         return ()
     wanted = (max(1, int(multiple * spec.hold)) for multiple in _MULTIPLES)

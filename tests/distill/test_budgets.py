@@ -16,7 +16,7 @@ from linconvert.distill.plan import TrainingPlan, check_plan
 from linconvert.distill.stages.budgets import BudgetSelection
 from linconvert.linattn.modeling.cache import cache_bytes
 from linconvert.methods import get_method
-from linconvert.methods.hybrid.budgets import LARGEST_BUDGET, greedy, ladder
+from linconvert.methods.hybrid.budgets import MOST_CACHED, greedy, ladder
 from support.numerics import DEVICE, assert_close
 from support.runs import assert_same, copy_of, distance, exported, prepared, swapped, trained
 from support.tiny import SHAPE, teacher_config
@@ -34,7 +34,7 @@ def all_holds(spec):
 def test_the_ladder_is_short_and_has_a_floor_and_the_mean(hold):
     sizes = ladder(replace(SPEC, hold=hold), 8192)
     assert len(sizes) <= 5 and hold in sizes
-    assert max(1, hold // 4) == sizes[0] < hold < sizes[-1] <= LARGEST_BUDGET
+    assert max(1, hold // 4) == sizes[0] < hold < sizes[-1] <= MOST_CACHED - SPEC.window - SPEC.sinks
 
 
 def test_the_ladder_ends_where_the_text_does():
@@ -91,7 +91,6 @@ def test_the_estimate_is_the_kl_that_a_small_budget_really_costs(tmp_path):
             hidden = block(hidden, **student.block_kwargs(hidden))
         return hidden
 
-    # With the state off and the largest budgets, this student is its teacher.
     whole = final(variants[-1])
     for row, (layer, holds) in enumerate([(0, (2, 54)), (0, (54, 2)), (1, (2, 54)), (1, (54, 2))]):
         cut = final(variants[-1].holding({layer: holds}))

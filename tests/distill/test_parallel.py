@@ -59,6 +59,18 @@ def test_two_processes_calibrate_select_and_train_mamba2_as_one_does(tmp_path, p
     assert distance(exported(folder), expected, dict.fromkeys(expected, 0)) < 1e-3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("placement", ["resident", "sharded"])
+def test_two_processes_choose_the_budgets_that_one_does(tmp_path, placement):
+    folder, recipe = swapped(tmp_path, "gpt_neox", hold=8, budgets="learned", lengths=(32, 64), placement=placement)
+    run.distill(copy_of(folder, tmp_path / "alone"), replace(recipe, placement="resident"), report=False)
+    port = free_port()
+    processes = [start(one_of_two, folder, recipe, rank, port, placement == "sharded") for rank in range(2)]
+    assert [exit_code(process) for process in processes] == [0, 0]
+    assert read_spec(folder).layers[0].holds
+    assert_like_one_process(folder, tmp_path / "alone")
+
+
 @pytest.mark.parametrize(("visible", "expected"), [(1, 0), (4, 3), (2, None)])
 def test_a_process_that_sees_one_gpu_takes_it_whatever_its_local_rank(monkeypatch, visible, expected):
     monkeypatch.setenv("LOCAL_RANK", "3")

@@ -51,6 +51,13 @@ def test_a_large_gpu_holds_everything(on_a_gpu):
     assert made.footprint.parameters == 8_030_261_248
 
 
+def test_budgets_are_measured_on_the_longest_sequences_and_plan_for_the_largest(on_a_gpu):
+    made, equal = on_a_gpu(80, keep=0.1, budgets="learned"), on_a_gpu(80, keep=0.1)
+    assert names(made) == ["layerwise", "selection", "budgets", "end to end"]
+    assert made.schedule.total_tokens - equal.schedule.total_tokens == 32 * 8192
+    assert 1 < made.footprint.attention / equal.footprint.attention < 1.5
+
+
 def test_24_gb_runs_both_stages_with_checkpointing(on_a_gpu):
     made = on_a_gpu(24)
     assert names(made) == ["layerwise", "end to end"] and made.placement == "resident"

@@ -1,10 +1,12 @@
 import copy
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
+from linconvert import api
 from linconvert.common.errors import UserError
 from linconvert.convert.families import make_spec
 from linconvert.convert.recipe import Recipe
@@ -15,7 +17,7 @@ from linconvert.evaluate.bench.report import table
 from linconvert.linattn.modeling.cache import cache_bytes, teacher_cache_bytes
 from support.numerics import DEVICE
 from support.students import assert_same, cache_of, random_ids
-from support.tiny import SHAPE, make_teacher, save_teacher
+from support.tiny import SHAPE, make_teacher, save_teacher, teacher_config
 
 
 def test_bench_times_a_converted_folder(tmp_path, monkeypatch):
@@ -30,7 +32,28 @@ def test_bench_times_a_converted_folder(tmp_path, monkeypatch):
     assert json.loads((tmp_path / "out/bench.json").read_text()) == results
     assert (tmp_path / "out/bench.png").read_bytes().startswith(b"\x89PNG")
     measured = {(m["model"], m["measure"], m["length"]) for m in results["measurements"] if m["tokens_per_second"] > 0}
+    with pytest.raises(UserError, match="--hold-bits is for a named shape"):
+        api.bench(folder, hold_bits=4)
     assert measured >= {(m, what, n) for m in ("teacher", "gated") for what in ("prefill", "decode") for n in (32, 48)}
+
+
+def test_a_named_shape_is_timed_with_bits_and_uneven_budgets_beside_the_plain_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "GENERATED", 2)
+    monkeypatch.setattr(timing, "SINGLE_SEQUENCE_STEPS", 2)
+    monkeypatch.setattr(timing, "_ENOUGH_SECONDS", 0)
+    monkeypatch.setattr("linconvert.evaluate.bench.free_memory", lambda _: 2**21)
+    monkeypatch.setattr("linconvert.evaluate.bench.plot", lambda _: Mock())
+    monkeypatch.setitem(SHAPES, "tiny", teacher_config("llama").to_diff_dict())
+    results = api.bench("tiny", lengths=[32], device=DEVICE, out=tmp_path, cache="99KB", hold_bits=4, budgets="learned")
+    sizes = {m["model"]: m["cache_bytes"] for m in results["measurements"] if m["measure"] == "prefill"}
+    assert list(sizes) == ["teacher", "gated", "--hold-bits 4 --cache 99KB --budgets learned"]
+    assert 90_000 < list(sizes.values())[2] <= 99_000 < sizes["gated"]
+
+
+def test_made_up_budgets_use_every_size_within_the_mean():
+    spec = models.spec_for_timing(_subjects("llama-3-8b", None)[1], Recipe(budgets="learned"))
+    holds = [hold for layer in range(32) for hold in spec.holds(layer)]
+    assert set(holds) == {96, 384, 768, 1536, 3072} and 380 < sum(holds) / len(holds) <= 384
 
 
 def test_the_table_compares_each_model_at_its_best():
