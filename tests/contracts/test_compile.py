@@ -72,6 +72,7 @@ def test_a_plain_call_with_gradients_left_on(student):
         ("gemma3", "gated"),
         ("qwen3_vl", "gated"),
         ("gpt2", "mamba2"),
+        ("llama", "gated-4bit"),
     ],
 )
 @torch.no_grad()

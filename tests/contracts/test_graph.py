@@ -116,7 +116,7 @@ def synchronisations(call):
     return [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
 
 
-@pytest.mark.parametrize("variant", ["gated", "loglinear"])
+@pytest.mark.parametrize("variant", ["gated", "loglinear", "gated-4bit"])
 def test_a_forward_call_waits_for_the_device_at_most_once(variant):
     student = make_student("llama", variant).cuda()
     ids, mask = (x.cuda() for x in padded([random_ids(1, n)[0] for n in (40, 9)], "left"))

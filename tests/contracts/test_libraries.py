@@ -108,7 +108,7 @@ def test_fsdp_fine_tunes_a_bfloat16_load(mesh, tmp_path):
     assert_same(mixer_weights(exact), mixer_weights(student), tolerance=0)
 
 
-@EITHER
+@pytest.mark.parametrize("variant", ["gated", "loglinear-kept", "gated-4bit"])
 @torch.no_grad()
 def test_offloaded_weights_give_the_same_text(variant, tmp_path):
     student, ids = make_student("llama", variant), random_ids(2, 20)

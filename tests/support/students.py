@@ -1,5 +1,6 @@
 """Tiny students, made in memory from the tiny teachers. They run the bundled code, as exports do."""
 
+from dataclasses import replace
 from itertools import cycle, product
 from pathlib import Path
 
@@ -30,6 +31,10 @@ VARIANTS |= TOY_VARIANTS
 RECURRENT_VARIANTS = {kind: (kind, False) for kind in ("mamba2", "loglinear-mamba2", "delta")}
 CASES += [pytest.param(*case) for case in zip(("llama", "gpt2", "qwen3"), RECURRENT_VARIANTS, strict=True)]
 VARIANTS |= RECURRENT_VARIANTS
+# A budget for each head, and the held tokens' bits.
+RAGGED_VARIANTS = {"gated-4bit": 4, "loglinear-budgets-kept": 16}
+CASES += [pytest.param(*case) for case in zip(("phi", "gemma2"), RAGGED_VARIANTS, strict=True)]
+VARIANTS |= {name: (name.partition("-")[0], name.endswith("kept")) for name in RAGGED_VARIANTS}
 
 
 def make_student(family="llama", variant="gated", *, teacher=None, seed=0, **fields):
@@ -38,6 +43,9 @@ def make_student(family="llama", variant="gated", *, teacher=None, seed=0, **fie
     kind, keeps = VARIANTS[variant]
     shape = {} if kind in (*toy.KINDS, *RECURRENT_VARIANTS) else SHAPE | {"block": 8, "levels": 4}
     spec = make_spec(teacher.config, kind, **shape | fields)
+    if variant in RAGGED_VARIANTS:
+        holds = {i: tuple(3 + 7 * ((i + head) % 3) for head in range(spec.kv_heads)) for i in range(len(spec.layers))}
+        spec = replace(spec.holding(holds), hold_bits=RAGGED_VARIANTS[variant])
     if keeps:
         last = len(spec.layers) - 1
         kept = {i: layer.kept or ((i + 1) % spec.kv_heads,) for i, layer in enumerate(spec.layers)}
