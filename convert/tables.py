@@ -20,6 +20,8 @@ LABELS = {
     "student_without_state": "student, state off",
     "student": "student",
 }
+ANSWERABLE = 0.25
+"""A fraction of the teacher's score means nothing for a kind that the teacher gets right less often than this."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,20 @@ def _recall(report: Report, length: str) -> Table:
     return _by_model(f"Exact recall of one fact in {int(length):,} tokens, {texts:,} texts", "Fact", report, column)
 
 
+def _hard_recall(report: Report, length: str) -> Table:
+    teacher = report["teacher"]["recall"][length]["hard"]
+
+    def column(figures: dict[str, Any]) -> dict[str, str]:
+        by_kind = figures["recall"][length]["hard"]["by_kind"].items()
+        return {
+            kind + " (too hard for the teacher)" * (teacher["by_kind"][kind] < ANSWERABLE): f"{fraction:.2f}"
+            for kind, fraction in by_kind
+        }
+
+    title = f"Hard look-ups in {int(length):,} tokens, {sum(teacher['questions'].values()):,} questions"
+    return _by_model(title, "Kind", report, column)
+
+
 def _tasks(report: Report) -> Table:
     def column(figures: dict[str, Any]) -> dict[str, str]:
         tasks = figures.get("tasks", {}).items()
@@ -89,4 +105,5 @@ def tables(report: Report) -> list[Table]:
     """Cells are plain text, and those of tasks come from outside: escape them for wherever they go."""
     teacher = report["teacher"]
     recall = [_recall(report, length) for length in teacher.get("recall", ())]
+    recall += [_hard_recall(report, length) for length, found in teacher.get("recall", {}).items() if "hard" in found]
     return [_quality(report), *recall, *([_tasks(report)] if any(teacher.get("tasks", {}).values()) else [])]

@@ -198,7 +198,7 @@ def _run(inputs: EvalInputs, model: PreTrainedModel, variant: Variant) -> EvalOu
     if inputs.tasks is not None and variant.name in ("teacher", "student"):
         outputs.figures["tasks"] = inputs.tasks.run(model, inputs.tokenizer, inputs.device)
     for tokens, probes in inputs.probes.items():
-        say(f"  recall in {len(probes.ids)} texts of {tokens:,} tokens")
+        say(f"  recall in {len(probes.ids) + (len(probes.hard.ids) if probes.hard else 0)} texts of {tokens:,} tokens")
         variant.prepare(model, tokens)
         recall = measure_recall(model, probes, inputs.device) | {"cache_bytes": variant.cache_bytes(tokens)}
         outputs.figures.setdefault("recall", {})[str(tokens)] = recall

@@ -29,7 +29,7 @@ _OPTIONS = (
     *("state", "decay", "features", "levels"),
 )
 _QUANTIZER_SEQUENCES = 4
-_REMEDY = "a larger --hold, or --keep 0.1"
+_REMEDY = "a larger --hold or --cache, or --keep 0.1"
 
 
 class Hybrid(Method):
