@@ -15,6 +15,7 @@ from linconvert.convert.config import read_spec
 from linconvert.convert.folder import ADAPTER_WEIGHTS, ADAPTERS, CARD, CONFIG, RECIPE, damaged, teacher_record
 from linconvert.convert.licence import licence_name, terms_of
 from linconvert.convert.tables import PLOTS, REPORT_NAME, Report, Table, tables
+from linconvert.convert.training_record import TrainingRun, read_runs
 from linconvert.linattn.spec import STUDENT_PREFIX, Spec
 from linconvert.methods import get_method
 from linconvert.methods.engines import ENGINES, STOCK_ARCHITECTURES
@@ -62,6 +63,7 @@ def card_text(
         _introduction(name, record, spec, distilled),
         _usage(name, (folder / "chat_template.jinja").is_file()),
         _attention(spec),
+        *_training(weights),
         _quality(folder, report),
         _serving(name, read_json(weights / CONFIG)["model_type"].removeprefix(STUDENT_PREFIX), spec),
         _provenance(record, [*[adapters] * distilled, "The Python files are linconvert's, under the MIT licence."]),
@@ -80,6 +82,7 @@ def exported_card(folder: Path, name: str, usage: str, library: str) -> str:
         _introduction(name, record, spec, (folder / ADAPTER_WEIGHTS).is_file()),
         f"## Use\n\n{usage}",
         _attention(spec),
+        *_training(folder),
         quality,
         _provenance(record, []),
     ]
@@ -172,6 +175,24 @@ def _attention(spec: Spec) -> str:
     growing = any(layer.kept and layer.reach is None for layer in spec.layers)
     cache = "Only the kept heads' cache grows with the text." if growing else "The cache does not grow with the text."
     return "## Attention\n\n" + _table(Table(f"{summary} {cache}", ["Part", "Size"], rows))
+
+
+def _training(weights: Path) -> list[str]:
+    """A section, if the model was distilled."""
+    if not (runs := read_runs(weights)):
+        return []
+    if not (tokens := sum(run.tokens for run in runs)):
+        return ["## Training\n\nIts tokens and data were not recorded."]
+    more = "" if all(run.tokens for run in runs) else "more than "
+    title = f"Distilled from the teacher on {more}{tokens:,} tokens."
+    return ["## Training\n\n" + _table(Table(title, ["Tokens", "Longest sequence", "Text"], [*map(_run_row, runs)]))]
+
+
+def _run_row(run: TrainingRun) -> list[str]:
+    if not run.tokens:
+        return ["not recorded"] * 3
+    local = [f"{run.local_sources:,} local source{'s' * (run.local_sources > 1)}"] * bool(run.local_sources)
+    return [f"{run.tokens:,}", f"{run.seq_len:,}", ", ".join([*run.hub_data, *local]) or "the teacher's own"]
 
 
 def _quality(folder: Path, report: Report | None) -> str:

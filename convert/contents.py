@@ -4,7 +4,16 @@ import re
 from pathlib import Path
 
 from linconvert.common.files import read_json
-from linconvert.convert.folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CARD, CONFIG, RECIPE, TEACHER_KEY, TEMPLATES
+from linconvert.convert.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CARD,
+    CONFIG,
+    RECIPE,
+    TEACHER_KEY,
+    TEMPLATES,
+    TRAINING,
+)
 from linconvert.convert.tables import PLOTS, REPORT_NAME
 
 GENERATION_CONFIG = "generation_config.json"
@@ -31,7 +40,8 @@ def is_tokenizer_file(name: str) -> bool:
 
 def goes_with_weights(name: str) -> bool:
     """Whether a file holds or describes one set of weights, and would be wrong beside another."""
-    return _WEIGHTS.fullmatch(name) is not None or name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, REPORT_NAME, *PLOTS)
+    described = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, TRAINING, REPORT_NAME, *PLOTS)
+    return _WEIGHTS.fullmatch(name) is not None or name in described
 
 
 def model_files(folder: Path) -> list[str]:

@@ -22,6 +22,7 @@ from linconvert.convert.provenance import saved_recipe
 from linconvert.convert.recipe import parse_size
 from linconvert.convert.shards import Layout, write_weights
 from linconvert.convert.stub import write_remote_code
+from linconvert.convert.training_record import TrainingRun, read_runs, write_runs
 from linconvert.linattn.mixer import mixer_class
 from linconvert.linattn.spec import Spec
 
@@ -36,8 +37,12 @@ def export(
     mixers: dict[str, Tensor],
     adapters: Adapters | None,
     max_shard_size: str | None = None,
+    run: TrainingRun | None = None,
 ) -> None:
-    """Replace the model in `folder`, atomically. `mixers` are named as in the student's `state_dict()`."""
+    """Replace the model in `folder`, atomically. `mixers` are named as in the student's `state_dict()`.
+
+    `run` is the training that these weights have had beyond the folder's.
+    """
     limit = parse_size(max_shard_size or saved_recipe(folder).max_shard_size)
     config = export_config(teacher_config(folder), spec, teacher_record(folder))
     with staging(folder) as stage:
@@ -45,6 +50,8 @@ def export(
         write_model(stage, config, teacher, mixers, adapters, limit)
         if adapters is not None:
             adapters.save(stage)
+            if runs := read_runs(folder) + ([run] if run else []):
+                write_runs(stage, runs)
         write_card(folder, stage=stage)
 
 

@@ -23,6 +23,7 @@ RECIPE = RECIPE_NAME
 ADAPTERS = "adapters"
 ADAPTER_CONFIG = f"{ADAPTERS}/adapter_config.json"
 ADAPTER_WEIGHTS = f"{ADAPTERS}/adapter_model.safetensors"
+TRAINING = f"{ADAPTERS}/training.json"
 PLOTS = "plots"
 TEMPLATES = "additional_chat_templates"
 WORK = ".linconvert"

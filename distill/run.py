@@ -24,6 +24,7 @@ from linconvert.convert.load import find_teacher, load_tokenizer, read_adapters,
 from linconvert.convert.provenance import require_same_shape, save_recipe, training_text_is_recorded
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.tables import Report
+from linconvert.convert.training_record import TrainingRun
 from linconvert.data import Corpus, check_sources, open_corpus
 from linconvert.data.sampler import Sampler
 from linconvert.data.sources import parse_source
@@ -77,8 +78,10 @@ def train_and_export(folder: Path, recipe: Recipe, *, report: bool = True) -> Re
         student, history, corpus = run.job.student, run.position.history.after(run.position.schedule), run.corpus
         resume.check_model(run.position, folder, weights_digest(Checkpoint(folder)))
         say(f"Exporting to {folder}")
-        export(folder, run.teacher, student.spec, student.mixers(), student.adapters(), recipe.max_shard_size)
-        longest = max(length for _, length in run.position.schedule.shapes)
+        longest, public = run.position.schedule.longest, _hub_data(recipe)
+        record = TrainingRun(run.position.schedule.total_tokens, longest, public, len(recipe.data) - len(public))
+        new = None if _holds_export_of(run.position, folder) else record
+        export(folder, run.teacher, student.spec, student.mixers(), student.adapters(), recipe.max_shard_size, new)
         del run, student
         closing = None
         if report:
@@ -178,6 +181,10 @@ def _holds_export_of(position: Position, folder: Path) -> bool:
     return all(name in trained and torch.equal(trained[name], found) for name, found in read_mixers(folder).items())
 
 
+def _hub_data(recipe: Recipe) -> tuple[str, ...]:
+    return tuple(name for name in recipe.data if parse_source(name).hub is not None)
+
+
 def _hardware(plan: TrainingPlan) -> str:
     return f"{plan.device.type} in {str(plan.dtype).removeprefix('torch.')}"
 
@@ -250,7 +257,7 @@ def _begin(folder: Path, run: Run, resumed: bool, recorded: bool) -> None:
         say(f"Resuming the {stages[position.stage].name} stage after step {position.step:,}.")
     if hardware != position.hardware:
         say(f"This run began on {position.hardware}, and goes on with the same steps on {hardware}.")
-    save_recipe(folder, recipe, [name for name in recipe.data if parse_source(name).hub is not None])
+    save_recipe(folder, recipe, _hub_data(recipe))
     changes: dict[str, object] = {"finished": False}
     if run.teacher.source.id is None:
         changes["teacher"] = str(run.teacher.source.folder)

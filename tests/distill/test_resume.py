@@ -13,6 +13,7 @@ from linconvert.common.errors import UserError
 from linconvert.convert.folder import is_finished, lock
 from linconvert.convert.load import load_student
 from linconvert.convert.provenance import saved_recipe
+from linconvert.convert.training_record import read_runs
 from linconvert.distill import loop, resume, run
 from support.runs import (
     assert_same,
@@ -90,6 +91,7 @@ def test_a_run_that_is_killed_while_exporting_does_not_train_again(unbroken, tmp
     assert torch.equal(logits_of(folder), logits_of(expected))
     run.distill(folder, recipe, report=False)
     assert "Resuming at the export" in capsys.readouterr().err
+    assert read_runs(folder) == read_runs(finished) != []
     assert_same(exported(folder), exported(finished))
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+from collections import Counter
 from dataclasses import replace
 from random import Random
 
@@ -10,6 +11,7 @@ from torch.nn.functional import cross_entropy, kl_div
 
 from linconvert.common.errors import UserError
 from linconvert.convert.families import make_spec
+from linconvert.convert.folder import TRAINING
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.swap import swap
 from linconvert.convert.tables import LABELS, PLOTS, REPORT_NAME
@@ -17,8 +19,9 @@ from linconvert.distill.run import distill
 from linconvert.evaluate import evaluate
 from linconvert.evaluate.metrics import measure_perplexity, predict
 from linconvert.evaluate.report import print_report
-from linconvert.evaluate.variants import make_window, window_tokens
+from linconvert.evaluate.variants import make_window, student_variants, teacher_variants, window_tokens
 from linconvert.linattn.modeling.cache import cache_bytes, teacher_cache_bytes
+from linconvert.linattn.spec import Spec
 from support.numerics import DEVICE
 from support.students import make_student, random_ids
 from support.tiny import SHAPE, make_teacher, save_teacher, teacher_config
@@ -56,14 +59,15 @@ def test_perplexity_and_kl_are_those_of_the_models_own_logits(family, config):
     assert figures["perplexity_by_position"]["3"] == pytest.approx(first.exp().item(), rel=1e-4)
 
 
-@pytest.mark.parametrize("offloaded", [False, True])
-def test_the_plain_window_is_the_teacher_behind_a_mask(offloaded):
+@pytest.mark.parametrize(("offloaded", "bits"), [(False, 16), (True, 16), (False, 4)])
+def test_the_plain_window_is_the_teacher_behind_a_mask(offloaded, bits):
     teacher, ids, t = make_teacher("llama").to(device), random_ids(2, 60), torch.arange(60, device=device)
     hidden = (t > t[:, None]) | ((t >= 2) & (t <= t[:, None] - 19))
     mask = torch.zeros(60, 60, device=device).masked_fill(hidden, -torch.inf).expand(2, 1, -1, -1)
     with torch.no_grad():
         expected = teacher(ids.to(device), attention_mask=mask).logits[:, :-1].flatten(0, 1)
-    spec = make_spec(teacher.config, **SHAPE).keeping({0: (1,)})
+    spec = make_spec(teacher.config, **SHAPE, hold_bits=bits).keeping({0: (1,)})
+    spec = spec.holding({1: (1, 7)} if bits < 16 else {})
     if offloaded:
         cpu_offload(teacher.cpu(), device)
 
@@ -80,6 +84,23 @@ def test_the_window_is_the_longest_that_the_students_bytes_buy(family, kept):
     tokens, budget = window_tokens(spec, 400, torch.bfloat16), cache_bytes(spec, 400, torch.bfloat16)
     fits, exceeds = (teacher_cache_bytes(spec, n, torch.bfloat16) for n in (tokens, tokens + 1))
     assert fits <= budget < exceeds
+
+
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_the_reported_cache_is_what_a_student_with_budgets_allocates(bits):
+    teacher = make_teacher("llama")
+    spec = make_spec(teacher.config, **SHAPE, hold_bits=bits).holding({0: (40, 3), 1: (1, 16)})
+    student = make_student(teacher=teacher, hold_bits=bits, layers=spec.layers).to(device)
+    spec = Spec.from_dict(student.config.linconvert)
+    with torch.no_grad():
+        layers = student(random_ids(1, 90).to(device), use_cache=True).past_key_values.layers
+    allocated = Counter()
+    for layer in layers:
+        allocated.update({name: tensor.nbytes for name, tensor in layer.tensors.items()})
+    whole, stateless = (variant.cache_bytes(90) for variant in student_variants(spec, torch.float32))
+    assert whole == allocated.total() and whole - stateless == sum(allocated[x] for x in ("state", "mass", "gates"))
+    window = teacher_variants(spec, torch.float32)[1].cache_bytes(90)
+    assert window <= whole < window + teacher_cache_bytes(spec, 1, torch.float32)
 
 
 def test_a_batch_that_does_not_fit_is_halved():
@@ -121,11 +142,21 @@ def test_the_full_report_reaches_the_terminal_and_the_card(conversion, capsys):
 
 
 def test_the_closing_report_reads_the_longest_trained_length_with_recall(conversion, tmp_path, capsys):
-    recipe = replace(conversion[1], tokens=320, step_tokens=64, lengths=(64, 256), layerwise_share=1)
+    recipe = replace(conversion[1], tokens=576, step_tokens=64, lengths=(64, 512), layerwise_share=1)
     distill(swap(recipe, tmp_path / "student"), recipe)
     report = json.loads((tmp_path / "student" / REPORT_NAME).read_text())
-    assert report["length"] == 256 and report["student"]["recall"]["256"]["texts"] >= 11
-    assert capsys.readouterr().out.endswith(report["verdict"] + "\n")
+    assert report["length"] == 512 and report["student"]["recall"]["512"]["texts"] >= 11
+    printed = capsys.readouterr().out
+    assert printed.endswith(report["verdict"] + "\n")
+    for shown in (printed, (tmp_path / "student" / "README.md").read_text()):
+        assert "one among many (too hard for the teacher)" in shown
+
+    # The card states every run's tokens and data, and keeps that through a later evaluation.
+    distill(tmp_path / "student", replace(recipe, tokens=128, lengths=(64,)), report=False)
+    evaluate(tmp_path / "student", recipe, quick=True, length=64)
+    card = (tmp_path / "student" / "README.md").read_text()
+    assert "on 704 tokens" in card and "| 576 | 512 | 1 local source |\n| 128 | 64 | 1 local source |" in card
+    assert "text.txt" not in card + (tmp_path / "student" / TRAINING).read_text()
 
 
 def test_a_student_whose_window_covers_the_text_scores_as_its_teacher(conversion, tmp_path):
