@@ -26,7 +26,7 @@ from linconvert.common.devices import pick_device, pick_dtype
 from linconvert.common.files import write_json
 from linconvert.common.terminal import say
 from linconvert.convert.checkpoint import Checkpoint
-from linconvert.convert.folder import teacher_record
+from linconvert.convert.folder import SPEC_KEY, teacher_record
 from linconvert.convert.load import find_teacher, load_student, load_teacher, load_tokenizer, read_spec
 from linconvert.convert.recipe import Recipe
 from linconvert.data import Corpus, open_evaluation
@@ -36,7 +36,7 @@ from linconvert.evaluate.tasks import Tasks
 from linconvert.evaluate.variants import student_variants, teacher_variants
 from linconvert.linattn.spec import Spec
 
-FIGURES = ("perplexity", "recall", "far-recall", "long", "conversation", "tasks", "ruler")
+FIGURES = ("perplexity", "recall", "far-recall", "long", "conversation", "tasks", "ruler", "far-perplexity")
 Figures = dict[str, Any]
 
 
@@ -72,6 +72,13 @@ class Bench:
         return self.corpus.held_out(self.options.length, self.options.windows)
 
     @cached_property
+    def far_windows(self) -> torch.Tensor:
+        length = 4 * self.options.length
+        if (windows := self.corpus.held_out(length, self.options.windows)).shape[1] < length:
+            raise ValueError(f"--text has fewer than {length} tokens")
+        return windows
+
+    @cached_property
     def teacher_predictions(self) -> Predictions:
         return predict(self.teacher, self.windows, self.device)
 
@@ -96,7 +103,10 @@ class Bench:
         return f"{self.dtype} {zlib.crc32(self._texts(figure).numpy().tobytes())}"
 
     def _texts(self, figure: str) -> torch.Tensor:
-        return self.windows if figure == "perplexity" else self._recall_probes(figure).ids
+        if figure in ("perplexity", "far-perplexity"):
+            return self.windows if figure == "perplexity" else self.far_windows
+        probes = self._recall_probes(figure)
+        return torch.cat([probes.ids, probes.hard.ids]) if probes.hard else probes.ids
 
     def _recall_probes(self, figure: str) -> Probes:
         o = self.options
@@ -105,6 +115,8 @@ class Bench:
     def measure(self, figure: str, model: PreTrainedModel) -> Figures:
         if figure == "perplexity":
             return measure_perplexity(predict(model, self.windows, self.device), self.device, self.teacher_predictions)
+        if figure == "far-perplexity":
+            return self._far_perplexity(model)
         if figure == "long":
             return self._long(model)
         if figure == "conversation":
@@ -117,13 +129,25 @@ class Bench:
         probes = self._recall_probes(figure)
         return measure_recall(model, probes, self.device) | {"length": probes.ids.shape[1]}
 
+    def _recent(self, ids: torch.Tensor, length: int) -> torch.Tensor:
+        """Texts cut down to their last `length` tokens, of which the first are the usual opening."""
+        opening = len(self.corpus.opening)
+        return torch.cat([ids[:, :opening], ids[:, opening - length :]], dim=1)
+
+    def _far_perplexity(self, model: PreTrainedModel) -> Figures:
+        """The last half length of 4. The teacher reads only the last length, since it may break down beyond that."""
+        length = self.options.length
+        ids = self.far_windows if hasattr(model.config, SPEC_KEY) else self._recent(self.far_windows, length)
+        figures = measure_perplexity(predict(model, ids, self.device, length // 2), self.device)
+        return {"perplexity": figures["perplexity"], "length": ids.shape[1], "windows": len(ids)}
+
     def _long(self, model: PreTrainedModel) -> Figures:
         """The same passages after 16 lengths of text, and after only the last 2."""
-        passage, opening = self.options.length, len(self.corpus.opening)
+        passage = self.options.length
         whole = self.corpus.held_out(17 * passage, 8)
         if whole.shape[1] < 17 * passage:
             raise ValueError(f"--text has fewer than {17 * passage} tokens")
-        recent = torch.cat([whole[:, :opening], whole[:, opening - 3 * passage :]], dim=1)
+        recent = self._recent(whole, 3 * passage)
         far, near = (
             measure_perplexity(predict(model, ids, self.device, passage), self.device) for ids in (whole, recent)
         )
@@ -133,7 +157,7 @@ class Bench:
         """The student's, also with its state off, and that of the plain window of the same bytes."""
         (teacher, window), (whole, *ablated) = teacher_variants(spec, self.dtype), student_variants(spec, self.dtype)
         length = self.options.length
-        figures: Figures = {"teacher_cache_bytes": teacher.cache_bytes(length)}
+        figures: Figures = {"length": self.windows.shape[1], "teacher_cache_bytes": teacher.cache_bytes(length)}
         # The whole student comes last, which leaves its state on.
         for variant, model in ((window, self.windowed), *((variant, student) for variant in (*ablated, whole))):
             variant.prepare(model, length)
@@ -178,13 +202,13 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("folders", nargs="*", type=Path, help="converted models; with none, --out is only shown and plotted")
     add("--figures", nargs="+", choices=FIGURES, default=FIGURES[:4])
-    add("--text", type=Path, help="for perplexity, recall, far-recall and long")
+    add("--text", type=Path, help="for perplexity, recall, their far- forms, and long")
     add("--chat", type=Path, help='for conversation: JSON Lines with "messages"')
     add("--task-files", nargs="+", type=Path, help="for tasks: JSON Lines, see quality_tasks.py")
     add("--ruler", type=Path, help="for ruler: JSON Lines, see quality_ruler.py")
     add("--out", type=Path, default=Path("quality.json"))
     add("--plot", type=Path, help="a PNG of quality against cache size")
-    add("--length", type=int, default=2048, help="far-recall takes 4 times this, and long 16 times")
+    add("--length", type=int, default=2048, help="the far- figures take 4 times this, and long 16 times")
     add("--windows", type=int, default=48)
     add("--texts", type=int, default=200, help="for each kind of fact")
     add("--far-texts", type=int, default=20, help="for each kind of fact")

@@ -8,7 +8,7 @@ from random import Random
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import torch
+from quality_decoding import Request, greedy_replies
 from quality_tasks import rows_of
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -94,21 +94,6 @@ def _conversation(
     return ids, value
 
 
-def greedy_replies(
-    model: Any, tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]], limit: int = REPLY_TOKENS
-) -> list[tuple[str, bool]]:
-    """Each greedy reply, and whether it came to its end."""
-    ends = torch.tensor(model.generation_config.eos_token_id).flatten()
-    width, pad = max(map(len, prompts)), int(ends[0])
-    ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
-    mask = torch.arange(width, 0, -1) <= torch.tensor([len(prompt) for prompt in prompts])[:, None]
-    written = model.generate(
-        ids, attention_mask=mask.long().to(ids.device), max_new_tokens=limit, do_sample=False, pad_token_id=pad
-    )[:, width:].cpu()
-    texts = tokenizer.batch_decode(written, skip_special_tokens=True)
-    return list(zip(texts, torch.isin(written, ends).any(dim=1).tolist(), strict=True))
-
-
 def gives(reply: str, value: str) -> bool:
     """A longer number or word that only contains the value is a wrong answer."""
     return re.search(rf"\b{re.escape(value)}\b", reply) is not None
@@ -122,12 +107,12 @@ def measure_conversations(
     openings = (row["messages"][:2] for row in rows_of(chat))
     exchanges = [pair for pair in openings if sum(len(message["content"]) for message in pair) < 1000]
     short = [_prompt(tokenizer, [{"role": "user", "content": question}]) for question in SHORT_QUESTIONS]
-    replies = greedy_replies(model, tokenizer, short)
+    replies = greedy_replies(model, tokenizer, [Request(prompt, REPLY_TOKENS) for prompt in short])
     samples = {question: text for question, (text, _) in zip(SHORT_QUESTIONS, replies, strict=True)}
     figures: dict[str, Any] = {"conversations": count, "length": length}
     for key, topics in (("answered", [BOOKING]), ("answered_others", OTHERS)):
         drawn = [_conversation(tokenizer, topics[i % len(topics)], exchanges, length, random) for i in range(count)]
-        answers = greedy_replies(model, tokenizer, [prompt for prompt, _ in drawn])
+        answers = greedy_replies(model, tokenizer, [Request(prompt, REPLY_TOKENS) for prompt, _ in drawn])
         replies += answers
         pairs = [(text, value) for (text, _), (_, value) in zip(answers, drawn, strict=True)]
         figures[key] = fmean(gives(*pair) for pair in pairs)

@@ -4,11 +4,12 @@ A record has "task", "length", "context", "question", "answer_prefix", "answers"
 """
 
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from quality_conversation import greedy_replies
+from quality_decoding import Request, greedy_replies
 from quality_tasks import rows_of
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -21,12 +22,17 @@ def score(record: Record, reply: str) -> float:
     return float(any(found)) if record["task"].startswith("qa") else fmean(found)
 
 
-def _prompt(tokenizer: PreTrainedTokenizerBase, record: Record) -> list[int]:
-    text: Any = record["context"] + record["question"]
+def _prompts(tokenizer: PreTrainedTokenizerBase, records: list[Record]) -> list[list[int]]:
+    texts: Any = [record["context"] + record["question"] for record in records]
     if chat := bool(tokenizer.chat_template):
-        messages = [{"role": "user", "content": text}]
-        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    return list(tokenizer.encode(text + record["answer_prefix"], add_special_tokens=not chat))
+        chats = [[{"role": "user", "content": text}] for text in texts]
+        texts = tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
+    texts = [text + record["answer_prefix"] for text, record in zip(texts, records, strict=True)]
+    return list(tokenizer(texts, add_special_tokens=not chat, verbose=False)["input_ids"])
+
+
+def _is_perfect(record: Record, reply: str) -> bool:
+    return score(record, reply) == 1
 
 
 def measure_ruler(
@@ -36,11 +42,16 @@ def measure_ruler(
     groups = defaultdict[tuple[int, str], list[Record]](list)
     for record in rows_of(file):
         groups[record["length"], record["task"]].append(record)
-    by_length = defaultdict[str, dict[str, float]](dict)
-    for (length, task), records in sorted(groups.items()):
-        records = records[:texts]
-        prompts = [_prompt(tokenizer, record) for record in records]
-        replies = greedy_replies(model, tokenizer, prompts, max(record["max_new_tokens"] for record in records))
-        scores = (score(record, reply) for record, (reply, _) in zip(records, replies, strict=True))
-        by_length[str(length)][task] = 100 * fmean(scores)
-    return {length: {"mean": fmean(tasks.values()), "by_task": tasks} for length, tasks in by_length.items()}
+    by_length = {}
+    for length in sorted({length for length, _ in groups}):
+        records = [record for key, group in sorted(groups.items()) if key[0] == length for record in group[:texts]]
+        requests = [
+            Request(prompt, record["max_new_tokens"], partial(_is_perfect, record))
+            for record, prompt in zip(records, _prompts(tokenizer, records), strict=True)
+        ]
+        scores = defaultdict[str, list[float]](list)
+        for record, reply in zip(records, greedy_replies(model, tokenizer, requests), strict=True):
+            scores[record["task"]].append(100 * score(record, reply.text))
+        by_task = {task: fmean(marks) for task, marks in scores.items()}
+        by_length[str(length)] = {"mean": fmean(by_task.values()), "by_task": by_task}
+    return by_length

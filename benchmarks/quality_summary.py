@@ -7,7 +7,6 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 
-from linconvert.common.terminal import short_bytes
 from linconvert.evaluate.report import STYLES, panels, png
 
 Figures = dict[str, Any]
@@ -27,13 +26,18 @@ def recall_fractions(figures: Figures) -> dict[str, float]:
 
 def _cells(student: Figures) -> Iterator[tuple[str, str]]:
     if figures := student.get("perplexity"):
-        yield "cache", short_bytes(figures["student"]["cache_bytes"])
+        yield "cache, MiB", f"{_mebibytes(student):.2f}"
+        if "length" in figures:
+            yield "tokens in a window", f"{figures['length']:,}"
         yield "teacher's perplexity", f"{figures['teacher']['perplexity']:.2f}"
         yield "perplexity over the teacher's", f"{perplexity_ratio(figures):.4f}"
         if "student_without_state" in figures:
             yield "the same, state off", f"{perplexity_ratio(figures, 'student_without_state'):.4f}"
         yield "the same, plain window", f"{perplexity_ratio(figures, 'window'):.4f}"
         yield "KL to the teacher", f"{figures['student']['kl']:.4f}"
+    if figures := student.get("far-perplexity"):
+        far, near = (figures[model]["length"] for model in ("student", "teacher"))
+        yield f"perplexity at {far:,} over the teacher's at {near:,}", f"{perplexity_ratio(figures):.4f}"
     for figures in filter(None, (student.get("recall"), student.get("far-recall"))):
         at, fractions = f"recall at {figures['student']['length']:,}", recall_fractions(figures)
         yield f"{at}: student / teacher", f"{figures['student']['mean']:.2f} / {figures['teacher']['mean']:.2f}"
@@ -41,6 +45,8 @@ def _cells(student: Figures) -> Iterator[tuple[str, str]]:
             worst = min(fractions, key=fractions.__getitem__)
             yield f"{at}, fraction: mean over kinds", f"{fmean(fractions.values()):.2f}"
             yield f"{at}, fraction: worst kind", f"{fractions[worst]:.2f} ({worst})"
+        for kind, score in figures["student"].get("hard", {}).get("by_kind", {}).items():
+            yield f"{at}, {kind}: student / teacher", f"{score:.2f} / {figures['teacher']['hard']['by_kind'][kind]:.2f}"
     if figures := student.get("long", {}).get("student"):
         before = figures["before"]
         yield (
@@ -54,6 +60,8 @@ def _cells(student: Figures) -> Iterator[tuple[str, str]]:
     for length, ours in student.get("ruler", {}).get("student", {}).items():
         theirs = student["ruler"]["teacher"][length]
         yield f"RULER at {int(length):,}: student / teacher", f"{ours['mean']:.1f} / {theirs['mean']:.1f}"
+        if theirs["mean"] >= 100 * ANSWERABLE:
+            yield f"RULER at {int(length):,} over the teacher's", f"{ours['mean'] / theirs['mean']:.3f}"
     if figures := student.get("tasks"):
         lost = (100 * (scores["acc"] - figures["student"][task]["acc"]) for task, scores in figures["teacher"].items())
         yield "mean points lost on short tasks", f"{fmean(lost):.2f}"

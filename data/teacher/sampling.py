@@ -22,7 +22,7 @@ LOOP = 12
 """A text that has repeated this many of its own tokens may not repeat the next."""
 
 # cuDNN's attention would plan anew for every length.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @torch.no_grad()
@@ -76,7 +76,7 @@ def sample(
     # Offloaded weights come from the host at every step.
     resident = all(parameter.device.type == device.type for parameter in model.parameters())
     step = GraphedStep(write, device) if static and resident and use_triton("auto", device, model.dtype) else write
-    with static_decoding(model) if static else nullcontext(), sdpa_kernel(_BACKENDS):
+    with static_decoding(model) if static else nullcontext(), sdpa_kernel(ATTENTION_BACKENDS):
         for t in range(1, length):
             filled.end = t
             # A recurrent layer takes its first token by another path, which must not serve as the graph's warm-up.

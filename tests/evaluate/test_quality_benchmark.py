@@ -11,7 +11,9 @@ from transformers import GenerationConfig
 
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.swap import swap
-from support.tiny import SHAPE, make_tokenizer, save_teacher
+from support.numerics import DEVICE
+from support.students import make_student, random_ids
+from support.tiny import SHAPE, make_teacher, make_tokenizer, save_teacher
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "quality.py"
 
@@ -34,6 +36,7 @@ class Parrot:
     device = torch.device("cpu")
 
     def __init__(self, tokenizer, span):
+        self.config, self.dtype = make_student().config, torch.float32
         self.span, self.generation_config = span, GenerationConfig(eos_token_id=tokenizer.eos_token_id)
 
     def generate(self, ids, attention_mask, pad_token_id, **_):
@@ -45,6 +48,7 @@ class Parrot:
 @pytest.mark.parametrize(("span", "score"), [(250, 1), (20, 0)])
 def test_a_conversation_scores_only_if_the_reply_has_the_fact(span, score, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(SCRIPT.parent)
+    monkeypatch.setattr(import_module("quality_conversation"), "REPLY_TOKENS", 300)
     measure, tokenizer = import_module("quality_conversation").measure_conversations, make_tokenizer()
     turns = [{"role": "user", "content": "Go on."}, {"role": "assistant", "content": "There is no more to say."}]
     write_rows(tmp_path / "chat.jsonl", [{"messages": turns}])
@@ -69,6 +73,31 @@ def test_ruler_scores_the_answers_that_a_reply_contains(tmp_path, monkeypatch):
     assert measure(Parrot(tokenizer, 40), tokenizer, file, 24) == {"128": {"mean": 50, "by_task": by_task}}
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3_text", "student"])
+def test_batched_replies_are_those_of_each_prompt_alone(name, monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    decoding, tokenizer = import_module("quality_decoding"), make_tokenizer()
+    monkeypatch.setattr(decoding, "MOST_ROWS", 4)
+    monkeypatch.setattr(decoding, "CHECK_EVERY", 3)
+    model = (make_student() if name == "student" else make_teacher(name)).to(DEVICE)
+    assert decoding._is_plain_softmax(model) == (name in ("llama", "gpt2"))
+    prompts = [row[:size] for row, size in zip(random_ids(5, 40), (40, 9, 33, 21, 27), strict=True)]
+    limits, greedy = (11, 4, 11, 7, 1), {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    alone = [
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=limit, **greedy)[0, -limit:].tolist()
+        for ids, limit in zip((prompt[None].to(DEVICE) for prompt in prompts), limits, strict=True)
+    ]
+    model.generation_config.eos_token_id = end = alone[2][5]
+    tokenizer.decode = lambda ids, **_: " ".join(map(str, ids))
+    expected = [(tokenizer.decode(ids[: ids.index(end)] if end in ids else ids), end in ids) for ids in alone]
+    requests = [decoding.Request(prompt.tolist(), limit) for prompt, limit in zip(prompts, limits, strict=True)]
+    assert decoding.greedy_replies(model, tokenizer, requests) == expected
+
+    requests[0] = requests[0]._replace(is_enough=lambda text: True)
+    first, *others = decoding.greedy_replies(model, tokenizer, requests)
+    assert first.text.split() == expected[0][0].split()[:3] and others == expected[1:]
+
+
 @pytest.mark.slow
 def test_every_figure_is_measured_and_the_teachers_only_once(tmp_path):
     pytest.importorskip("lm_eval")
@@ -87,7 +116,7 @@ def test_every_figure_is_measured_and_the_teachers_only_once(tmp_path):
     swap(Recipe(teacher, to="loglinear", window=32, hold=0), tmp_path / "large")
 
     arguments = (
-        "small large --figures perplexity recall far-recall long conversation tasks --text text.jsonl "
+        "small large --figures perplexity recall far-recall long far-perplexity conversation tasks --text text.jsonl "
         "--task-files last.jsonl pick.jsonl --limit 4 --length 256 --windows 3 --texts 1 --far-texts 1 "
         "--chat chat.jsonl --conversations 2 --conversation-length 400 --plot plot.png"
     )
@@ -100,4 +129,6 @@ def test_every_figure_is_measured_and_the_teachers_only_once(tmp_path):
     assert small["perplexity"]["student"]["kl"] > large["perplexity"]["student"]["kl"] > 0
     assert [small["tasks"][model]["local_pick"]["acc"] for model in ("student", "teacher")] == [0.75, 0.75]
     assert small["far-recall"]["student"]["length"] == 1024 and small["long"]["student"]["before"] == 4096
+    assert "| perplexity at 1,024 over the teacher's at 256 |" in run.stdout
+    assert "| recall at 1,024, chains: student / teacher | 0.00 / 0.00 |" in run.stdout
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
