@@ -12,6 +12,7 @@ from linconvert.common.errors import UserError
 from linconvert.common.files import read_json, replacing
 from linconvert.common.terminal import plain, warn
 from linconvert.convert.config import read_spec
+from linconvert.convert.families import family_named
 from linconvert.convert.folder import ADAPTER_WEIGHTS, ADAPTERS, CARD, CONFIG, RECIPE, damaged, teacher_record
 from linconvert.convert.licence import licence_name, terms_of
 from linconvert.convert.tables import PLOTS, REPORT_NAME, Report, Table, tables
@@ -214,6 +215,8 @@ def _serving(name: str, family: str, spec: Spec) -> str:
             parts.append(f"{engine.name} cannot serve this model: {escape(reason)}.")
         else:
             parts.append(f"```sh\n{engine.command.format(model=name)}\n```")
+    if family_named(family).text_config:
+        parts.append("The engines serve its text alone. For images, use transformers.")
     if host := STOCK_ARCHITECTURES.get(spec.kind):
         parts.append(f"`linconvert export` writes a copy that needs no plugin, or GGUF, where {host} can hold it.")
     return "\n\n".join(parts)

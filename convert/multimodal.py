@@ -18,15 +18,9 @@ from linconvert.convert.contents import PROCESSOR_FILES
 from linconvert.convert.families import family_of
 from linconvert.convert.folder import SPEC_KEY
 from linconvert.convert.source import Source
+from linconvert.methods.language_model import text_fields
 
 _TEMPLATE = "chat_template.json"
-# These text models have no class with a head. On text, M-RoPE is plain RoPE, and they equal an older family.
-_SAME_ON_TEXT: dict[str, dict[str, Any]] = {
-    "qwen2_vl_text": {"model_type": "qwen2"},
-    "qwen2_5_vl_text": {"model_type": "qwen2"},
-    "qwen3_vl_text": {"model_type": "qwen3"},
-    "qwen3_vl_moe_text": {"model_type": "qwen3_moe", "norm_topk_prob": True},
-}
 
 
 class LanguageModel(NamedTuple):
@@ -51,23 +45,12 @@ def language_model(stored: dict[str, Any], name: str) -> LanguageModel | None:
     paths = {module: path for path, module in whole.named_modules()}
     base, head = paths[whole.get_input_embeddings()].rpartition(".")[0], paths[whole.get_output_embeddings()]
 
-    text = parse_config(_text_fields(config, tied=f"{head}.weight" in whole.all_tied_weights_keys), name)
+    text = parse_config(text_fields(config, tied=f"{head}.weight" in whole.all_tied_weights_keys), name)
     family = family_of(text)
     renamed = {base: family.base, head: family.head}
     pattern = re.compile(rf"({re.escape(base)}|{re.escape(head)})(\..+)")
     matches = filter(None, map(pattern.fullmatch, whole.state_dict()))
     return LanguageModel(text, whole, {match[0]: renamed[match[1]] + match[2] for match in matches})
-
-
-def _text_fields(config: PreTrainedConfig, tied: bool) -> dict[str, Any]:
-    """The text config, with the settings that the multimodal config holds in its place."""
-    fields: dict[str, Any] = config.text_config.to_dict() | {"tie_word_embeddings": tied, "architectures": None}
-    outer = config.to_dict()
-    fields |= {key: outer[key] for key in ("dtype", "eos_token_id") if outer.get(key) is not None}
-    if plain := _SAME_ON_TEXT.get(fields["model_type"]):
-        rope = {key: value for key, value in fields["rope_parameters"].items() if "mrope" not in (key[:5], value)}
-        fields |= plain | {"rope_parameters": rope}
-    return fields
 
 
 def processor_template(source: Source) -> str | None:

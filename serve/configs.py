@@ -1,5 +1,6 @@
 """The configs of converted models, so that an engine runs no code from their repositories."""
 
+import copy
 from functools import cache
 from typing import Any
 
@@ -7,6 +8,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
 from linconvert.linattn.spec import STUDENT_PREFIX, Spec
+from linconvert.methods.language_model import text_fields, without_mrope
 
 
 def student_types() -> list[str]:
@@ -31,11 +33,25 @@ def __getattr__(name: str) -> type[PreTrainedConfig]:
     return config_class(name)
 
 
+def text_model_fields(stored: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a student's config, or of its language model's if it is multimodal. Engines serve text alone."""
+    family = stored["model_type"].removeprefix(STUDENT_PREFIX)
+    if "text_config" not in CONFIG_MAPPING[family].sub_configs:
+        return without_mrope(stored)
+    whole = CONFIG_MAPPING[family].from_dict(copy.deepcopy(stored) | {"model_type": family})
+    fields = without_mrope(text_fields(whole, tied=getattr(whole, "tie_word_embeddings", False)))
+    own = {"model_type": STUDENT_PREFIX + fields["model_type"], "linconvert": stored["linconvert"]}
+    return fields | own | {"linconvert_multimodal": True}
+
+
 def teacher_config(stored: dict[str, Any]) -> PreTrainedConfig:
     """The teacher's own config from the fields of a student's. It keeps the attribute `linconvert`."""
     family = stored["model_type"].removeprefix(STUDENT_PREFIX)
     architectures = [modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]
     fields = {name: value for name, value in stored.items() if name != "auto_map"}
+    # Some transformers backends know only Cohere's name for the factor on the logits, and not Granite's.
+    if divisor := fields.get("logits_scaling"):
+        fields["logit_scale"] = 1 / divisor
     config: PreTrainedConfig = CONFIG_MAPPING[family].from_dict(
         fields | {"model_type": family, "architectures": architectures}
     )

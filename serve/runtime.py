@@ -9,9 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from linconvert.linattn.batch import Batch
+from linconvert.linattn.exact.types import Attended
 from linconvert.linattn.mixer import SequenceMixer, cache_layout, make_mixer, mixer_class
+from linconvert.linattn.rotary.eager import deinterleave
 from linconvert.linattn.spec import Spec
 
 ALIGNMENT = 128
@@ -41,11 +44,18 @@ class Requests:
         k: Tensor | None,
         v: Tensor | None,
         out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         """Writes the mixer's output for x [T, hidden] and q, k, v [T, heads, D] to `out`, and updates the slots.
 
-        Tokens beyond the last request's are padding, and get zeros.
+        Tokens beyond the last request's are padding, and get zeros. `sinks` [Hq] are the teacher's learned ones.
         """
+
+        def options(rows: slice) -> dict[str, Attended]:
+            if sinks is None:
+                return {}
+            shape = out[rows].shape
+            return {"extra": Attended(out.new_zeros(()).expand(shape), sinks.float().expand(shape[:2]))}
 
         def inputs(rows: slice) -> tuple[Tensor, Any, Any, Any]:
             if q is None or k is None or v is None:
@@ -54,10 +64,10 @@ class Requests:
 
         rows = slice(0, len(self.slots))
         if rows.stop:
-            out[rows] = mixer.step(*inputs(rows), memory, self.slots, self.positions)
+            out[rows] = mixer.step(*inputs(rows), memory, self.slots, self.positions, **options(rows))
         for batch in self._groups:
             rows = slice(rows.stop, rows.stop + batch.tokens)
-            out[rows] = mixer(*inputs(rows), batch, memory)
+            out[rows] = mixer(*inputs(rows), batch, memory, **options(rows))
         if rows.stop < len(out):
             out[rows.stop :] = 0
 
@@ -131,6 +141,28 @@ class Heads:
         self.kv_heads, self.group = spec.kv_heads, spec.group
         runs = groupby(range(spec.kv_heads), lambda head: int(head in spec.layers[layer].kept))
         self.runs = [(kept, len(list(heads))) for kept, heads in runs]
+        self.rotation = spec.rotations[spec.layers[layer].rotation]
+
+    def standard(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A family's q, k and v [T, heads, D] in the one form that mixers know: they then lack only plain RoPE."""
+        if offset := self.rotation.offset:
+            q, k = q.roll(-offset, -1), k.roll(-offset, -1)
+        if missing := q.shape[-1] - v.shape[-1]:  # Latent attention's values are narrower than its keys.
+            v = pad(v, (0, missing))
+        return deinterleave(q, self.rotation), deinterleave(k, self.rotation), v
+
+    def run(
+        self, mix: Any, attend: Any, x: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
+        """[T, Hq, D] from a family's heads, by `mix(x, q, k, v, sinks)` and for the kept `attend(q, k, v, sinks)`."""
+        size, heads = v.shape[-1], self.standard(q, k, v)
+        if len(self.runs) == 1:
+            out: Tensor = attend(*heads, sinks) if self.runs[0][0] else mix(x, *heads, sinks)
+        else:
+            mixed, kept = zip(*(self.split(part) for part in heads), strict=True)
+            own = (None, None) if sinks is None else [part[0] for part in self.split(sinks[None])]
+            out = self.join(mix(x, *mixed, own[0]), attend(*kept, own[1]))
+        return out if size == out.shape[-1] else out[..., :size]
 
     def split(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mixed and the kept heads of x [T, query or KV heads, D], in a layer that has both."""
@@ -155,7 +187,8 @@ def shard(spec: Spec, rank: int, ranks: int) -> Spec:
         index: tuple(head - first for head in layer.kept if first <= head < first + heads)
         for index, layer in enumerate(spec.layers)
     }
-    return replace(spec.keeping(kept), query_heads=heads * spec.group, kv_heads=heads)
+    layers = tuple(replace(layer, holds=layer.holds[first : first + heads]) for layer in spec.keeping(kept).layers)
+    return replace(spec, layers=layers, query_heads=heads * spec.group, kv_heads=heads)
 
 
 def shard_weight(spec: Spec, layer: int, name: str, weight: Tensor, rank: int, ranks: int) -> Tensor:

@@ -82,10 +82,8 @@ def _before_attention(attention: Any, args: tuple[Any, ...], kwargs: dict[str, A
     for name in _CACHE_NAMES:
         if (cache := kwargs.pop(name, None)) is not None:
             kwargs[LAYER_CACHE] = cache.layers[attention.layer_idx]
-    if type(attention).__name__.startswith(("Llama4", "DeepseekV2")):  # Their RoPE multiplies by complex numbers.
-        kwargs["position_embeddings"] = x.new_ones(1, 1, 1, dtype=torch.float32)
-    elif hasattr(attention, "qk_rope_head_dim"):  # DeepSeek-V3's RoPE halves its cos and sin, and de-interleaves.
-        kwargs["position_embeddings"] = [part.expand(1, 1, attention.qk_rope_head_dim) for part in no_rotation(x)]
+    if (embeddings := special_no_rotation(attention, x)) is not None:
+        kwargs["position_embeddings"] = embeddings
     elif "position_embeddings" in attention.forward_arguments and METADATA not in kwargs:
         # With metadata, the caller has made these already.
         kwargs["position_embeddings"] = no_rotation(x)
@@ -108,6 +106,15 @@ def _replaced_forward(attention: Any, *args: Any, **kwargs: Any) -> Any:
 def no_rotation(x: Tensor) -> tuple[Tensor, Tensor]:
     """A cos and a sin with which every family's RoPE leaves q and k as they are."""
     return x.new_ones(1, 1, 1), x.new_zeros(1, 1, 1)
+
+
+def special_no_rotation(attention: Any, x: Tensor) -> Any:
+    """The `position_embeddings` that stand for `no_rotation` where a family's RoPE takes another form, or else None."""
+    if type(attention).__name__.startswith(("Llama4", "DeepseekV2")):  # Their RoPE multiplies by complex numbers.
+        return x.new_ones(1, 1, 1, dtype=torch.float32)
+    if hasattr(attention, "qk_rope_head_dim"):  # DeepSeek-V3's RoPE halves its cos and sin, and de-interleaves.
+        return [part.expand(1, 1, attention.qk_rope_head_dim) for part in no_rotation(x)]
+    return None
 
 
 @cache

@@ -31,12 +31,13 @@ def paged_attention(
     layer: int,
     *,
     rows: Tensor | None = None,
+    sinks: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """Writes k and v [T, H, D] to `cache`, and returns the attention [T, Hq, D] of q. q and k come before RoPE.
 
     Request i has the page table's row `rows[i]`, by default i. Tokens after the last request's are padding, and give 0.
-    Nothing waits for the GPU, so decoding can be captured in a CUDA graph.
+    `sinks` [Hq] are the teacher's learned ones. Nothing waits for the GPU, so decoding can be captured in a CUDA graph.
     """
     settings, span = spec.layers[layer], Span.of(spec, layer)
     rotation, out = spec.rotations[settings.rotation], q.new_zeros(q.shape)
@@ -51,7 +52,7 @@ def paged_attention(
         q_sinks = q_near = rotate(q[part], positions, rotation, backend)
         if far and span.sinks:
             q_sinks = rotate(q[part], positions.clamp_max(span.recent - 1), rotation, backend)
-        queries = Queries(q_near, q_sinks, positions, token_rows, offsets, longest)
+        queries = Queries(q_near, q_sinks, positions, token_rows, offsets, longest, sinks)
         attend(queries, rotate(k[part], positions, rotation, backend), v[part], cache, span, settings, out[part])
 
     if decodes:

@@ -33,5 +33,8 @@ def attend_pages(
         if layer.softcap is not None:
             scores = torch.tanh(scores / layer.softcap) * layer.softcap
         visible = (s <= t[:, None]) & ((s < span.sinks) | (s > t[:, None] - span.recent))
-        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+        scores = scores.masked_fill(~visible, -torch.inf)
+        weights = scores.softmax(-1)
+        if queries.sink_logits is not None:
+            weights *= (scores.logsumexp(-1, keepdim=True) - queries.sink_logits.view(heads, -1, 1, 1)).sigmoid()
         out[first:last] = torch.einsum("hgts,shd->thgd", weights, values).flatten(1, 2)

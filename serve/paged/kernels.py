@@ -12,7 +12,7 @@ from torch import Tensor
 
 from linconvert.linattn.common.backend import dot_precision, gpu_of, on_device, padded
 from linconvert.linattn.common.chunks import cdiv
-from linconvert.linattn.common.kernels import device_function, kernel, load_tile, store_tile
+from linconvert.linattn.common.kernels import LOG2E, device_function, kernel, load_tile, store_tile
 from linconvert.linattn.exact.kernels.forward import cap_scores, online_softmax
 from linconvert.linattn.mixer.softmax import Span
 from linconvert.linattn.spec import Layer
@@ -76,7 +76,7 @@ def attend_range(
 def attend_kernel(
     q: tl.tensor, q_sinks: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, lse: tl.tensor,
     table: tl.tensor, table_stride: tl.tensor, rows: tl.tensor, positions: tl.tensor, offsets: tl.tensor,
-    splits: tl.tensor, scale: tl.tensor,
+    splits: tl.tensor, scale: tl.tensor, sink_logits: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SINKS: tl.constexpr, RECENT: tl.constexpr,
     PAGE: tl.constexpr, STRIDES: tl.constexpr, SOFTCAP: tl.constexpr, PRECISION: tl.constexpr,
     BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
@@ -104,6 +104,9 @@ def attend_kernel(
     end = start + tl.minimum((i_tile * BQ + BQ - 1) // G + 1, length)
     b_o = tl.zeros([BQ, BD], tl.float32)
     b_max, b_sum = tl.full([BQ], -1e30, tl.float32), tl.zeros([BQ], tl.float32)
+    if sink_logits is not None:
+        b_max = tl.where(i_split == 0, tl.load(sink_logits + i_h * G + o_entry % G).to(tl.float32) * LOG2E, b_max)
+        b_sum = tl.where(i_split == 0, 1.0, b_sum)
     if SINKS > 0:
         b_o, b_max, b_sum = attend_range(
             load_tile(q_sinks, o_q, m_q, D, o_d, D), o_t, b_o, b_max, b_sum, keys, values, pages,
@@ -172,8 +175,8 @@ def launch_attend_pages(
         )  # fmt: skip
         attend_kernel[(cdiv(queries.longest * group, tiles["BQ"]) * splits, heads, requests)](
             queries.q.contiguous(), queries.q_sinks.contiguous(), cache.keys, cache.values, parts, lse, *places,
-            queries.offsets, splits, layer.scale, H=heads, G=group, SINKS=span.sinks, RECENT=span.recent,
-            SOFTCAP=layer.softcap or 0.0, PRECISION=dot_precision(), **shape, **tiles,
+            queries.offsets, splits, layer.scale, queries.sink_logits, H=heads, G=group, SINKS=span.sinks,
+            RECENT=span.recent, SOFTCAP=layer.softcap or 0.0, PRECISION=dot_precision(), **shape, **tiles,
         )  # fmt: skip
         if decoding:
             join_splits_kernel[(tokens * heads * group,)](

@@ -31,3 +31,5 @@ class Queries(NamedTuple):
     """[requests + 1]: where each request's tokens begin. None if each has one token."""
     longest: int
     """At least the most tokens that one request has here."""
+    sink_logits: Tensor | None = None
+    """[Hq]: the teacher's learned sinks, each a term of the softmax whose value is 0."""

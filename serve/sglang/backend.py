@@ -72,9 +72,9 @@ class MixerBackend(NoAttention):
         self.pool = router.part_view(STATE_PART).mamba_cache.temporal[0].flatten(1).view(torch.uint8)
         self.pages = [self.pool[:, page] for page in layout.pages(runner.dtype)]
         self.memories = {
-            layer: memory_in(pages, self.spec, layer, runner.dtype)
-            for layer, pages in enumerate(self.pages)
-            if self.spec.mixed_heads(layer)
+            index: memory_in(self.pages[index], block.spec, block.layer, runner.dtype)
+            for index, block in enumerate(layout.blocks)
+            if block.has_mixer
         }
         self.kept = layout.kept
 
@@ -130,27 +130,28 @@ class MixerBackend(NoAttention):
         on_host = torch.as_tensor(values)
         return on_host.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else on_host
 
-    def mix(self, mixer: SequenceMixer, x: Tensor, q: Tensor | None, k: Tensor | None, v: Tensor | None) -> Tensor:
+    def mix(self, block: int, mixer: SequenceMixer, x: Tensor, q: Any, k: Any, v: Any, sinks: Tensor | None) -> Tensor:
         """The mixer's output for the current batch, which has the shape of q or, without q, of x."""
-        out, memory = torch.empty_like(x if q is None else q), self.memories[mixer.layer]
+        out, memory = torch.empty_like(x if q is None else q), self.memories[block]
         for requests, tokens, checkpoints in self.forward_metadata.segments:
             if tokens is None:
-                requests.mix(mixer, memory, x, q, k, v, out)
+                requests.mix(mixer, memory, x, q, k, v, out, sinks)
             else:
                 part, heads = out.new_empty(len(tokens), *out.shape[1:]), (q, k, v)
                 q_part, k_part, v_part = (None if tensor is None else tensor[tokens] for tensor in heads)
-                requests.mix(mixer, memory, x[tokens], q_part, k_part, v_part, part)
+                requests.mix(mixer, memory, x[tokens], q_part, k_part, v_part, part, sinks)
                 out[tokens] = part
-            _copy(self.pages[mixer.layer], checkpoints)
+            _copy(self.pages[block], checkpoints)
         return out
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         """Softmax attention [T, Hq, D] of a layer's kept heads, for the current batch."""
         place, metadata = self.kept[layer], self.forward_metadata
         # Looked up each time, since SGLang may size the KV pool only after it has built its back ends.
-        keys, values = (buffer[:, None, place.heads] for buffer in self.kv_layers.read(place.pool_layer).kv())
+        buffers = self.kv_layers.read(place.pool_layer).kv()
+        keys, values = (buffer.flatten(1)[:, None, place.channels].unflatten(2, k.shape[1:]) for buffer in buffers)
         cache = PagedCache(keys, values, self.req_to_token_pool.req_to_token)
-        return paged_attention(q, k, v, cache, metadata.requests, self.spec, layer, rows=metadata.rows)
+        return paged_attention(q, k, v, cache, metadata.requests, self.spec, layer, rows=metadata.rows, sinks=sinks)
 
     def finish(self) -> None:
         """To be called after the last layer."""

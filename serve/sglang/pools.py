@@ -14,6 +14,8 @@ from transformers import PreTrainedConfig
 
 from linconvert.serve.configs import spec_of
 from linconvert.serve.runtime import page_bytes
+from linconvert.serve.sglang.families import teacher_of
+from linconvert.serve.teacher import blocks_of
 
 SLOT_DTYPE = torch.float32
 """SGLang only clears and copies slots, so their dtype means nothing."""
@@ -21,7 +23,8 @@ SLOT_DTYPE = torch.float32
 
 class KeptPlace(NamedTuple):
     pool_layer: int
-    heads: slice
+    channels: slice
+    """Of a token's keys or values there, with the heads flattened."""
 
 
 class _SlotShape(NamedTuple):
@@ -38,21 +41,22 @@ class PoolLayout:
     """The places of all layers. To SGLang it is the config of a hybrid model, from which it builds the pools."""
 
     def __init__(self, config: PreTrainedConfig) -> None:
-        self.config, self.spec = config, spec_of(config)
+        self.config, self.spec, self.blocks = config, spec_of(config), blocks_of(teacher_of(config))
+        spec, filled = self.spec, list[int]()
+        self.width = max((x.kv_heads or spec.kv_heads) * (x.head_size or spec.head_size) for x in spec.layers)
         self.kept: dict[int, KeptPlace] = {}
-        filled: list[int] = []
-        for index, layer in enumerate(self.spec.layers):
-            if heads := len(layer.kept):
-                place = next((i for i, used in enumerate(filled) if used + heads <= self.spec.kv_heads), len(filled))
+        for index, layer in enumerate(spec.layers):
+            if size := (layer.kv_heads or len(layer.kept)) * (layer.head_size or spec.head_size):
+                place = next((i for i, used in enumerate(filled) if used + size <= self.width), len(filled))
                 if place == len(filled):
                     filled.append(0)
-                self.kept[index] = KeptPlace(place, slice(filled[place], filled[place] + heads))
-                filled[place] += heads
+                self.kept[index] = KeptPlace(place, slice(filled[place], filled[place] + size))
+                filled[place] += size
         self.full_attention_layer_ids = list(range(len(filled)))
 
     def pages(self, dtype: torch.dtype) -> list[slice]:
-        """Each layer's bytes within a slot, for a model that runs in `dtype`."""
-        sizes = [page_bytes(self.spec, layer, dtype) for layer in range(len(self.spec.layers))]
+        """Each block's bytes within a slot, for a model that runs in `dtype`."""
+        sizes = [page_bytes(block.spec, block.layer, dtype) for block in self.blocks]
         return [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
     def slot_bytes(self, dtype: torch.dtype) -> int:
@@ -60,7 +64,7 @@ class PoolLayout:
 
     def token_bytes(self, dtype: torch.dtype) -> int:
         """What the KV pool takes for each token."""
-        return len(self.full_attention_layer_ids) * 2 * self.spec.kv_heads * self.spec.head_size * dtype.itemsize
+        return len(self.full_attention_layer_ids) * 2 * self.width * dtype.itemsize
 
     @property
     def mamba2_cache_params(self) -> _SlotParams:

@@ -18,7 +18,8 @@ from transformers import PreTrainedConfig
 
 from linconvert.linattn.spec import STUDENT_PREFIX, Spec
 from linconvert.methods.engines import SGLANG
-from linconvert.serve.configs import spec_of, teacher_config
+from linconvert.serve.configs import spec_of, text_model_fields
+from linconvert.serve.sglang.families import engine_config
 from linconvert.serve.sglang.pools import PoolLayout
 
 ARCHITECTURE = "LinconvertForCausalLM"
@@ -99,7 +100,11 @@ def _read_config(
         return original(parser, model, trust_remote_code, *args, **kwargs)
     if reason := SGLANG.refusal(model_type.removeprefix(STUDENT_PREFIX), Spec.from_dict(stored["linconvert"])):
         _refuse(reason)
-    config = teacher_config(stored)
+    config = engine_config(text_model_fields(stored))
+    try:
+        PoolLayout(config)
+    except ValueError as error:
+        _refuse(str(error))
     config.architectures, config.name_or_path = [ARCHITECTURE], str(model)
     return config
 
@@ -109,7 +114,7 @@ def _register_model(model_config: Any) -> None:
     if _is_converted(config):
         config.dtype = model_config.dtype  # `PoolLayout` sees only this config, and must follow --dtype.
         # Imported late, since SGLang's registry imports all of its models.
-        resolve_name(f"{__package__}.models:register_model")(ARCHITECTURE, config.model_type)
+        resolve_name(f"{__package__}.models:register_model")(ARCHITECTURE, config)
 
 
 def _before_graph_options(server_args: Any, original: Callable[[Any], None]) -> None:

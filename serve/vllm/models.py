@@ -1,26 +1,21 @@
 """Converted models: vLLM's transformers backend builds the teacher, and its attention and RoPE are then replaced."""
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.config import CompilationConfig, VllmConfig
-from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.mamba.mamba_utils import get_temporal_copy_spec
 from vllm.model_executor.models.transformers import TransformersForCausalLM, TransformersMoEForCausalLM
 
-from linconvert.linattn.mixer import mixer_class
-from linconvert.linattn.modeling.hooks import NoRotation
-from linconvert.serve.configs import spec_of
-from linconvert.serve.runtime import shard_weight
-from linconvert.serve.vllm.attention import IMPLEMENTATION, ReplacedAttention, ServedAttention, pass_on_input
-from linconvert.serve.vllm.layers import StateLayer
-from linconvert.serve.vllm.startup import largest_page, teacher_of
-
-_MIXER_WEIGHT = re.compile(r".*\.(?P<layer>\d+)\.\w+\.mixer\.(?P<name>.+)")
+from linconvert.serve.hooks import WholeModule, switch_over, take_over
+from linconvert.serve.teacher import RECURRENT_MODULES, blocks_of, load_mixers
+from linconvert.serve.vllm.attention import ServedAttention, remove_native_layer
+from linconvert.serve.vllm.layers import MixerLayer, StateLayer
+from linconvert.serve.vllm.startup import pages_of, teacher_of
 
 
 class _Converted(TransformersForCausalLM):  # type: ignore[misc]
@@ -33,22 +28,38 @@ class _Converted(TransformersForCausalLM):  # type: ignore[misc]
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        self.spec = spec = spec_of(self.config)
-        paths = [path for path, module in self.named_modules() if isinstance(getattr(module, "attn", None), Attention)]
-        if len(paths) != len(spec.layers):
-            raise ValueError(f"the model has {len(paths)} attention layers, but its mixers have {len(spec.layers)}")
-        for layer, path in enumerate(paths):
+        blocks, self.states = blocks_of(self.config), self._make_states(vllm_config)
+        for index, block in enumerate(blocks):
+            path, state = self.attention_fusers[index][0], self.states.get(index)
             attention = self.get_submodule(path)
-            if spec.mixed_heads(layer) and mixer_class(spec).replaces == "attention":
-                self.set_submodule(path, ReplacedAttention(attention, spec, layer, vllm_config))
-                self.ignore_unexpected_prefixes.append(f"{path}.")
+            if state is not None and block.is_replaced:
+                remove_native_layer(attention, vllm_config)
+                self.set_submodule(path, WholeModule(state, block.recurrent))
             else:
-                attention.served = ServedAttention(attention, spec, layer, vllm_config)
-                attention.register_forward_pre_hook(pass_on_input, with_kwargs=True)
-        if hasattr(self.model, "rotary_emb"):
-            self.model.rotary_emb = NoRotation()
-        self.config._attn_implementation = IMPLEMENTATION
+                take_over(attention, ServedAttention(attention, block, state, vllm_config))
+        switch_over(self.model)
         _allow_fewer_blocks_than_sequences()
+
+    def _make_states(self, config: VllmConfig) -> dict[int, MixerLayer]:
+        """This rank's mixers, by block."""
+        blocks, pages, states = blocks_of(self.config), pages_of(config), dict[int, MixerLayer]()
+
+        def arguments(index: int) -> tuple[Any, int, VllmConfig, str]:
+            spec = blocks[index].shard(self.tp_group.rank_in_group, self.tp_group.world_size)
+            return spec, blocks[index].layer, config, f"{self.attention_fusers[index][0]}.attn.state"
+
+        for first, *others in pages.blocks:
+            states[first] = owner = StateLayer(*arguments(first), pages.size)
+            states |= {index: owner.share_with(MixerLayer(*arguments(index))) for index in others}
+        return states
+
+    def _create_attention_instances(self, prefix: str = "") -> None:
+        """vLLM wants attention in every block, so a hybrid teacher's recurrent modules pose as that until replaced."""
+        _, fuser = next(iter(self.attention_fusers.values()))
+        for path, module in self.named_modules():
+            if path.endswith(RECURRENT_MODULES):
+                self.attention_fusers[module.layer_idx] = path, replace(fuser, scale_expr=None)
+        super()._create_attention_instances(prefix)
 
     def _patch_config(self) -> None:
         self.config = self.text_config = teacher_of(self.config)
@@ -61,27 +72,14 @@ class _Converted(TransformersForCausalLM):  # type: ignore[misc]
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         """Loads this rank's part of the mixers, and leaves the teacher's weights to vLLM."""
-        states = {path: module for path, module in self.named_modules() if isinstance(module, StateLayer)}
-        mixers = {state.mixer.layer: (path, state.mixer) for path, state in states.items() if state.mixer is not None}
-        loaded: set[str] = set()
-
-        def others() -> Iterator[tuple[str, Tensor]]:
-            for full_name, weight in weights:
-                if not (match := _MIXER_WEIGHT.fullmatch(full_name)):
-                    yield full_name, weight
-                elif (layer := int(match["layer"])) in mixers:
-                    (path, mixer), name = mixers[layer], match["name"]
-                    part = shard_weight(
-                        self.spec, layer, name, weight, self.tp_group.rank_in_group, self.tp_group.world_size
-                    )
-                    mixer.state_dict()[name].copy_(part)
-                    loaded.add(f"{path}.mixer.{name}")
-
-        return set(super().load_weights(others())) | loaded
+        mixers = {index: state.mixer for index, state in self.states.items() if state.mixer is not None}
+        paths, own = {module: path for path, module in self.named_modules()}, set[tuple[int, str]]()
+        others = load_mixers(weights, self.config, mixers, own, self.tp_group.rank_in_group, self.tp_group.world_size)
+        return set(super().load_weights(others)) | {f"{paths[mixers[index]]}.{name}" for index, name in own}
 
     @classmethod
     def get_mamba_state_shape_from_config(cls, vllm_config: VllmConfig) -> tuple[tuple[int]]:
-        return ((largest_page(vllm_config),),)
+        return ((pages_of(vllm_config).size,),)
 
     @classmethod
     def get_mamba_state_dtype_from_config(cls, vllm_config: VllmConfig) -> tuple[torch.dtype]:

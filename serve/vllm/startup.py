@@ -14,11 +14,12 @@ from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
-from linconvert.linattn.mixer import mixer_class
 from linconvert.linattn.spec import STUDENT_PREFIX, Spec
 from linconvert.methods.engines import VLLM
-from linconvert.serve.configs import config_class, spec_of, student_types, teacher_config
-from linconvert.serve.runtime import page_bytes, shard
+from linconvert.serve.configs import config_class, spec_of, student_types, teacher_config, text_model_fields
+from linconvert.serve.pages import Pages, pack
+from linconvert.serve.runtime import page_bytes
+from linconvert.serve.teacher import blocks_of, has_plain_experts
 
 OPERATOR = "linconvert_attention"
 CHECKPOINT_TOKENS = 512
@@ -51,13 +52,18 @@ class _ConfigReader(PreTrainedConfig):
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        model_type = config_dict["model_type"]
-        if reason := VLLM.refusal(model_type.removeprefix(STUDENT_PREFIX), Spec.from_dict(config_dict["linconvert"])):
+        family = config_dict["model_type"].removeprefix(STUDENT_PREFIX)
+        if reason := VLLM.refusal(family, Spec.from_dict(config_dict["linconvert"])):
             raise ValueError(f"vLLM cannot serve this converted model: {reason}.")
         _check_newer_release()
-        experts = any(config_dict.get(name) for name in ("num_experts", "num_local_experts", "n_routed_experts"))
-        stored = config_dict | {"architectures": [_EXPERTS if experts else _DENSE]}
-        return config_class(model_type).from_dict(stored, **kwargs)
+        stored = text_model_fields(config_dict)
+        teacher = teacher_config(copy.deepcopy(stored))
+        try:
+            blocks_of(teacher)
+        except ValueError as error:
+            raise ValueError(f"vLLM cannot serve this converted model: {error}.") from None
+        stored = stored | {"architectures": [_EXPERTS if has_plain_experts(teacher) else _DENSE]}
+        return config_class(stored["model_type"]).from_dict(stored, **kwargs)
 
 
 def _check_newer_release() -> None:
@@ -75,18 +81,18 @@ def teacher_of(config: PreTrainedConfig) -> PreTrainedConfig:
     stored = copy.deepcopy(config.to_dict())
     if "teacher_layer_types" in stored:
         stored["layer_types"] = stored.pop("teacher_layer_types")
-    # Before 0.36 the backend knows only Cohere's name for the factor on the logits, and not Granite's.
-    if divisor := stored.get("logits_scaling"):
-        stored["logit_scale"] = 1 / divisor
     return teacher_config(stored)
 
 
-def largest_page(config: VllmConfig) -> int:
-    """The bytes of a request in one converted layer. vLLM wants them equal in all layers and on all ranks."""
-    spec = spec_of(config.model_config.hf_config)
-    ranks = config.parallel_config.tensor_parallel_size if mixer_class(spec).replaces == "softmax" else 1
-    shards = [shard(spec, rank, ranks) for rank in range(ranks)]
-    return max(page_bytes(own, layer, config.model_config.dtype) for own in shards for layer in range(len(spec.layers)))
+def pages_of(config: VllmConfig) -> Pages:
+    """Where a request's mixers keep their caches. vLLM wants pages of one size, the same on all ranks."""
+    blocks, ranks = blocks_of(config.model_config.hf_config), config.parallel_config.tensor_parallel_size
+    sizes = {
+        index: [page_bytes(block.shard(rank, ranks), block.layer, config.model_config.dtype) for rank in range(ranks)]
+        for index, block in enumerate(blocks)
+        if block.has_mixer
+    }
+    return pack(sizes, sum(bool(block.spec.layers[block.layer].kept) for block in blocks))
 
 
 class Startup:
@@ -143,8 +149,7 @@ def limit_sequences(config: VllmConfig, gpu_bytes: int) -> None:
             parameters = AutoModelForCausalLM.from_config(teacher_of(model.hf_config)).num_parameters()
         weights = parameters * (0.5 if model.quantization else model.dtype.itemsize)
         free = gpu_bytes * (cache.gpu_memory_utilization or 1) - weights / config.parallel_config.tensor_parallel_size
-    spec = spec_of(model.hf_config)
-    request = largest_page(config) * sum(bool(spec.mixed_heads(layer)) for layer in range(len(spec.layers)))
+    request = pages_of(config).request_bytes
     # With no room at all the weights may be offloaded. If not, vLLM's own error is the one to show.
     if 0 < (fitting := int(_RUNNING_FRACTION * free / request)) < scheduler.max_num_seqs:
         logger.info("A request takes %.1f MiB of cache, so max_num_seqs is %d.", request / 2**20, fitting)

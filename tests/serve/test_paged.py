@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from linconvert.linattn.batch import AttentionMetadata, Batch
+from linconvert.linattn.exact.types import Attended
 from linconvert.linattn.mixer.softmax import Softmax, Span
 from linconvert.serve.paged import PagedCache, kernels, paged_attention
 from linconvert.serve.runtime import Requests
@@ -20,9 +21,11 @@ CASES = {
 }
 
 
-def whole(spec, q, k, v):
+def whole(spec, q, k, v, sinks):
     softmax = Softmax(spec.layers[0], spec.rotations[0], Span.of(spec, 0))
-    return softmax(q[None].float(), k[None].float(), v[None].float(), AttentionMetadata.dense(1, len(q), q.device))[0]
+    q, k, v = (x[None].float() for x in (q, k, v))
+    extra = None if sinks is None else Attended(torch.zeros_like(q), sinks.float().expand(q.shape[:3]))
+    return softmax(q, k, v, AttentionMetadata.dense(1, q.shape[1], q.device), None, extra)[0]
 
 
 def empty_cache(spec, lengths, page_size, dtype, device=DEVICE):
@@ -34,11 +37,11 @@ def empty_cache(spec, lengths, page_size, dtype, device=DEVICE):
     return PagedCache(*store[:, 1:].transpose(1, 2).unbind(3), table)
 
 
-def check(spec, schedule, backend, page_size, dtype=torch.float32, tolerance=2e-5):
+def check(spec, schedule, backend, page_size, dtype=torch.float32, tolerance=2e-5, sinks=None):
     """Each pass of `schedule` gives the requests their new tokens. Those with one decode, beside a row of padding."""
     lengths = [sum(counts) for counts in zip(*schedule, strict=True)]
     inputs = [random_inputs(spec, length, seed, dtype)[1:] for seed, length in enumerate(lengths)]
-    expected, cache = [whole(spec, *qkv) for qkv in inputs], empty_cache(spec, lengths, page_size, dtype)
+    expected, cache = [whole(spec, *qkv, sinks) for qkv in inputs], empty_cache(spec, lengths, page_size, dtype)
     seen = [0] * len(lengths)
 
     def ints(values):
@@ -59,7 +62,9 @@ def check(spec, schedule, backend, page_size, dtype=torch.float32, tolerance=2e-
             batch = Batch(ints([0, *accumulate(sizes)]), sum(sizes), max(sizes), ints([seen[i] for i in prompts]))
         requests = Requests(ints([-1, *decodes]), ints([0, *(seen[i] for i in decodes)]), batch)
         q, k, v = (packed(tensors, torch.nan) for tensors in zip(*inputs, strict=True))
-        out = paged_attention(q, k, v, cache, requests, spec, 0, rows=ints([0, *decodes, *prompts]), backend=backend)
+        out = paged_attention(
+            q, k, v, cache, requests, spec, 0, rows=ints([0, *decodes, *prompts]), sinks=sinks, backend=backend
+        )
         torch.testing.assert_close(out.float(), packed(expected, 0), atol=tolerance, rtol=tolerance)
         seen[:] = [before + count for before, count in zip(seen, counts, strict=True)]
 
@@ -69,6 +74,13 @@ def check(spec, schedule, backend, page_size, dtype=torch.float32, tolerance=2e-
 def test_chunks_and_decoding_give_the_whole_text(case, backend, page_size, monkeypatch):
     monkeypatch.setattr(kernels, "MAX_SPLITS", 2)
     check(small_spec(**CASES[case]), [(23, 1, 0), (1, 2, 40), (1, 0, 1), (13, 1, 1)], backend, page_size)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_learned_sinks_take_their_share(backend, monkeypatch):
+    monkeypatch.setattr(kernels, "MAX_SPLITS", 2)
+    spec = small_spec(reach=7)
+    check(spec, [(11, 1), (1, 2)], backend, 6, sinks=torch.linspace(-2, 3, spec.query_heads, device=DEVICE))
 
 
 @pytest.mark.gpu
@@ -84,6 +96,8 @@ def launches(head_size):
     q, k, v = (x.cpu() for x in random_inputs(spec, 9, dtype=torch.bfloat16)[1:])
     requests = Requests(torch.tensor([1]), torch.tensor([3]), Batch.dense(1, 8, "cpu"))
     paged_attention(q, k, v, empty_cache(spec, [8, 8], 1, q.dtype, "cpu"), requests, spec, 0, backend="triton")
+    cache, sinks = empty_cache(spec, [8, 8], 1, q.dtype, "cpu"), q.new_zeros(8)
+    paged_attention(q, k, v, cache, requests, spec, 0, sinks=sinks, backend="triton")
 
 
 @pytest.mark.slow

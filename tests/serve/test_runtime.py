@@ -22,6 +22,7 @@ SHAPES = {
     "gated": {},
     "loglinear": {"kind": "loglinear"},
     "no held tokens": {"hold": 0},
+    "budgets in 4 bits": {"holds": (9, 2), "hold_bits": 4},
     "no state": {"state": False},
     "no window": {"window": 0, "sinks": 0, "hold": 0},
 }
@@ -134,9 +135,10 @@ def test_many_prompts_are_mixed_in_bounded_groups(monkeypatch):
     assert_close("output", out, expected, 1e-4)
 
 
+@pytest.mark.parametrize("fields", [{}, {"holds": (2, 1, 11, 5), "hold_bits": 8}])
 @torch.no_grad()
-def test_the_ranks_of_tensor_parallelism_compute_the_whole_mixer():
-    spec = small_spec(query_heads=8, kv_heads=4).keeping({0: (1,)})
+def test_the_ranks_of_tensor_parallelism_compute_the_whole_mixer(fields):
+    spec = small_spec(query_heads=8, kv_heads=4, **fields).keeping({0: (1,)})
     mixer, batch = random_mixer(spec, "auto"), Batch.dense(1, 40, DEVICE)
     x, *heads = random_inputs(spec.keeping({0: ()}), 40)
     expected = mixer(x, *(Heads(spec, 0).split(part)[0] for part in heads), batch)

@@ -11,10 +11,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from linconvert.methods.engines import SGLANG
+from linconvert.convert.load import load_student
+from linconvert.convert.recipe import Recipe
+from linconvert.convert.swap import swap
 from support.hub import running_hub
 from support.students import RECURRENT_VARIANTS, make_student, random_ids, save_student
-from support.tiny import make_teacher, make_tokenizer
+from support.tiny import FAMILIES, GEMMA4_EXPERTS, SHAPE, make_teacher, make_tokenizer, save_teacher
 
 if not find_spec("sglang"):
     pytest.skip("needs SGLang: run `make test-sglang`", allow_module_level=True)
@@ -23,6 +25,7 @@ from support import serving
 from support.sglang_server import PREEMPT, sglang_server
 
 ON_GPU = torch.cuda.is_available()
+SERVED = [family for family in FAMILIES if not family.startswith("llama4")]
 # Prompts span several chunks, and replies pass a checkpoint of the prefix cache.
 FLAGS = "--chunked-prefill-size 160 --mamba-track-interval 64 --max-mamba-cache-size 30 --max-total-tokens 4096"
 FLAGS += f" --mem-fraction-static 0.9 --dtype {'float16' if ON_GPU else 'float32'}"
@@ -32,6 +35,7 @@ PLAIN = {
     "olmoe": {"num_key_value_heads": 4},
     # Its kernel for this cap does not run on a CPU.
     "gemma2": {"hidden_act": "gelu_pytorch_tanh"} | ({} if ON_GPU else {"final_logit_softcapping": None}),
+    **dict.fromkeys(("gemma4_text", "gemma4"), {} if ON_GPU else {"final_logit_softcapping": None}),
     "gpt2": {"scale_attn_by_inverse_layer_idx": False},
     "olmo": {"num_key_value_heads": 4},
 }
@@ -63,7 +67,7 @@ def refusal(folder, flags=""):
 
 
 @pytest.mark.parametrize(
-    ("family", "variant"), list(zip(SGLANG.families, cycle(["gated-kept", "loglinear", "gated", "loglinear-kept"])))
+    ("family", "variant"), list(zip(SERVED, cycle(["gated-kept", "loglinear", "gated", "loglinear-kept"])))
 )
 def test_every_family(family, variant, tmp_path):
     student = make_student(variant=variant, teacher=make_teacher(family, **PLAIN.get(family, {})))
@@ -81,6 +85,31 @@ def test_every_kind_with_a_kept_layer_beyond_the_teachers_context(kind, tmp_path
     (folder / "modeling_student.py").write_text("raise SystemExit('the remote code ran')\n")
     with sglang_server(folder, tmp_path / "log", flags, SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN="1") as server:
         check(student, server)
+
+
+@pytest.mark.parametrize(
+    ("family", "variant", "config", "fields"),
+    [
+        ("llama", "gated", {}, {"holds": {0: (30, 2), 1: (1, 5)}, "hold_bits": 4}),
+        ("llama", "loglinear-kept", {}, {"holds": {0: (9, 2)}, "hold_bits": 8}),
+        ("llama", "gated", {}, {"state": False}),
+        ("qwen3_5_text", "mamba2", {}, {"keep_layers": [2]}),
+        ("gemma4_text", "gated", PLAIN["gemma4_text"] | GEMMA4_EXPERTS, {}),
+    ],
+)
+def test_budgets_and_other_shapes(family, variant, config, fields, tmp_path):
+    student = make_student(variant=variant, teacher=make_teacher(family, **config), **fields)
+    with sglang_server(save_student(student, tmp_path), tmp_path / "log", FLAGS) as server:
+        check(student, server)
+
+
+@pytest.mark.parametrize("family", ["mistral3", "qwen3_vl_moe", "qwen3_5_moe"])
+def test_the_weights_of_a_real_export_are_loaded(family, tmp_path):
+    # `swap` and `save_pretrained` may name weights and lay out experts differently.
+    folder = swap(Recipe(str(save_teacher(family, tmp_path / "teacher")), **SHAPE), tmp_path / "student")
+    with sglang_server(folder, tmp_path / "log", FLAGS) as server:
+        reply = serving.complete(server.ready(), random_ids(1, 60)[0].tolist(), 4)
+    assert_matches(load_student(folder, torch.device("cpu"), torch.float32), [reply])
 
 
 @pytest.mark.parametrize(
@@ -137,7 +166,7 @@ def test_other_models_are_served_as_before(tmp_path):
 @pytest.mark.parametrize(
     ("family", "flags", "reason"),
     [
-        ("gpt_neox", "", "and this is a gpt_neox model."),
+        ("llama4_text", "", "Llama 4's router and experts."),
         ("llama", "--speculative-algorithm NGRAM", "--speculative-algorithm is not supported. Leave it out."),
         ("llama", "--tp-size 2", "--tp-size is not supported. Leave it out."),
     ],

@@ -1,6 +1,7 @@
 """vLLM's real scheduler and model runner, in this process, against transformers."""
 
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from linconvert.convert.swap import swap
 from linconvert.methods.engines import VLLM
 from linconvert.serve.configs import spec_of
 from support.students import make_student, random_ids, save_student
-from support.tiny import FAMILIES, SHAPE, make_teacher, save_teacher
+from support.tiny import FAMILIES, GEMMA4_EXPERTS, SHAPE, make_teacher, save_teacher
 
 vllm = pytest.importorskip("vllm")
 
@@ -20,6 +21,7 @@ NEW_TOKENS = 40
 OPTIONS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 512, "kv_cache_memory_bytes": 2**25}
 # Checkpoints close enough together for short prompts to cross several.
 OPTIONS["block_size"] = 128
+BUDGETS = {0: (3, 1), 1: (40, 25), 2: (2, 9)}
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +79,10 @@ def assert_agree(student, outputs):
     assert (error <= 1e-3).float().mean() >= 0.999, f"largest error by request: {[float(e.max()) for e in errors]}"
 
 
+def layers_of(engine):
+    return list(engine.llm_engine.vllm_config.compilation_config.static_forward_context.values())
+
+
 def counter(engine, name):
     return sum(metric.value for metric in engine.get_metrics() if metric.name == f"vllm:{name}")
 
@@ -93,6 +99,9 @@ def prompts(seed=0):
         ("llama", "gated", {"window": 0}, {}),
         ("llama", "toy-attention", {"keep_layers": [1]}, {}),
         ("llama", "toy-kept", {}, {}),
+        ("llama", "gated", {"state": False}, {}),
+        ("llama", "gated", {"holds": BUDGETS, "hold_bits": 4}, {}),
+        ("qwen3_5_text", "mamba2", {"keep_layers": [2]}, {"max_model_len": 1024}),
         ("llama", "mamba2", {"keep_layers": [1]}, {}),
         ("gpt2", "loglinear-mamba2", {}, {}),
         ("qwen3", "delta", {"keep_layers": [2]}, {}),
@@ -120,12 +129,30 @@ def test_every_family_matches_transformers_or_is_refused(start, tmp_path, family
         assert_agree(student, complete(engine, prompts()[10:12]))
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
-def test_the_experts_of_a_real_export_are_loaded(start, tmp_path, family):
-    # `swap` and `save_pretrained` may lay experts out differently.
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gemma3", "qwen3_vl_moe"])
+def test_the_weights_of_a_real_export_are_loaded(start, tmp_path, family):
+    # `swap` and `save_pretrained` may name weights and lay out experts differently.
     folder = swap(Recipe(str(save_teacher(family, tmp_path / "teacher")), **SHAPE), tmp_path / "student")
     student = load_student(folder, torch.device("cpu"), torch.float32)
     assert_agree(student, complete(start(folder, max_logprobs=-1), prompts()[10:12]))
+
+
+def test_experts_that_vllm_would_give_the_wrong_activation_run_as_in_transformers(start, tmp_path):
+    student = make_student(teacher=make_teacher("gemma4_text", **GEMMA4_EXPERTS))
+    engine = start(save_student(student, tmp_path), max_logprobs=-1, max_model_len=1024)
+    assert_agree(student, complete(engine, prompts()[10:12]))
+
+
+@pytest.mark.parametrize(
+    ("family", "config"), [("gemma3", {"head_dim": 32}), ("deepseek_v3", {"qk_nope_head_dim": 24})]
+)
+def test_kept_layers_in_vllms_own_attention(start, tmp_path, monkeypatch, family, config):
+    # As on a GPU. No page is reused here.
+    monkeypatch.setattr("linconvert.serve.vllm.attention.current_platform", SimpleNamespace(is_cpu=lambda: False))
+    student = make_student(teacher=make_teacher(family, **config), keep_layers=[0])
+    engine = start(save_student(student, tmp_path), max_logprobs=-1)
+    assert [type(layer).__name__ for layer in layers_of(engine)].count("Attention") == 1
+    assert_agree(student, complete(engine, prompts()[10:12]))
 
 
 def test_beyond_the_context_kept_layers_and_heads_match_transformers(start, tmp_path):
@@ -133,9 +160,17 @@ def test_beyond_the_context_kept_layers_and_heads_match_transformers(start, tmp_
     assert_agree(student, complete(start(folder, max_num_batched_tokens=128, max_logprobs=-1), prompts()[9:]))
 
 
-def test_tensor_parallel_ranks_match_transformers(start, tmp_path):
-    # In layers 0 and 2 one rank has only kept heads, and the other only mixed ones.
-    student, folder = converted(tmp_path, "llama", "loglinear-kept", keep_layers=[1])
+@pytest.mark.parametrize(
+    ("family", "variant", "fields"),
+    [
+        # In layers 0 and 2 one rank has only kept heads, and the other only mixed ones.
+        ("llama", "loglinear-kept", {"keep_layers": [1]}),
+        ("llama", "gated", {"holds": BUDGETS, "hold_bits": 8}),
+        ("qwen3_5_text", "gated", {}),
+    ],
+)
+def test_tensor_parallel_ranks_match_transformers(start, tmp_path, family, variant, fields):
+    student, folder = converted(tmp_path, family, variant, **fields)
     assert_agree(student, complete(start(folder, tensor_parallel_size=2, max_logprobs=-1), prompts()[8:]))
 
 
@@ -163,6 +198,16 @@ def test_the_next_turn_starts_from_the_cached_prefix(start, tmp_path, kind, kept
     assert_agree(student, turns)
 
 
+def test_layers_with_small_budgets_share_a_page_and_its_checkpoints(start, tmp_path):
+    student, folder = converted(tmp_path, "llama", holds=BUDGETS, state=False)
+    engine = start(folder, max_logprobs=-1)
+    assert sorted(len(layer.tenants) for layer in layers_of(engine) if hasattr(layer, "tenants")) != [1, 1, 1]
+    (first,) = complete(engine, prompts()[-1:])
+    turns = complete(engine, [first.prompt_token_ids + prompt for prompt in prompts(1)[:3]])
+    assert all(turn.num_cached_tokens == 256 for turn in turns)
+    assert_agree(student, [first, *turns])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -179,13 +224,13 @@ def test_unsupported_options_are_refused_at_startup(tmp_path, options, message):
 
 
 def test_the_number_of_sequences_is_lowered_to_what_fits(tmp_path):
-    from linconvert.serve.vllm.startup import largest_page, limit_sequences
+    from linconvert.serve.vllm.startup import limit_sequences, pages_of
 
     student, folder = converted(tmp_path, "llama")
     options = OPTIONS | {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.5, "max_num_seqs": 256}
     config = vllm.EngineArgs(str(folder), **options).create_engine_config()
     weights = 4 * sum(weight.numel() for name, weight in student.named_parameters() if ".mixer." not in name)
-    limit_sequences(config, 2 * (weights + 100 * 3 * largest_page(config)))
+    limit_sequences(config, 2 * (weights + 100 * 3 * pages_of(config).size))
     assert config.scheduler_config.max_num_seqs == 85
 
 
@@ -193,7 +238,7 @@ def test_a_cache_that_vllm_drops_is_freed(start, tmp_path):
     from vllm.v1.worker.utils import clear_layer_kv_caches
 
     engine = start(converted(tmp_path, "llama")[1])
-    layer = next(iter(engine.llm_engine.vllm_config.compilation_config.static_forward_context.values()))
-    memory = weakref.ref(layer.kv_cache.memory)
+    layer = layers_of(engine)[0]
+    memory = weakref.ref(layer.kv_cache.memories[layer.layer_name])
     clear_layer_kv_caches([layer])
     assert memory() is None

@@ -45,6 +45,7 @@ def _launch_on_cpu(arguments, log, environment):
     if "SGLANG_TEST_RETRACT" in environment:  # Read at import, which was before the fork.
         scheduler = import_module("sglang.srt.managers.scheduler")
         scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = True, int(environment["SGLANG_TEST_RETRACT_INTERVAL"])
+    import_module("sglang.srt.models.transformers").get_device = lambda: "cpu"
     torch.Tensor.pin_memory = lambda self: self
     sys.modules["vllm"] = sys.modules["vllm._custom_ops"] = MagicMock()
     sys.argv = [*arguments, "--device", "cpu"]

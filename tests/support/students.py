@@ -37,7 +37,7 @@ CASES += [pytest.param(*case) for case in zip(("phi", "gemma2"), RAGGED_VARIANTS
 VARIANTS |= {name: (name.partition("-")[0], name.endswith("kept")) for name in RAGGED_VARIANTS}
 
 
-def make_student(family="llama", variant="gated", *, teacher=None, seed=0, **fields):
+def make_student(family="llama", variant="gated", *, teacher=None, seed=0, holds=None, **fields):
     """A student with random mixers: the state matters, and priorities are too far apart for rounding to reorder."""
     teacher = teacher or make_teacher(family)
     kind, keeps = VARIANTS[variant]
@@ -50,7 +50,7 @@ def make_student(family="llama", variant="gated", *, teacher=None, seed=0, **fie
         last = len(spec.layers) - 1
         kept = {i: layer.kept or ((i + 1) % spec.kv_heads,) for i, layer in enumerate(spec.layers)}
         spec = spec.keeping(kept if spec.kv_heads > 1 else {last: kept[last]})
-    config = student_config(teacher.config, spec)
+    config = student_config(teacher.config, spec.holding(holds or {}))
     model_class = student_class(config)
     student = model_class(model_class.config_class.from_dict(config.to_dict()))
     student.load_state_dict(teacher.state_dict(), strict=False)

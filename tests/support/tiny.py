@@ -115,6 +115,8 @@ FAMILIES = {
     | {"shared_intermediate_size": 32, "mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 16},
 }
 
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 24}
+
 # The tokenizer's own tokens end before these.
 IMAGE_START, IMAGE_END, IMAGE, VIDEO, AUDIO = MEDIA_TOKENS = list(range(VOCABULARY - 5, VOCABULARY))
 _TOWER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
