@@ -203,6 +203,9 @@ def make_plan(
             f"{short_bytes(host_memory(), 1000)}. Listing more --keep-layers would lower that."
         )
     too_large = footprint.layerwise(longest, streamed=False) > available
+    streamed = too_large or placement == "sharded" if recipe.placement == "auto" else recipe.placement != "resident"
+    if placement == "sharded" and any(stage.name == "layerwise" for stage in schedule.stages[1:]):
+        placement = "streamed"  # Blocks that FSDP has sharded cannot be loaded one at a time again.
     return TrainingPlan(
         schedule=schedule,
         footprint=footprint,
@@ -211,7 +214,7 @@ def make_plan(
         processes=processes,
         capacity=available,
         buffer=min(parse_size(recipe.activation_memory), host_memory() // (4 * local_world_size())),
-        streamed=too_large or placement == "sharded" if recipe.placement == "auto" else recipe.placement != "resident",
+        streamed=streamed,
         placement=placement,
         graphs=recipe.cuda_graphs
         and processes == 1

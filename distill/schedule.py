@@ -106,14 +106,18 @@ def make_schedule(
     tokens = recipe.tokens or training_defaults(spec, device_type).tokens
     layerwise = cycle.steps(tokens * layerwise_share)
     hardware, most = "cuda" if device_type == "cuda" else "cpu", max(8, cycle.steps(tokens))
-    counts: dict[StageName, int] = {
-        "layerwise": layerwise,
-        "selection": min(most, SELECTION_STEPS[selects][hardware]) if selects else 0,
-        "budgets": min(most, BUDGET_STEPS[hardware]) if learns_budgets else 0,
-        "end to end": cycle.steps(tokens * (1 - layerwise_share)),
-    }
+    end_to_end = cycle.steps(tokens * (1 - layerwise_share))
+    # A head's state and adapters fit its budget. Training must go on once that has changed, or even a larger one hurts.
+    again = layerwise // 2 if learns_budgets and not end_to_end else 0
+    counts: list[tuple[StageName, int]] = [
+        ("layerwise", layerwise - again),
+        ("selection", min(most, SELECTION_STEPS[selects][hardware]) if selects else 0),
+        ("budgets", min(most, BUDGET_STEPS[hardware]) if learns_budgets else 0),
+        ("layerwise", again),
+        ("end to end", end_to_end),
+    ]
     stages = []
-    for name, steps in counts.items():
+    for name, steps in counts:
         if steps:
             stages.append(Stage(name, first, steps))
             first += steps

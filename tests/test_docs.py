@@ -24,7 +24,10 @@ def test_links_lead_somewhere(page):
 
 def test_messages_name_only_flags_that_exist():
     flags = {
-        flag for command in get_command(app).commands.values() for option in command.params for flag in option.opts
+        flag
+        for command in get_command(app).commands.values()
+        for option in command.params
+        for flag in (*option.opts, *option.secondary_opts)
     }
     sources = [
         path

@@ -48,7 +48,11 @@ class Layerwise(Trainer):
         )
         size = job.plan.buffer_tokens(stage) * self.student.stack.width if len(groups) > 1 else 0
         self._buffer = torch.empty(size, dtype=self.student.dtype, pin_memory=self.student.device.type == "cuda")
-        if not job.plan.streamed:
+        if job.plan.streamed:
+            # An earlier stage may have run the whole model.
+            self.student.weights.free(self.student.model)
+            self.student.move_added(None, torch.device("cpu"))
+        else:
             self._load(self._group)
 
     def _optimizer(self, layers: range) -> Optimizer | None:

@@ -140,6 +140,14 @@ def test_a_stopped_run_resumes_with_its_measurements_and_its_budgets(learned, tm
     assert_same(exported(folder), exported(learned[2]))
 
 
+@pytest.mark.slow
+def test_without_the_end_to_end_stage_the_layers_train_again_with_their_budgets(learned):
+    folder, recipe = learned[0], replace(learned[1], layerwise_share=1, keep=0, restart=True)
+    stages = prepared(folder, recipe).position.schedule.stages
+    assert [(stage.name, stage.steps) for stage in stages] == [("layerwise", 2), ("budgets", 8), ("layerwise", 2)]
+    assert_same(trained(folder, recipe, placement="streamed"), trained(folder, recipe))
+
+
 def test_distilling_further_keeps_the_budgets_and_the_quantizer(learned, tmp_path):
     folder = copy_of(learned[2], tmp_path / "student")
     with pytest.raises(UserError, match="budgets are learned"):

@@ -62,7 +62,7 @@ def test_two_processes_calibrate_select_and_train_mamba2_as_one_does(tmp_path, p
 @pytest.mark.slow
 @pytest.mark.parametrize("placement", ["resident", "sharded"])
 def test_two_processes_choose_the_budgets_that_one_does(tmp_path, placement):
-    folder, recipe = swapped(tmp_path, "gpt_neox", hold=8, budgets="learned", lengths=(32, 64), placement=placement)
+    folder, recipe = swapped(tmp_path, hold=8, budgets="learned", lengths=(32, 64), placement=placement)
     run.distill(copy_of(folder, tmp_path / "alone"), replace(recipe, placement="resident"), report=False)
     port = free_port()
     processes = [start(one_of_two, folder, recipe, rank, port, placement == "sharded") for rank in range(2)]

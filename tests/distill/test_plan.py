@@ -58,6 +58,11 @@ def test_budgets_are_measured_on_the_longest_sequences_and_plan_for_the_largest(
     assert 1 < made.footprint.attention / equal.footprint.attention < 1.5
 
 
+def test_blocks_are_not_sharded_before_a_layerwise_stage(on_a_gpu):
+    made = on_a_gpu(80, processes=2, placement="sharded", layerwise_share=1, budgets="learned")
+    assert names(made) == ["layerwise", "budgets", "layerwise"] and made.placement == "streamed"
+
+
 def test_24_gb_runs_both_stages_with_checkpointing(on_a_gpu):
     made = on_a_gpu(24)
     assert names(made) == ["layerwise", "end to end"] and made.placement == "resident"
