@@ -225,11 +225,11 @@ def _asked_layers(config: PreTrainedConfig, keep_layers: Iterable[int] | str) ->
 
 def _largest_within(size: int, student: Callable[[int], Spec], dtype: torch.dtype) -> Spec:
     """`student(hold)` for the largest hold, up to the teacher's context, whose fixed cache has at most `size` bytes."""
-    smallest = student(0)
+    smallest = student(1)
     if (least := fixed_cache_bytes(smallest, dtype)) > size:
         enough = f"{math.ceil(least / 1e5) / 10}MB" if least > 1e6 else f"{math.ceil(least / 1e3)}KB"
         raise UserError(
-            f"--cache is too small: with no held tokens at all, this model needs {enough}. "
+            f"--cache is too small: with one held token for each head, this model needs {enough}. "
             "Pass at least that, or a smaller --window."
         )
     holds = range(1, min(smallest.context, MOST_TOKENS_CACHED) + 1)

@@ -94,6 +94,12 @@ def _method_settings(recipe: Recipe) -> dict[str, Any]:
     return settings | ({"cache": parse_size(recipe.cache)} if recipe.cache else {})
 
 
+def describe_cache(recipe: Recipe, spec: Spec) -> str:
+    """What --cache came to."""
+    parts = " ".join(f"{name}: {size}." for name, size in get_method(spec.kind).describe(spec).rows)
+    return f"Within --cache {recipe.cache}. {parts}"
+
+
 def check_output(out: Path, teacher: Checkpoint, overwrite: bool) -> None:
     """Refuse a folder whose contents would be lost, unless they are a conversion and `overwrite` is set."""
     if any(source.folder.resolve().is_relative_to(out.resolve()) for source in (teacher.source, teacher.base)):
@@ -125,6 +131,8 @@ def check_disk(out: Path, teacher: Checkpoint, copies: int = 1, working: int = 0
 def _write(out: Path, teacher: Checkpoint, spec: Spec, recipe: Recipe, check: Callable[[Path], None] | None) -> None:
     source = teacher.source
     say(f"Swapping the attention of {teacher.name}: {short_count(teacher.parameters)} parameters, to {spec.kind}.")
+    if recipe.cache:
+        say(describe_cache(recipe, spec))
     tokenizer = teacher_tokenizer(teacher.source_of("tokenizer_config.json"), teacher.config, recipe.trust_remote_code)
     processor = teacher.source_of(*PROCESSOR_FILES)
     tokenizer.chat_template = tokenizer.chat_template or processor_template(processor)

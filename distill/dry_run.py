@@ -14,6 +14,7 @@ from linconvert.common.terminal import short_bytes, short_count
 from linconvert.convert.checkpoint import empty_model
 from linconvert.convert.families import family_of
 from linconvert.convert.recipe import Recipe, parse_size
+from linconvert.convert.swap import describe_cache
 from linconvert.distill.memory import Checkpointing
 from linconvert.distill.plan import TrainingPlan, check_plan, heads_to_choose, make_plan
 from linconvert.distill.resume import read_history
@@ -71,6 +72,7 @@ def estimate(recipe: Recipe, config: PreTrainedConfig, spec: Spec, folder: Path)
     times = {name: work / flops for name, flops in speeds.items()}
     lines = [
         f"Parameters: {short_count(parameters)}, and {short_count(added)} in mixers and adapters",
+        *([describe_cache(recipe, spec)] if recipe.cache else []),
         f"Cache of one sequence in {str(stored).removeprefix('torch.')}, teacher -> student:",
         *(
             f"  at {length:,} tokens: {' -> '.join(short_bytes(size, 1000) for size in sizes.values())}"

@@ -25,10 +25,10 @@ WINDOW = {"window": 8, "sinks": 2}
 @pytest.mark.parametrize(("family", "kind"), [("llama", "gated"), ("llama", "loglinear"), ("gemma3_text", "gated")])
 def test_the_cache_is_the_largest_within_the_size(family, kind, bits):
     config = teacher_config(family, dtype="bfloat16")
-    spec = make_spec(config, kind, cache=60_000, hold_bits=bits, **WINDOW)
+    spec = make_spec(config, kind, cache=30_000, hold_bits=bits, **WINDOW)
     larger = make_spec(config, kind, hold=spec.hold + 1, hold_bits=bits, **WINDOW)
     assert spec == make_spec(config, kind, hold=spec.hold, hold_bits=bits, **WINDOW)
-    assert cache_bytes(spec, 10**6, torch.bfloat16) <= 60_000 < cache_bytes(larger, 10**6, torch.bfloat16)
+    assert cache_bytes(spec, 10**6, torch.bfloat16) <= 30_000 < cache_bytes(larger, 10**6, torch.bfloat16)
 
 
 def test_a_kept_layer_leaves_its_share_to_the_others():
@@ -36,6 +36,11 @@ def test_a_kept_layer_leaves_its_share_to_the_others():
     assert (
         make_spec(config, "gated", [0], cache=30_000, **WINDOW).hold == make_spec(config, cache=60_000, **WINDOW).hold
     )
+
+
+def test_without_a_state_its_bytes_go_to_held_tokens():
+    config = teacher_config("llama", dtype="bfloat16")
+    assert make_spec(config, cache=30_000, state=False, **WINDOW).hold > make_spec(config, cache=30_000, **WINDOW).hold
 
 
 @pytest.mark.parametrize("window", [8, 4096])
@@ -73,11 +78,12 @@ def test_a_saved_recipe_without_the_keys_has_16_bits_and_equal_budgets(tmp_path)
 def test_the_flags_reach_the_model_its_recipe_and_its_card(here, llama):
     flags = ("--window", "8", "--cache", "40KB", "--hold-bits", "8")
     plan = api.swap(llama, window=8, cache="40KB", hold_bits=8, dry_run=True).plan
-    assert linconvert("swap", llama, *flags).exit_code == 0
+    said = linconvert("swap", llama, *flags).stderr
     folder = here / "tiny-gated"
     spec = read_spec(folder)
     assert spec.hold_bits == 8
     assert 39_000 < cache_bytes(spec, 512, torch.float32) == plan.cache_bytes[512]["student"] <= 40_000
+    assert all(f"Held tokens: {spec.hold} per KV head" in text for text in (said, str(plan)))
     assert saved_recipe(folder).cache == read_recipe(folder / "recipe.yaml").cache == "40KB"
     assert f"| {spec.hold} per KV head, in 8 bits |" in (folder / "README.md").read_text()
     assert "--cache 40KB, not 50KB" in refusal("convert", llama, *flags, "--cache", "50KB")
