@@ -23,6 +23,7 @@ SHAPE = (
     "levels",
     "max_distance",
     "priority_slope",
+    "value_floor",
     "state",
     "text_only",
 )

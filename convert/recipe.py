@@ -93,6 +93,7 @@ class Recipe:
     unlisted_family: bool = False
     """Try a model type that has no row in the table of families."""
     state: bool = True
+    value_floor: float = 0.0
 
     hold_bits: int = 16
     cache: str | None = None
@@ -135,7 +136,7 @@ _MOST = {
     **dict.fromkeys(("seq_len", "lengths"), LONGEST_SEQUENCE),
     **dict.fromkeys(("features", "lora_rank"), 1024),
     "levels": 32,
-    "priority_slope": 1000,
+    **dict.fromkeys(("priority_slope", "value_floor"), 1000),
     "max_distance": 2**24,
     "step_tokens": 2**24,
     "tokens": 10**12,

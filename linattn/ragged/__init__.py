@@ -52,8 +52,8 @@ if HAS_TRITON:
 def ragged_prefill(
     q: Tensor, tokens: Tokens, batch: Batch, memory: Memory | None,
     spec: Spec, layer: int, quantization: Quantization | None, backend: str,
-) -> tuple[Attended, Evicted]:  # fmt: skip
-    """The branch's output for q [T, Hq, D] before RoPE, and what each of the new `tokens` evicts from the window."""
+) -> tuple[Attended, Evicted | None]:  # fmt: skip
+    """The branch's output for q [T, Hq, D] before RoPE and, for the state, what each of the new `tokens` evicts."""
     holds, triton = spec.holds(layer), use_triton(backend, q.device, q.dtype)
     budgets = budgets_on(holds, q.device)
     tables = BlockTables.of(batch, spec.window, spec.sinks, _held_columns(max(holds), batch))
@@ -80,7 +80,7 @@ def ragged_prefill(
     far_keys, far_values = _far_tokens(tokens, stored, spec.sinks, quantization, triton)
     far = tokens._replace(keys=far_keys, values=far_values)
     attended = (_attend_in_passes if triton else _attend_to_copies)(q, tokens, far, held, batch, tables, spec, layer)
-    return attended, gather_evicted(tokens, tables, triton)
+    return attended, gather_evicted(tokens, tables, triton) if spec.state else None
 
 
 def _held_columns(most: int, batch: Batch) -> int:

@@ -25,7 +25,7 @@ from linconvert.methods.hybrid.budgets import held_token_budgets
 from linconvert.methods.hybrid.retention import RETENTION_LOSS
 
 _OPTIONS = (
-    *("window", "sinks", "hold", "hold_bits", "cache", "max_distance", "priority_slope"),
+    *("window", "sinks", "hold", "hold_bits", "cache", "max_distance", "priority_slope", "value_floor"),
     *("state", "decay", "features", "levels"),
 )
 _QUANTIZER_SEQUENCES = 4

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from linconvert.common.errors import UserError
-from linconvert.convert.load import load_student
+from linconvert.convert.load import load_student, read_spec
 from linconvert.convert.recipe import Recipe
 from support.converting import CPU, SHAPE_FLAGS, linconvert
 from support.numerics import DEVICE, assert_close
@@ -24,19 +24,23 @@ def assert_decodes_as_it_prefills(folder):
     assert_close("logits", torch.cat(steps, 1), model(IDS).logits[:, 40:], 1e-4)
 
 
-def test_a_model_without_a_state_trains_reports_and_decodes(tmp_path):
-    teacher, text, out = (
-        save_teacher("llama", tmp_path / "teacher"),
-        write_text(tmp_path / "text.jsonl"),
-        tmp_path / "out",
-    )
-    linconvert("swap", teacher, "--out", out, "--no-state", "--keep", 0.25, *SHAPE_FLAGS)
-    linconvert(
-        "distill", out, "--data", text, "--tokens", 512, "--seq-len", 64, "--step-tokens", 128, "--device", DEVICE
-    )
+def converted(root, *flags):
+    teacher, text, out = save_teacher("llama", root / "teacher"), write_text(root / "text.jsonl"), root / "out"
+    linconvert("swap", teacher, "--out", out, *flags, *SHAPE_FLAGS)
+    budget = "--tokens", 512, "--seq-len", 64, "--step-tokens", 128
+    linconvert("distill", out, "--data", text, *budget, "--device", DEVICE)
+    return out
 
+
+@pytest.mark.parametrize(
+    "flags",
+    [("--keep", 0.25), pytest.param(("--hold-bits", 8, "--budgets", "learned"), marks=pytest.mark.slow)],
+    ids=str,
+)
+def test_a_model_without_a_state_trains_reports_and_decodes(tmp_path, flags):
+    out = converted(tmp_path, "--no-state", *flags)
     weights = {name.split(".mixer.")[1]: weight for name, weight in exported(out).items() if ".mixer." in name}
-    assert all(name.startswith("priority.") and weight.any() for name, weight in weights.items()) and weights
+    assert {name.split(".")[0] for name in weights} - {"quantizer"} == {"priority"} and weights["priority.weight"].any()
     assert "student_without_state" not in json.loads((out / "evaluation.json").read_text())
     assert "| State | none |" in (out / "README.md").read_text()
     assert_decodes_as_it_prefills(out)
@@ -46,3 +50,11 @@ def test_a_model_without_a_state_trains_reports_and_decodes(tmp_path):
 def test_no_state_is_refused_where_nothing_would_take_its_place(settings):
     with pytest.raises(UserError, match="--no-state needs --to gated"):
         Recipe(state=False, **settings)
+
+
+@pytest.mark.slow
+def test_a_recipe_sets_the_levels_and_the_value_floor(tmp_path):
+    (recipe := tmp_path / "recipe.yaml").write_text("to: loglinear\nlevels: 2\nvalue_floor: 0.25\n")
+    spec = read_spec(out := converted(tmp_path, "--recipe", recipe))
+    assert (spec.levels, spec.value_floor) == (2, 0.25)
+    assert_decodes_as_it_prefills(out)

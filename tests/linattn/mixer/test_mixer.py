@@ -30,6 +30,7 @@ SPECS = {
     "8 bits, odd halves": small_spec("loglinear", hold_bits=8, head_size=24, softcap=1.5, reach=27),
     "budgets, more sinks than window": small_spec(window=3, sinks=7, holds=(1, 4), hold_bits=4, rotated=0),
     "budgets, no sinks": small_spec(sinks=0, window=5, holds=(2, 2), max_distance=15, reach=40),
+    "two levels": small_spec("loglinear", levels=2),
     "pure gated": small_spec(window=0, sinks=0, hold=0),
     "pure loglinear": small_spec("loglinear", window=0, sinks=0, hold=0),
 }
