@@ -7,12 +7,14 @@ from random import Random
 from typing import NamedTuple
 
 from linconvert.data.synthetic import puzzles
-from linconvert.data.synthetic.facts import CHAT_FRACTION, NeedleWriter, shared_prefix
+from linconvert.data.synthetic.facts import NeedleWriter, shared_prefix
 from linconvert.data.synthetic.puzzles import Item, Question
 from linconvert.data.synthetic.values import Draw
 from linconvert.data.synthetic.wordings import EXCHANGES
 from linconvert.data.tokens import ChatForm
 
+CHAT_FRACTION = 0.4
+"""Less than for needles: teachers find more answers in plain text."""
 QUESTION_FRACTION = 0.25
 """The most of a sequence that questions and replies take."""
 ASKED_FRACTION = 0.6
@@ -30,7 +32,7 @@ class Puzzle(NamedTuple):
 
 
 PUZZLES = {
-    "records": Puzzle(puzzles.records, 0.35, (0.1, 1)),
+    "records": Puzzle(puzzles.records, 0.35, (0.05, 1)),
     "chains": Puzzle(puzzles.chains, 0.2, (0.1, 0.4)),
     "passages": Puzzle(puzzles.passages, 0.45),
 }

@@ -111,28 +111,33 @@ _WORD = re.compile(r"[\u3040-\u9fff]{1,2}|\S+")
 """Chinese and Japanese have no spaces."""
 _DETAIL = re.compile(r"\b\d+(?:[.,:]\d+)*[a-z]*|\b[A-Z][^\W\d_]{2,}(?: [A-Z][^\W\d_]+){0,3}")
 _LONG_WORD = re.compile(r"[\u3040-\u9fff]{2}|\b[^\W\d_]{6,20}\b")
-_CUE_WORDS = (4, 7)
-_SENTENCE_WORDS = (9, 32)
+_CUE_WORDS = (5, 9)
+_SENTENCE_WORDS = (11, 32)
+_DETAILS = 0.6
+"""Of the questions about prose. The others ask for the rest of a sentence."""
+_QUOTING = 0.2
+"""Of the questions about prose: they quote their cue. Small teachers then copy from the question, and not the text."""
 
+# A question, and its reply before and after the answer. {topic} is a word of {cue}, the words that lead to the answer.
+_BY_TOPIC = (
+    ('What was said about "{topic}"?', 'It said: "{cue}', '"'),
+    ("Quote the place where {topic} comes up.", '"{cue}', '"'),
+    ("Where does the writer bring in {topic}?", "In this passage: {cue}", ""),
+    ("Look up {topic} in what you have read.", "{cue}", ""),
+    ("I missed the part on {topic}. Read it to me again.", "Here it is: {cue}", ""),
+)
 _CONTINUE = (
     ('How does the passage that begins "{cue}" go on?', '"{cue}', '"'),
-    ('Copy out the line that starts with "{cue}".', "{cue}", ""),
     ("Finish this sentence from earlier: {cue}", "{cue}", ""),
-)
-_MENTION = (
-    ('What was said about "{detail}"?', 'It said: "{cue}', '"'),
-    ("Quote the place where {detail} comes up.", '"{cue}', '"'),
-    ("Where does the writer bring in {detail}?", "In this sentence: {cue}", ""),
 )
 _GAP = (
     ('Fill the gap from what you have read: "{cue} ___{after}"', "{cue}", ""),
-    ("Which words are missing here? {cue} [...]{after}", 'The original has "{cue}', '".'),
-    ("{cue} what?", "{cue}", "."),
+    ("Which words are missing here? {cue} [...]{after}", 'The original has "{cue}', '"'),
 )
 
 
 def passages(draw: Draw, chat: bool) -> Iterator[Item]:
-    """Questions about sentences of the text itself: how one goes on, where a detail stood, or what fills a gap."""
+    """Questions about sentences of the text itself: how one goes on, or which detail stood in it."""
     text = draw.encoder.decode(draw.text)
     sentences = _SENTENCE.findall(text)
     draw.rng.shuffle(sentences)
@@ -148,17 +153,18 @@ def passages(draw: Draw, chat: bool) -> Iterator[Item]:
 
 def _about(sentence: str, ends: list[int], draw: Draw) -> tuple[str, Question]:
     """A question, and the words that locate its answer. `ends` are where the sentence's words end."""
-    words, form = draw.between(*_CUE_WORDS), draw.rng.random()
+    words = draw.between(*_CUE_WORDS)
     # People ask for names and numbers most.
     details = [*_DETAIL.finditer(sentence, ends[words - 1])] or [*_LONG_WORD.finditer(sentence, ends[words - 1])]
-    detail = draw.rng.choice(details) if details else None
-    if detail and form < 0.6:
+    if details and draw.rng.random() < _DETAILS:
+        detail, quoting = draw.rng.choice(details), _GAP
         before = [0, *(end for end in ends if end < detail.start())]
         cue, value = sentence[before[-words - 1] if len(before) > words else 0 : detail.start()].lstrip(), detail[0]
         after = sentence[detail.end() : [end for end in ends if end >= detail.end()][:4][-1]]
-        question, lead, tail = draw.rng.choice(_GAP)
     else:
-        cue, value, after = sentence[: ends[words - 1]], sentence[ends[words - 1] :], ""
-        question, lead, tail = draw.rng.choice(_MENTION if detail and form < 0.8 else _CONTINUE)
-    asked = question.format(cue=cue.rstrip(), after=after, detail=detail and detail[0])
-    return cue, Question(asked, (lead.format(cue=cue), value, tail or after))
+        cue, value, after, quoting = sentence[: ends[words - 1]], sentence[ends[words - 1] :], "", _CONTINUE
+    # The first word may have a capital only because it opens the sentence.
+    topics = _DETAIL.findall(cue, 1) or _LONG_WORD.findall(cue)
+    question, lead, tail = draw.rng.choice(_BY_TOPIC if topics and draw.rng.random() > _QUOTING else quoting)
+    asked = question.format(cue=cue.rstrip(), after=after, topic=max(topics, key=len, default=""))
+    return cue, Question(asked, (lead.format(cue=cue), value, after + tail))
