@@ -2,7 +2,8 @@
 
 python benchmarks/serving.py --engine vllm
 
-Each model gets a real server and the whole GPU in turn, and is measured through the openai client.
+Each model gets a real server and is measured through the openai client, while the GPU does nothing else. With
+--together 2, two servers start side by side and are then measured in turn, which saves half the wait.
 
 - Decoding: as many long requests as fit. A converted model's requests share one prompt, which spares the wait for
   hundreds of prefills and nothing else, since each request gets its own copy of the state. The teacher's do not.
@@ -15,22 +16,33 @@ import argparse
 import asyncio
 import json
 import random
+import re
 import shlex
 import statistics
+import sys
 import tempfile
 import time
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import openai
+import torch
 from scale_models import LLAMA_3, SHAPES
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
-from linconvert.convert.families import make_spec
-from linconvert.convert.stub import student_config
+from linconvert.convert.families import fixed_cache_bytes, make_spec, teacher_spec
+from linconvert.convert.recipe import Recipe
+from linconvert.convert.stub import read_student_config, student_config
+from linconvert.evaluate.bench.models import spec_for_timing
+from linconvert.linattn.spec import Spec
 from linconvert.methods import method_names
 from linconvert.methods.engines import SGLANG, VLLM, Engine
+from linconvert.serve.configs import spec_of
 from linconvert.serve.server import Server
 
 
@@ -47,7 +59,8 @@ LAUNCHES = {
     "vllm": Launch(VLLM, "--max-num-batched-tokens 16384", "--no-enable-prefix-caching", "vllm:num_requests_running"),
     "sglang": Launch(
         SGLANG,
-        "--enable-metrics --decode-log-interval 10",
+        # SGLang's greedy warm-up request beside ours would make it stop to compile FlashInfer's top-k sampler.
+        "--enable-metrics --decode-log-interval 10 --skip-server-warmup",
         "--disable-radix-cache --mem-fraction-static 0.9",
         "sglang:num_running_reqs",
     ),
@@ -64,6 +77,9 @@ PER_CALL = 32
 """Requests that share one HTTP call, since the client is slow with hundreds of connections."""
 STEADY_STEPS = 20
 """The batch is full when it has not grown for this many steps."""
+PATIENCE = 150
+"""A measurement fails after this many seconds without a step. A server stands still while it compiles a kernel."""
+QUANTIZED = re.compile(r"(?P<kind>.+)-(?P<bits>4|8)bit")
 
 
 class Bench:
@@ -95,6 +111,8 @@ class Bench:
         return min(times)
 
     async def requests_a_second(self, workload: Workload) -> float:
+        # Not timed: batches of several uneven prompts have kernels of their own to compile.
+        await self.complete([self.prompt(workload.prompt - i) for i in range(min(workload.requests, 5))], 4)
         prompts = [self.prompt(workload.prompt) for _ in range(workload.requests)]
         size, start = max(1, PER_CALL * 512 // workload.prompt), time.perf_counter()
         calls = [self.complete(prompts[i : i + size], workload.output) for i in range(0, len(prompts), size)]
@@ -118,10 +136,11 @@ class Bench:
 
         tasks, sent = [asyncio.create_task(count_steps())], 1
         most, grown, grown_step = 0.0, time.perf_counter(), 0
-        # Steps count too, since a server stands still while it compiles a kernel.
         while time.perf_counter() - grown < self.seconds or steps[0] - grown_step < STEADY_STEPS:
             if tasks[0].done():
                 raise RuntimeError(f"the streamed request ended before the batch was full: {tasks[0].exception()}")
+            if time.perf_counter() - grown > PATIENCE:
+                raise RuntimeError(f"{most:.0f} requests ran, and then {steps[0] - grown_step} steps in {PATIENCE} s")
             if (running := await self.running()) > most:
                 most, grown, grown_step = running, time.perf_counter(), steps[0]
             if sent - running < (2 * PER_CALL if shared else 2):
@@ -142,18 +161,17 @@ class Bench:
                 raise RuntimeError(f"a request ended while decoding was timed: {task.exception()}")
             task.cancel()
         await stream.close()
-        while await self.running():
-            await asyncio.sleep(0.1)
+        await asyncio.gather(*tasks, return_exceptions=True)
+        # This waits behind the cancelled requests, and makes the server update its metrics.
+        await self.complete(self.prompt(8), 2 * STEADY_STEPS)
+        while await self.running() > 1:
+            await self.complete(self.prompt(8), STEADY_STEPS)
         return statistics.mean(counts), statistics.mean(counts) * rate
 
 
-async def measure(bench: Bench, options: argparse.Namespace, context: int, converted: bool) -> dict[str, float]:
-    figures: dict[str, float] = {}
-
-    def record(name: str, value: float) -> None:
-        figures[name] = value
-        print(f"  {name}: {value:,.2f}", flush=True)
-
+async def measure(
+    bench: Bench, options: argparse.Namespace, context: int, converted: bool, record: Callable[[str, float], None]
+) -> None:
     length = min(options.length, context * 4 // 5)
     workloads = [load for load in options.workloads if load.prompt + load.output <= context and not options.fit_only]
     for tokens in () if options.fit_only else sorted({length, *(load.prompt for load in workloads)}):
@@ -166,45 +184,94 @@ async def measure(bench: Bench, options: argparse.Namespace, context: int, conve
         fit = running if converted else running * length / (load.prompt + load.output)
         rate = await bench.requests_a_second(load._replace(requests=min(load.requests, int(fit))))
         record(f"requests/s, {load.prompt} in and {load.output} out", rate)
-    return figures
 
 
-def write_model(folder: Path, fields: dict[str, Any], kind: str) -> None:
+def timed_spec(config: PreTrainedConfig, name: str) -> Spec:
+    """The student `name`. KIND-4bit and KIND-8bit have made-up uneven budgets, in the bytes of the plain KIND."""
+    if not (match := QUANTIZED.fullmatch(name)):
+        return make_spec(config, name)
+    size = fixed_cache_bytes(timed_spec(config, match["kind"]), torch.bfloat16)
+    recipe = Recipe(to=match["kind"], cache=f"{size / 1024:.3f}KiB", hold_bits=int(match["bits"]), budgets="learned")
+    return spec_for_timing(config, recipe)
+
+
+def write_model(folder: Path, fields: dict[str, Any], name: str) -> None:
     """A config and a tokenizer. The engine makes up the weights."""
     config = AutoConfig.for_model("llama", architectures=["LlamaForCausalLM"], **fields)
-    (config if kind == "teacher" else student_config(config, make_spec(config, kind))).save_pretrained(folder)
+    (config if name == "teacher" else student_config(config, timed_spec(config, name))).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config.vocab_size)}, unk_token="w0"))
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0").save_pretrained(folder)
 
 
 def print_table(results: dict[str, dict[str, float]]) -> None:
-    (first, teacher), *students = results.items()
-    columns = ["", *results, *(f"{name} / {first}" for name, _ in students)]
+    """A figure that could not be measured shows as nan."""
+    first, *students = results
+    columns = ["", *results, *(f"{name} / {first}" for name in students)]
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
-    for row in teacher:
-        ratios = [f"{figures[row] / teacher[row]:.2f} x" for _, figures in students]
-        print("|", " | ".join([row, *(f"{figures[row]:,.1f}" for figures in results.values()), *ratios]), "|")
+    for row in dict.fromkeys(row for figures in results.values() for row in figures):
+        values = [figures.get(row, float("nan")) for figures in results.values()]
+        ratios = [f"{value / values[0]:.2f} x" for value in values[1:]]
+        print("|", " | ".join([row, *(f"{value:,.1f}" for value in values), *ratios]), "|")
 
 
-def run(model: str, options: argparse.Namespace, scratch: Path) -> dict[str, float]:
-    launch, name = LAUNCHES[options.engine], Path(model).name
-    if model in ("teacher", *method_names()):
+def cache_flags(engine: str, config: PreTrainedConfig, size: int) -> str:
+    """What gives a server `size` bytes of cache in bfloat16, whatever else is on the GPU."""
+    if engine == "vllm":
+        return f"--kv-cache-memory-bytes {size} --gpu-memory-utilization 0.02"
+    if hasattr(config, "linconvert"):
+        limit = f"--max-mamba-cache-size {size // fixed_cache_bytes(spec_of(config), torch.bfloat16)}"
+    else:
+        spec = teacher_spec(config)
+        limit = f"--max-total-tokens {size // (len(spec.layers) * spec.kv_heads * spec.head_size * 4)}"
+    return f"{limit} --mem-fraction-static 0.97"
+
+
+def start(model: str, options: argparse.Namespace, scratch: Path) -> tuple[Server, PreTrainedConfig]:
+    launch, name, flags = LAUNCHES[options.engine], Path(model).name, []
+    if QUANTIZED.sub(r"\g<kind>", model) in ("teacher", *method_names()):
         fields = LLAMA_3 | SHAPES[options.shape] | {"max_position_embeddings": options.length * 5 // 4}
         fields["num_hidden_layers"] = options.layers or fields["num_hidden_layers"]
         write_model(scratch / name, fields, model)
-        model, flags = str(scratch / name), ["--load-format", "dummy"]
-    else:
-        flags = []
-    config = PreTrainedConfig.get_config_dict(model)[0]
-    converted = "linconvert" in config
-    flags += shlex.split(f"{launch.flags} {'' if converted else launch.teacher_flags} {options.flags}")
-    flags += ["--dtype", options.dtype] if options.dtype else []
-    flags += ["--kv-cache-memory-bytes", str(int(options.cache_gib * 2**30))] if options.cache_gib else []
-    command = [*(word.format(model=model) for word in launch.engine.command.split()), *flags]
+        model, flags = str(scratch / name), ["--load-format dummy"]
+    stored = PreTrainedConfig.get_config_dict(model)[0]
+    config = read_student_config(stored) if "linconvert" in stored else AutoConfig.from_pretrained(model)
+    flags += [launch.flags, "" if "linconvert" in stored else launch.teacher_flags]
+    flags += [cache_flags(options.engine, config, int(options.cache_gib * 2**30))] if options.cache_gib else []
+    flags += [f"--dtype {options.dtype}" if options.dtype else "", options.flags]
+    command = [*(word.format(model=model) for word in launch.engine.command.split()), *shlex.split(" ".join(flags))]
     print(shlex.join(command), flush=True)
-    with Server(command, (options.logs or scratch) / f"{options.engine}-bench-{name}.log") as server:
-        bench = Bench(server.ready(), launch, config["vocab_size"], options.seconds)
-        return asyncio.run(measure(bench, options, config["max_position_embeddings"], converted))
+    return Server(command, (options.logs or scratch) / f"{options.engine}-bench-{name}.log"), config
+
+
+def run(names: list[str], options: argparse.Namespace, scratch: Path, results: dict[str, dict[str, float]]) -> bool:
+    """Starts the servers of `names`, and measures them once all are idle. Returns whether none failed."""
+
+    def record(model: str, figure: str, value: float) -> None:
+        results[model][figure] = value
+        print(f"  {model}, {figure}: {value:,.2f}", flush=True)
+        if options.out:
+            options.out.write_text(json.dumps(results, indent=2), encoding="utf-8")
+
+    succeeded = True
+    with ExitStack() as stack:
+        started = {}
+        for model in names:
+            server, config = start(model, options, scratch)
+            started[Path(model).name] = stack.enter_context(server), config
+        for server, _ in started.values():
+            with suppress(RuntimeError):  # It is raised again below.
+                server.ready()
+        for name, (server, config) in started.items():
+            results[name], converted = {}, hasattr(config, "linconvert")
+            try:
+                with server:
+                    bench = Bench(server.ready(0), LAUNCHES[options.engine], config.vocab_size, options.seconds)
+                    context = config.max_position_embeddings
+                    asyncio.run(measure(bench, options, context, converted, partial(record, name)))
+            except (RuntimeError, openai.APIError):
+                traceback.print_exc()
+                succeeded = False
+    return succeeded
 
 
 def main() -> None:
@@ -213,7 +280,8 @@ def main() -> None:
         "models",
         nargs="*",
         default=["teacher", "gated", "loglinear"],
-        help="the teacher, then its students: folders, or `teacher` and values of --to for random weights",
+        help="the teacher, then its students: folders, or for random weights `teacher` and values of --to. gated-4bit "
+        "or gated-8bit has quantised held tokens and uneven budgets, in the bytes of gated",
     )
     parser.add_argument("--engine", choices=LAUNCHES, default="vllm")
     parser.add_argument("--shape", choices=SHAPES, default="8b", help="of the random weights")
@@ -227,7 +295,8 @@ def main() -> None:
         default=[Workload(8192, 1024, 96), Workload(512, 128, 512)],
         metavar="IN,OUT,REQUESTS",
     )
-    parser.add_argument("--cache-gib", type=float, help="in vLLM; by default all the free memory")
+    parser.add_argument("--cache-gib", type=float, help="for each server; by default all the free memory")
+    parser.add_argument("--together", type=int, default=1, help="servers that start side by side; needs --cache-gib")
     parser.add_argument("--dtype")
     parser.add_argument("--compile", action="store_true", help="the default; --flags=--enforce-eager turns it off")
     parser.add_argument("--fit-only", action="store_true", help="only count the requests that run at once")
@@ -235,14 +304,15 @@ def main() -> None:
     parser.add_argument("--logs", type=Path, help="a folder for the servers' logs")
     parser.add_argument("--out", type=Path, help="also write the figures as JSON")
     options = parser.parse_args()
+    if options.together > 1 and not options.cache_gib:
+        parser.error("--together needs --cache-gib")
 
-    results = {}
+    results: dict[str, dict[str, float]] = {}
+    groups = [options.models[i : i + options.together] for i in range(0, len(options.models), options.together)]
     with tempfile.TemporaryDirectory() as scratch:
-        for model in options.models:
-            results[Path(model).name] = run(model, options, Path(scratch))
-            if options.out:
-                options.out.write_text(json.dumps(results, indent=2), encoding="utf-8")
+        succeeded = [run(group, options, Path(scratch), results) for group in groups]
     print_table(results)
+    sys.exit(0 if all(succeeded) else 1)
 
 
 if __name__ == "__main__":

@@ -11,19 +11,24 @@ import torch
 from linconvert import api
 from linconvert.convert.config import read_spec, teacher_config
 from linconvert.convert.targets.fit import find_host
-from linconvert.serve.server import Server
-from support import serving
-from support.sglang_server import sglang_server
 from support.stock import trained_model
 
 ENGINES = [name for name, found in (("vLLM", shutil.which("vllm")), ("SGLang", find_spec("sglang"))) if found]
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not ENGINES, reason="needs vLLM or SGLang")]
+if not ENGINES:
+    pytest.skip("needs vLLM or SGLang", allow_module_level=True)
+
+from linconvert.serve.server import Server  # noqa: E402
+from support import serving  # noqa: E402
+from support.sglang_server import sglang_server  # noqa: E402
+
+pytestmark = pytest.mark.gpu
 
 KINDS = ("mamba2", "delta")
 # The servers share the GPU.
 FLAGS = {
     "vLLM": "--kv-cache-memory-bytes 3G --gpu-memory-utilization 0.02 --max-num-seqs 16 --enforce-eager",
-    "SGLang": "--mem-fraction-static 0.95 --max-total-tokens 32000 --max-mamba-cache-size 64 --disable-cuda-graph",
+    "SGLang": "--mem-fraction-static 0.95 --max-total-tokens 32000 --max-mamba-cache-size 64"
+    " --disable-decode-cuda-graph --disable-prefill-cuda-graph",
 }
 
 
@@ -60,14 +65,8 @@ def test_a_stock_engine_answers_and_agrees_with_transformers_to_rounding(kind, m
 
     exact, rounded = (api.load(models[kind], dtype=dtype) for dtype in ("float32", "bfloat16"))
     engine = torch.cat(serving.errors(exact, replies))
-    rounding = torch.cat(serving.errors(exact, [_scored_by(rounded, reply) for reply in replies]))
+    rounding = torch.cat(serving.errors(exact, [serving.scored_by(rounded, reply) for reply in replies]))
     print(f"\n{kind}: {chat.choices[0].message.content!r}")
     print(f"mean error of log-probabilities: {engine.mean():.4f}, and {rounding.mean():.4f} in transformers' bfloat16")
     assert len(chat.choices[0].message.content.split()) > 3
     assert engine.mean() < 2 * rounding.mean()
-
-
-def _scored_by(model, reply):
-    """`reply` with the log-probabilities of `model`: those are never positive, so they are minus its error from 0."""
-    (distance,) = serving.errors(model, [reply._replace(logprobs=[0.0] * len(reply.tokens))])
-    return reply._replace(logprobs=(-distance).tolist())

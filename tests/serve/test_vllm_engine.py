@@ -66,7 +66,7 @@ def complete(engine, prompts):
 
 
 @torch.no_grad()
-def assert_agree(student, outputs):
+def assert_agree(student, outputs, tolerance=1e-3):
     """Over the whole vocabulary, at every token that was generated."""
     errors = []
     for output in outputs:
@@ -76,7 +76,7 @@ def assert_agree(student, outputs):
         served = [[step[token].logprob for token in range(expected.shape[1])] for step in reply.logprobs]
         errors.append((torch.tensor(served) - expected).abs())
     error = torch.cat(errors)
-    assert (error <= 1e-3).float().mean() >= 0.999, f"largest error by request: {[float(e.max()) for e in errors]}"
+    assert (error <= tolerance).float().mean() >= 0.999, f"largest error by request: {[float(e.max()) for e in errors]}"
 
 
 def layers_of(engine):
@@ -171,7 +171,9 @@ def test_beyond_the_context_kept_layers_and_heads_match_transformers(start, tmp_
 )
 def test_tensor_parallel_ranks_match_transformers(start, tmp_path, family, variant, fields):
     student, folder = converted(tmp_path, family, variant, **fields)
-    assert_agree(student, complete(start(folder, tensor_parallel_size=2, max_logprobs=-1), prompts()[8:]))
+    outputs = complete(start(folder, tensor_parallel_size=2, max_logprobs=-1), prompts()[8:])
+    # A value halfway between two codes may be rounded either way.
+    assert_agree(student, outputs, 1e-2 if "hold_bits" in fields else 1e-3)
 
 
 @pytest.mark.parametrize("caching", [False, True])

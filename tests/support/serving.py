@@ -1,25 +1,17 @@
 """Real servers of any engine, on loopback, through the openai client: their log-probabilities, and a soak test."""
 
-import os
 import random
-import shutil
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from linconvert.convert.load import load_student
-from linconvert.convert.recipe import Recipe
-from linconvert.convert.swap import swap
-from linconvert.linattn.modeling.attention import attention_modules, set_mixer
-from linconvert.serve.configs import spec_of
 from support.numerics import DEVICE
 
 TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,35 +27,12 @@ class Reply(NamedTuple):
     cached_tokens: int
 
 
-def real_models(folder):
-    """The teacher and a student of each kind, by name.
-
-    Students are only swapped, unless LINCONVERT_TEST_MODELS names a folder with distilled ones and their teacher.
-    """
-    if prepared := os.environ.get("LINCONVERT_TEST_MODELS"):
-        return {name: Path(prepared, name) for name in ("teacher", "gated", "loglinear")}
-    return {"teacher": TEACHER} | {
-        kind: swap(Recipe(TEACHER, to=kind), folder / kind) for kind in ("gated", "loglinear")
-    }
-
-
-def with_kept(model, folder, kept, **fields):
-    """A copy of the student in `model` that keeps the heads `kept`, by layer, and has other `fields` in its spec."""
-    student = load_student(model, torch.device("cpu"), torch.bfloat16)
-    spec = replace(spec_of(student.config).keeping(kept), **fields)
-    for layer, attention in enumerate(attention_modules(student)):
-        set_mixer(attention, spec, attention.mixer.narrowed(spec) if spec.mixed_heads(layer) else None)
-    student.config.linconvert = spec.to_dict()
-    shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors*", ".*", "adapters"))
-    student.save_pretrained(folder)
-    return folder
-
-
-def reference(model):
-    """The model in transformers, in float32."""
+@cache
+def reference(model, dtype=torch.float32):
+    """The model in transformers."""
     if str(model) == TEACHER or not Path(model, "modeling_student.py").exists():
-        return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(DEVICE).eval()
-    return load_student(model, torch.device(DEVICE), torch.float32)
+        return AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(DEVICE).eval()
+    return load_student(model, torch.device(DEVICE), dtype)
 
 
 def real_text(teacher):
@@ -94,7 +63,7 @@ def complete(server, prompt, tokens):
     return Reply(prompt, choice.token_ids, choice.logprobs.token_logprobs, (details and details.cached_tokens) or 0)
 
 
-def concurrent_replies(server, text, complete=complete):
+def concurrent_replies(server, text):
     """Replies to many requests at once, long enough to cross pages. Some continue a prefix that was sent before."""
     generator = random.Random(0)
     complete(server, text[: PREFIX_TOKENS + 1], 1)
@@ -103,12 +72,12 @@ def concurrent_replies(server, text, complete=complete):
         return list(pool.map(lambda request: complete(server, *request), requests))
 
 
-def soak(server, text, seconds, complete=complete):
+def soak(server, text, seconds, seed):
     """The replies to `seconds` of mixed load, in which a third of the requests are cancelled partway."""
     deadline = time.monotonic() + seconds
 
-    def user(seed):
-        generator, replies = random.Random(seed), []
+    def user(number):
+        generator, replies = random.Random(seed * CONCURRENT + number), []
         while time.monotonic() < deadline:
             prompt = random_prompt(text, generator)
             if generator.random() < 1 / 3:
@@ -123,7 +92,8 @@ def soak(server, text, seconds, complete=complete):
 
 def _cancel(server, prompt, chunks):
     """Hangs up after some chunks of a long reply. With none, the request is still waiting or in prefill."""
-    body = {"prompt": prompt, "ignore_eos": True}
+    # Greedy like the others: for a mixed batch, SGLang stops to compile FlashInfer's sampler, which takes minutes.
+    body = {"prompt": prompt, "ignore_eos": True, "temperature": 0}
     request = server.client.completions.create(
         model=server.model, prompt="", max_tokens=2000, stream=True, extra_body=body
     )
@@ -132,35 +102,62 @@ def _cancel(server, prompt, chunks):
             next(stream)
 
 
-def gpu_mebibytes(server):
-    processes = {process.pid for process in psutil.Process(server.process.pid).children(recursive=True)}
-    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
-    rows = [line.split(",") for line in subprocess.check_output(query, text=True).splitlines()]
-    return sum(int(used) for pid, used in rows if int(pid) in processes)
-
-
 @torch.no_grad()
+def scored_by(model, reply):
+    """`reply` with the log-probabilities that `model` in transformers gives its tokens."""
+    ids, count = torch.tensor([reply.prompt + reply.tokens], device=model.device), len(reply.tokens)
+    scores = model(ids[:, :-1], logits_to_keep=count, use_cache=False).logits[0].float().log_softmax(-1)
+    return reply._replace(logprobs=scores[range(count), ids[0, -count:]].tolist())
+
+
 def errors(model, replies):
     """How far each generated token's log-probability is from that of `model` in transformers, for each reply."""
-    found = []
-    for reply in replies:
-        ids = torch.tensor([reply.prompt + reply.tokens], device=model.device)
-        count = len(reply.tokens)
-        scores = model(ids[:, :-1], logits_to_keep=count, use_cache=False).logits[0].float().log_softmax(-1)
-        found.append((scores[range(count), ids[0, -count:]].cpu() - torch.tensor(reply.logprobs)).abs())
-    return found
+    return [(torch.tensor(scored_by(model, reply).logprobs) - torch.tensor(reply.logprobs)).abs() for reply in replies]
 
 
-def assert_as_close(student, teacher):
-    """The student's `errors` are like those of the teacher, which are the engine's own rounding.
+def rounding_errors(folder, reply):
+    """[tokens]: the largest `errors` of transformers itself in bfloat16, over a few roundings of the embeddings.
 
-    Rounding can also swap two held tokens whose scores nearly tie. A wrong state moves a whole reply far more.
+    They are large where two held tokens nearly tie, and where the model is ill-conditioned: in a run of newlines,
+    SmolLM2-135M-Instruct's own log-probability can move by 3.
     """
-    ours, theirs = torch.cat(student), torch.cat(teacher)
-    worst_reply = max(float(error.mean()) for error in student if len(error) >= 10)
+    model, generator = reference(folder, torch.bfloat16), torch.Generator().manual_seed(0)
+
+    def jitter(module, ids, embeddings):
+        return embeddings * (1 + torch.randn(embeddings.shape, generator=generator) / 256).to(embeddings)
+
+    rounded = [scored_by(model, reply)]
+    with model.get_input_embeddings().register_forward_hook(jitter):
+        rounded += [scored_by(model, reply) for _ in range(3)]
+    return torch.stack(errors(reference(folder), rounded)).amax(0)
+
+
+def assert_as_close(folder, replies, teacher):
+    """The replies of the student in `folder` are about as close to transformers as the `teacher`'s `errors`.
+
+    A reply that stands out is a fault, unless rounding moves the same reply about as far in transformers.
+    """
+    theirs, ordinary, faults = torch.cat(teacher), [], []
+    for reply, error in zip(replies, errors(reference(folder), replies), strict=True):
+        # The mean of a few tokens says little, so a short reply counts as one of ten.
+        length = max(len(error), 10)
+        excess_mean, excess_max = error.sum() / length - 5 * theirs.mean(), error.max() - 1
+        if excess_mean <= 0 and excess_max <= 0:
+            ordinary.append(error)
+            continue
+        rounding = rounding_errors(folder, reply)
+        explained = excess_mean <= 2 * rounding.sum() / length and excess_max <= 2 * rounding.max()
+        verdict = (
+            f"{'rounding' if explained else 'FAULT'}: prompt of {len(reply.prompt)}, {reply.cached_tokens} cached, "
+            f"reply of {len(error)}: mean {error.mean():.3f}, max {error.max():.3f} at {int(error.argmax())}; "
+            f"in transformers: mean {rounding.mean():.3f}, max {rounding.max():.3f} at {int(rounding.argmax())}"
+        )
+        print(verdict)
+        faults += [] if explained else [verdict]
+    assert not faults, f"beyond rounding and near ties: {faults}"
+    assert len(ordinary) >= 0.9 * len(replies)
+    ours = torch.cat(ordinary)
     for name, error in (("student", ours), ("teacher", theirs)):
         print(f"{name}: mean {error.mean():.4f}, p99 {error.quantile(0.99):.4f}, max {error.max():.3f} of {len(error)}")
-    print(f"the student's worst reply: mean {worst_reply:.4f}")
     assert ours.mean() <= 1.5 * theirs.mean()
     assert ours.quantile(0.99) <= 2 * theirs.quantile(0.99)
-    assert worst_reply <= 10 * theirs.mean()
