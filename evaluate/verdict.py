@@ -28,8 +28,11 @@ def _recall(report: Report) -> tuple[str, bool, bool]:
     theirs, plain, ours = (hard_hits(figures, teacher) for figures in (teacher, window, student))
     found, forgets, beats_window = [], False, ours > plain
     if teacher["mean"] >= ANSWERABLE:
-        found.append(f"recalls {student['mean'] / teacher['mean']:.0%} as many facts")
-        forgets = student["mean"] < RECALL_LIMIT * teacher["mean"]
+        # At the end of its context a teacher misses the earliest facts, which would flatter a student that holds them.
+        depths = [depth for depth, fraction in teacher["by_depth"].items() if fraction >= ANSWERABLE]
+        fraction = sum(student["by_depth"][x] for x in depths) / sum(teacher["by_depth"][x] for x in depths)
+        found.append(f"recalls {fraction:.0%} as many facts")
+        forgets = fraction < RECALL_LIMIT
         beats_window |= student["mean"] > window["mean"]
     if theirs:
         found.append(f"answers {ours:,} hard look-ups to the teacher's {theirs:,}")

@@ -7,7 +7,11 @@ def report(student, window=(12, 0.2, 0.1), window_tokens=500):
     """From each model's perplexity, KL and recall at 8,192 tokens."""
 
     def figures(perplexity, kl, recall):
-        return {"perplexity": perplexity, "kl": kl, "recall": {"8192": {"mean": recall}, "900": {"mean": 1.0}}}
+        return {
+            "perplexity": perplexity,
+            "kl": kl,
+            "recall": {"8192": {"mean": recall, "by_depth": {"0.5": recall}}, "900": {"mean": 1.0}},
+        }
 
     models = {"teacher": figures(10, 0, 0.8), "student": figures(*student), "window": figures(*window)}
     models["window"]["tokens"] = window_tokens
@@ -58,3 +62,10 @@ def test_a_teacher_that_recalls_next_to_nothing_gives_no_ratio():
     given = report((10.1, 0.01, 0.18))
     given["teacher"]["recall"]["8192"]["mean"] = 0.09
     assert "the teacher itself fails at 8,192" in (said := verdict(given, "--more")) and "%" not in said
+
+
+def test_facts_at_a_depth_that_the_teacher_misses_do_not_flatter_the_student():
+    given = report((10.1, 0.01, 0.6))
+    given["teacher"]["recall"]["8192"] = {"mean": 0.55, "by_depth": {"0.05": 0.1, "0.5": 1.0}}
+    given["student"]["recall"]["8192"]["by_depth"] = {"0.05": 0.7, "0.5": 0.5}
+    assert "falls short" in (said := verdict(given, "--more")) and "50% as many facts" in said
