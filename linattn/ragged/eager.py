@@ -37,9 +37,10 @@ def quantize_torch(x: Tensor, quantization: Quantization) -> Codes:
     y = (x.float() - center) @ _halves_basis(size, pairs, x.device)
     step = (y.abs().amax(-1, keepdim=True) * (2 / (2**bits - 1))).clamp_min(SMALLEST_STEP)
     codes = (y / step + 2 ** (bits - 1)).clamp_(0, 2**bits - 1).to(torch.uint8)
+    along = (y * (codes.float() - (2**bits - 1) / 2)).sum(-1).clamp_min(SMALLEST_STEP)
     if bits == 4:
         codes = codes[..., : size // 2] | codes[..., size // 2 :] << 4
-    return Codes(codes, step.squeeze(-1) / hadamard_order(size))
+    return Codes(codes, y.square().sum(-1) / along / hadamard_order(size))
 
 
 def dequantize_torch(stored: Codes, quantization: Quantization) -> Tensor:

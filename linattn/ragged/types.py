@@ -6,6 +6,9 @@ result y is rounded to 2**bits even levels from -max|y| to max|y|. With a zero p
 
     x = center + scale * (codes - zero point) @ S
 
+The scale is not the levels' distance, but the one that leaves the rounding error orthogonal to y (as in RaBitQ). A
+query that points along a key, and so attends to it, then gets nearly the true score.
+
 8-bit codes list one half after the other. With 4 bits, a byte has the first half's code in its low bits.
 """
 

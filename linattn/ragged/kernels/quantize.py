@@ -77,7 +77,8 @@ def store_codes(
     else:
         store_tile(codes, o_row, m_row, D, o_p, D // 2, b_low)
         store_tile(codes + D // 2, o_row, m_row, D, o_p, D // 2, b_high)
-    tl.store(scales + o_row, b_step / ORDER, m_row)
+    b_along = tl.maximum(tl.sum(b_a * (b_low - TOP / 2) + b_b * (b_high - TOP / 2), 1), _SMALLEST_STEP)
+    tl.store(scales + o_row, tl.sum(b_a * b_a + b_b * b_b, 1) / b_along / ORDER, m_row)
 
 
 @device_function

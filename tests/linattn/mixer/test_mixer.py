@@ -10,6 +10,7 @@ from linconvert.linattn.exact.eager import rope_tables
 from linconvert.linattn.memory import Memory, slot_bytes
 from linconvert.linattn.mixer.quantizer import Quantizer
 from linconvert.linattn.ragged.eager import dequantize_torch, store_torch
+from linconvert.linattn.ragged.kernels.quantize import launch_quantize
 from linconvert.linattn.rotary import rotate
 from support.mixers import mixer_reference, random_inputs, random_mixer, small_spec
 from support.numerics import DEVICE, assert_close
@@ -238,6 +239,15 @@ def test_quantised_keys_lose_nothing_to_a_large_offset(bits, error):
     keys, values = dequantize_torch(store_torch(k + offset, v, quantizer()), quantizer()).unbind(2)
     assert_close("keys", keys - offset, k, error)
     assert_close("values", values, v, error)
+    centered = v - quantizer.center[:, 1]
+    assert_close("along", ((values - v + centered) * centered).sum(-1), centered.square().sum(-1), 1e-5)
+
+
+def test_a_vector_that_equals_the_center_is_stored_exactly():
+    quantization = Quantizer(small_spec(hold_bits=4), 0).to(DEVICE)()
+    zeros = torch.zeros(1, 2, 16, device=DEVICE)
+    for stored in (store_torch(zeros, zeros, quantization), launch_quantize(zeros, zeros, quantization)):
+        assert not dequantize_torch(stored, quantization).any()
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
