@@ -37,7 +37,7 @@ def _among_many(random: Random, length: int, before: str, rest: str) -> HardText
     """Their number grows with the text, so a fixed cache must fail at some length."""
     things = list(itertools.product(_PEOPLE, NOUNS))
     things = random.sample(things, min(len(things), max(2, length // TOKENS_PER_FACT)))
-    statements, replies = [], []
+    statements, replies = list[tuple[float, str]](), list[Reply]()
     for owner, noun in things:
         depth, lot = random.random(), f" {random.randrange(1000, 10000)}"
         lead = f"{owner}'s {noun} became lot"
