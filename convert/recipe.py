@@ -121,7 +121,7 @@ class Recipe:
 # These say what one command may do, not what the model is. They are never saved, and never taken from a model's folder.
 UNSAVED = ("out", "teacher", "trust_remote_code", "overwrite", "restart", "dry_run", "push_to_hub", "private")
 # What a saved recipe that lacks one of these keys was run with, whatever the default is now.
-_BEFORE_THE_KEY = {"hold_bits": 16, "budgets": "equal"}
+_BEFORE_THE_KEY: dict[str, Any] = {"hold_bits": 16, "budgets": "equal"}
 _HOLD_AND_CACHE = "--hold and --cache both set the number of held tokens. Give only one of them."
 
 _LEAST = {"tokens": 1, "seq_len": 16, "features": 2, "levels": 1, "max_distance": 1}

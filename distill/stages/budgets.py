@@ -21,6 +21,7 @@ from linconvert.distill.optimizer import LOSS_SCALE, loss_scale
 from linconvert.distill.schedule import Stage
 from linconvert.distill.stages import Job, Trainer
 from linconvert.distill.stages.end_to_end import backward_full_model, full_model_accumulator, load_full_model
+from linconvert.linattn.common.backend import apply
 from linconvert.linattn.mixer import SequenceMixer
 from linconvert.linattn.spec import Spec
 
@@ -75,7 +76,7 @@ class BudgetSelection(Trainer):
     def _watch(self, probe: Tensor, mixer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], o: Tensor) -> Tensor:
         x, q, k, v, *rest = args
         price = partial(_costs, mixer, self._budgets.variants, rest, kwargs)
-        output: Tensor = _Priced.apply(o, probe, price, *(tensor.detach() for tensor in (x, q, k, v)))
+        output: Tensor = apply(_Priced, o, probe, price, *(tensor.detach() for tensor in (x, q, k, v)))
         return output
 
     def finish(self) -> None:
@@ -105,7 +106,7 @@ def _costs(
     variants: tuple[Spec, ...],
     args: list[Any],
     kwargs: dict[str, Any],
-    inputs: tuple[Tensor, ...],
+    inputs: tuple[Any, ...],
     do: Tensor,
 ) -> Tensor:
     """[KV heads, variants]: the cost of each head's output under each variant, against that under the last one."""
