@@ -51,7 +51,7 @@ class Requests:
         Tokens beyond the last request's are padding, and get zeros. `sinks` [Hq] are the teacher's learned ones.
         """
 
-        def options(rows: slice) -> dict[str, Attended]:
+        def options(rows: slice) -> dict[str, Any]:
             if sinks is None:
                 return {}
             shape = out[rows].shape

@@ -217,10 +217,11 @@ def exact_step(
     q [N, Hq, D] comes before RoPE, and `new.position` is [N]. Where nothing is evicted, the evicted token is zero.
     Where the slot is negative, all results are.
     """
-    o, lse, *evicted = _exact_step(
+    arguments = (
         q, *new, slots, memory.keys, memory.values, memory.gates, memory.priority, memory.position,
         *decode_constants(spec, layer, q.device), use_triton(backend, q.device, q.dtype),
     )  # fmt: skip
+    o, lse, *evicted = _exact_step(*arguments)
     return Attended(o, lse), Evicted(*evicted)
 
 

@@ -161,11 +161,12 @@ def ragged_step(
 ) -> tuple[Attended, Evicted]:  # fmt: skip
     """`exact_step` on a ragged cache."""
     cache, ragged = _caches(memory)
-    o, lse, *evicted = _ragged_step(
+    constants = decode_constants(spec, spec.layers[layer], q.device)
+    arguments = (
         q, *new, slots, *cache, *ragged, None if quantization is None else quantization.center,
-        list(spec.holds(layer)), spec.hold_bits, *decode_constants(spec, spec.layers[layer], q.device),
-        use_triton(backend, q.device, q.dtype),
+        list(spec.holds(layer)), spec.hold_bits, *constants, use_triton(backend, q.device, q.dtype),
     )  # fmt: skip
+    o, lse, *evicted = _ragged_step(*arguments)
     return Attended(o, lse), Evicted(*evicted)
 
 

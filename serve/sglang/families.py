@@ -27,11 +27,13 @@ def engine_config(stored: dict[str, Any]) -> PreTrainedConfig:
     teacher = teacher_config(copy.deepcopy(stored))
     if teacher.model_type in NATIVE:
         return teacher
-    spec, shown = spec_of(teacher), {name: getattr(teacher, name, None) for name in (*_SHOWN, *_TOKENS)}
+    spec = spec_of(teacher)
+    shown: dict[str, Any] = {name: getattr(teacher, name, None) for name in (*_SHOWN, *_TOKENS)}
     shapes = [(layer.kv_heads or spec.kv_heads, layer.head_size or spec.head_size) for layer in spec.layers]
     heads, size = max(shapes, key=lambda shape: shape[0] * shape[1])
     shown |= {"num_attention_heads": spec.query_heads, "num_key_value_heads": heads, "head_dim": size}
-    config = PreTrainedConfig(**shown, linconvert_fields=stored)
+    shown["linconvert_fields"] = stored
+    config = PreTrainedConfig(**shown)
     config.max_position_embeddings = max(config.max_position_embeddings, spec.context)
     return config
 
