@@ -215,5 +215,5 @@ class Student:
         self.spec = spec
         for attention in self.attentions:
             if attention.mixer is not None:
-                attention.mixer.spec = spec
+                attention.mixer.follow(spec)
             set_mixer(attention, spec, attention.mixer)

@@ -112,9 +112,10 @@ def _costs(
     """[KV heads, variants]: the cost of each head's output under each variant, against that under the last one."""
     spec, heads, products = mixer.spec, len(mixer.spec.mixed_heads(mixer.layer)), []
     try:
-        for mixer.spec in variants:
+        for variant in variants:
+            mixer.follow(variant)
             o = mixer.forward(*inputs, *args, **kwargs)
             products.append((o.float() * do).reshape(len(do), heads, -1).sum(-1))
     finally:
-        mixer.spec = spec
+        mixer.follow(spec)
     return (torch.stack(products, -1) - products[-1].unsqueeze(-1)).square().sum(0) / 2

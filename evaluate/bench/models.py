@@ -103,9 +103,13 @@ def compiled_blocks(model: Any) -> Iterator[None]:
 
     for layer, (block, attention) in enumerate(zip(blocks, attentions, strict=True)):
         block.forward, attention.layer_idx = partial(run, layer), 0
+    # Layers with other budgets or kept heads are compiled again.
+    limit = torch.compiler.config.recompile_limit
+    torch.compiler.config.recompile_limit = limit * len(blocks)
     try:
         yield
     finally:
+        torch.compiler.config.recompile_limit = limit
         for layer, (block, attention) in enumerate(zip(blocks, attentions, strict=True)):
             del block.forward
             attention.layer_idx = layer

@@ -31,8 +31,12 @@ class SequenceMixer(nn.Module):
 
     def __init__(self, spec: Spec, layer: int) -> None:
         super().__init__()
-        self.spec, self.layer = spec, layer
-        self.backend = "auto"
+        self.layer, self.backend = layer, "auto"
+        self.follow(spec)
+
+    def follow(self, spec: Spec) -> None:
+        """Changes to a spec with the same weights, such as one with other budgets."""
+        self.spec = spec
 
     @classmethod
     def cache_layout(cls, spec: Spec, layer: int, dtype: torch.dtype) -> CacheLayout:

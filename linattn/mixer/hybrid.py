@@ -42,7 +42,6 @@ class Mixer(SequenceMixer):
 
     def __init__(self, spec: Spec, layer: int) -> None:
         super().__init__(spec, layer)
-        self.settings = spec.layers[layer]
         self.use_state = spec.state
         if spec.head_size > MAX_HEAD_SIZE:  # Gemma 4's global layers. The kernels hold a whole head in one tile.
             self.backend = "torch"
@@ -58,6 +57,12 @@ class Mixer(SequenceMixer):
             self.priority = RetentionScore(spec, heads)
         self.quantizer = Quantizer(spec, layer) if spec.hold and spec.hold_bits < 16 else None
         self.reset_parameters()
+
+    def follow(self, spec: Spec) -> None:
+        super().follow(spec)
+        # `step` never reads the layer's index, so that one compiled block can serve all layers that are alike.
+        self.settings = spec.layers[self.layer]
+        self.ragged_holds = spec.holds(self.layer) if spec.is_ragged(self.layer) else None
 
     @torch.no_grad()
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
@@ -187,10 +192,12 @@ class Mixer(SequenceMixer):
         return exact, gather_evicted(tokens, layout, triton) if self.use_state else None
 
     def _sparse_softmax_step(self, q: Tensor, new: Tokens, memory: Memory, slots: Tensor) -> tuple[Attended, Evicted]:
-        if not self.spec.is_ragged(self.layer):
+        if self.ragged_holds is None:
             return exact_step(q, new, memory, slots, self.spec, self.settings, self.backend)
         quantization = None if self.quantizer is None else self.quantizer()
-        return ragged_step(q, new, memory, slots, self.spec, self.layer, quantization, self.backend)
+        return ragged_step(
+            q, new, memory, slots, self.spec, self.settings, self.ragged_holds, quantization, self.backend
+        )
 
     def _merge_branches(
         self,

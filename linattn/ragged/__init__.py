@@ -41,7 +41,7 @@ from linconvert.linattn.ragged.eager import (
 )
 from linconvert.linattn.ragged.types import Codes, Quantization, RaggedCache, budgets_on
 from linconvert.linattn.rotary import rotate
-from linconvert.linattn.spec import Spec
+from linconvert.linattn.spec import Layer, Spec
 
 if HAS_TRITON:
     from linconvert.linattn.exact.kernels.select import launch_view
@@ -157,14 +157,14 @@ def _attend_in_passes(
 
 def ragged_step(
     q: Tensor, new: Tokens, memory: Memory, slots: Tensor,
-    spec: Spec, layer: int, quantization: Quantization | None, backend: str,
+    spec: Spec, layer: Layer, holds: tuple[int, ...], quantization: Quantization | None, backend: str,
 ) -> tuple[Attended, Evicted]:  # fmt: skip
-    """`exact_step` on a ragged cache."""
+    """`exact_step` on a ragged cache, whose heads have the budgets `holds`."""
     cache, ragged = _caches(memory)
-    constants = decode_constants(spec, spec.layers[layer], q.device)
+    constants = decode_constants(spec, layer, q.device)
     arguments = (
         q, *new, slots, *cache, *ragged, None if quantization is None else quantization.center,
-        list(spec.holds(layer)), spec.hold_bits, *constants, use_triton(backend, q.device, q.dtype),
+        list(holds), spec.hold_bits, *constants, use_triton(backend, q.device, q.dtype),
     )  # fmt: skip
     o, lse, *evicted = _ragged_step(*arguments)
     return Attended(o, lse), Evicted(*evicted)
