@@ -129,6 +129,8 @@ class AttentionMetadata:
     """[2, B, T, 1, n]: cos and sin of the angles by which M-RoPE departs from RoPE at `positions`."""
     packing_error: str = ""
     """In a traced prefill: why the call cannot take packed documents, should they turn out to be there."""
+    graphed_prefill: Any = None
+    """If the call may replay its mixers from CUDA graphs, the `GraphedPrefill` that does so."""
     copies: dict[torch.device, "AttentionMetadata"] = field(default_factory=dict, repr=False)
 
     @classmethod

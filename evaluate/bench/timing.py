@@ -13,7 +13,10 @@ from transformers.cache_utils import Cache
 
 from linconvert.data.teacher.cache import cache_keyword
 from linconvert.linattn.common.backend import use_triton
+from linconvert.linattn.modeling.attention import text_model
+from linconvert.linattn.modeling.cache import StudentCache
 from linconvert.linattn.modeling.cuda_graph import GraphedDecoder, GraphedStep
+from linconvert.linattn.modeling.prefill_graph import allow_prefill_graphs
 
 _ENOUGH_SECONDS = 0.5
 _SLOW_CPU_SECONDS = 5.0
@@ -34,10 +37,10 @@ def seconds(call: Callable[[], object], device: torch.device) -> float:
 
 
 def best_seconds(call: Callable[[], object], device: torch.device) -> float:
-    """The best of several runs. On a GPU there are at least two, since the first may compile kernels."""
+    """The best of several runs. On a GPU there are at least three: the first may compile, and the second capture."""
     times = [seconds(call, device)]
     if device.type != "cpu" or times[0] < _SLOW_CPU_SECONDS:
-        while len(times) < 2 or (sum(times[1:]) < _ENOUGH_SECONDS and len(times) < 10):
+        while len(times) < (2 if device.type == "cpu" else 3) or (sum(times[1:]) < _ENOUGH_SECONDS and len(times) < 10):
             times.append(seconds(call, device))
     return min(times)
 
@@ -64,11 +67,20 @@ def fastest_attention(q: tuple[int, ...], k: tuple[int, ...], model: Any) -> Abs
 
 
 def prefill(model: Any, length: int) -> dict[str, Any]:
-    """Reading one prompt into a cache. The peak leaves out the weights."""
+    """Reading one prompt into a cache, as `generate` does. The peak leaves out the weights."""
     ids = torch.randint(model.config.vocab_size, (1, length), device=model.device)
+    graphed = hasattr(model.config, "linconvert") and model._can_capture()
+    spec = text_model(model).hooks.spec if graphed else None
+
+    def read() -> None:
+        cache = None
+        if spec is not None:
+            cache = StudentCache(spec, config=model.config)
+            allow_prefill_graphs(model, cache)
+        model(ids, use_cache=True, logits_to_keep=1, **{cache_keyword(model): cache})
 
     with _peak_memory(model.device) as peak:
-        best = best_seconds(lambda: model(ids, use_cache=True, logits_to_keep=1), model.device)
+        best = best_seconds(read, model.device)
     return {"tokens_per_second": length / best, **peak}
 
 

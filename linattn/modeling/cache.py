@@ -63,6 +63,8 @@ class CacheLayer(CacheLayerMixin):
         """[B]: each sequence's real tokens so far."""
         self.rope_shifted = False
         """Whether M-RoPE's positions have departed from the tokens' own."""
+        self.graphed_prefill: Any = None
+        """The `GraphedPrefill` for the next call, which takes it away."""
 
     def counters(self, batch_size: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """`length` and `seen`."""

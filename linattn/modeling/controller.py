@@ -170,6 +170,9 @@ def _mix(
     memory = cache.memory_for(inputs) if cache else None
     pack = _only_token if metadata.is_decode else metadata.pack
     options = {} if extra is None else {"extra": Attended(pack(extra.output), pack(extra.lse))}
+    graphed = metadata.graphed_prefill
+    if graphed is not None and extra is None and metadata.batch is not None and graphed.takes(mixer, metadata.batch):
+        return metadata.unpack(graphed(mixer, inputs.map(pack), cache))
     if not metadata.is_decode:
         return metadata.unpack(mixer(*inputs.map(pack), metadata.batch, memory, **options))
     output: Tensor = mixer.step(*inputs.map(pack), memory, metadata.slots, metadata.positions[:, 0], **options)

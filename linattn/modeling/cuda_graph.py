@@ -31,6 +31,17 @@ def generating() -> Iterator[None]:
         _generating.pop()
 
 
+def generating_alone() -> bool:
+    return len(_generating) <= 1
+
+
+@contextmanager
+def capturing() -> Iterator[bool]:
+    """Keeps other threads from starting `generate`, and says whether a graph may be captured."""
+    with _capturing:
+        yield generating_alone()
+
+
 class GraphedStep:
     """Calls `forward` with keyword arguments, from a CUDA graph once it has seen the same kind of call before.
 
@@ -62,8 +73,8 @@ class GraphedStep:
             if isinstance(x, Tensor):
                 self.inputs[name].copy_(x)
         if self.graph is None:
-            with _capturing:
-                if len(_generating) <= 1:
+            with capturing() as allowed:
+                if allowed:
                     self._capture()
         if self.graph is None:
             return self.forward(**inputs)

@@ -1,4 +1,4 @@
-"""What `generate` asks of a student: its cache, its masks, and decoding from a CUDA graph."""
+"""What `generate` asks of a student: its cache, its masks, and its CUDA graphs."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -13,6 +13,7 @@ from linconvert.linattn.modeling.attention import attention_modules, text_model
 from linconvert.linattn.modeling.cache import StudentCache, adopt, student_layers
 from linconvert.linattn.modeling.config import FamilyClass
 from linconvert.linattn.modeling.cuda_graph import GraphedDecoder, generating
+from linconvert.linattn.modeling.prefill_graph import allow_prefill_graphs
 
 
 class StudentGeneration(FamilyClass):  # type: ignore[misc]
@@ -57,6 +58,8 @@ class StudentGeneration(FamilyClass):  # type: ignore[misc]
             fixed = generation_config.compile_config is not None or generation_config.cache_implementation == "static"
             cache = StudentCache(hooks.spec, max_cache_length if fixed else None, base.config)
             model_kwargs[hooks.cache_name] = cache
+            if batch_size == 1 and not generation_config.disable_compile and self._can_capture():
+                allow_prefill_graphs(self, cache)
         if cache is not None and generation_config.is_assistant:
             cache.activate_past_recording()
 

@@ -101,7 +101,10 @@ class BaseHooks:
             kwargs, mask = self._run_all_but_last(base, kwargs, metadata.real, inputs.shape[1], chunk, keep)
             metadata = self._metadata(inputs[:, -((inputs.shape[1] - 1) % chunk + 1) :], mask, {}, cache, True)
         if cache is not None:
-            _advance(student_layers(cache)[0], metadata)
+            first = student_layers(cache)[0]
+            _advance(first, metadata)
+            if first.graphed_prefill is not None:
+                metadata.graphed_prefill, first.graphed_prefill = first.graphed_prefill, None
         return (), {**kwargs, METADATA: metadata, "attention_mask": metadata.real, "position_ids": metadata.positions}
 
     def after(self, base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:

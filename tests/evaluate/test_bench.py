@@ -15,6 +15,7 @@ from linconvert.data.teacher.cache import static_decoding
 from linconvert.evaluate.bench import SHAPES, _subjects, bench, models, parse_lengths, timing
 from linconvert.evaluate.bench.report import table
 from linconvert.linattn.modeling.cache import cache_bytes, teacher_cache_bytes
+from linconvert.linattn.modeling.prefill_graph import GraphedPrefill
 from support.numerics import DEVICE
 from support.students import assert_same, cache_of, random_ids
 from support.tiny import SHAPE, make_teacher, save_teacher, teacher_config
@@ -50,6 +51,20 @@ def test_a_named_shape_is_timed_with_bits_and_uneven_budgets_beside_the_plain_on
     assert 90_000 < list(sizes.values())[2] <= 99_000 < sizes["gated"]
 
 
+@torch.no_grad()
+def test_a_students_prefill_is_timed_with_the_graphs_that_generate_uses(monkeypatch):
+    teacher = make_teacher("llama").to(DEVICE)
+    student = models.student_of(teacher, make_spec(teacher.config, **SHAPE))
+    graphed = Mock(side_effect=lambda mixer, inputs, cache: inputs.q)
+    monkeypatch.setattr(GraphedPrefill, "__call__", graphed)
+    monkeypatch.setattr(timing, "best_seconds", timing.seconds)
+    for can_capture in (False, True):
+        monkeypatch.setattr(type(student), "_can_capture", Mock(return_value=can_capture))
+        timing.prefill(student, 20)
+        timing.prefill(teacher, 20)
+        assert graphed.call_count == can_capture * teacher.config.num_hidden_layers
+
+
 def test_made_up_budgets_use_every_size_within_the_mean():
     spec = models.spec_for_timing(_subjects("llama-3-8b", None)[1], Recipe(budgets="learned"))
     holds = [hold for layer in range(32) for hold in spec.holds(layer)]
@@ -77,10 +92,18 @@ def test_the_teachers_fast_step_is_its_real_step():
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("kind", ["teacher", "gated", pytest.param("loglinear", marks=pytest.mark.slow)])
-def test_one_compiled_block_serves_every_layer(kind, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "bits", "holds", "compiles"),
+    [
+        ("teacher", 16, {}, 1),
+        ("gated", 16, {}, 1),
+        ("gated", 4, {1: (4, 12)}, 2),
+        pytest.param("loglinear", 16, {}, 1, marks=pytest.mark.slow),
+    ],
+)
+def test_one_compiled_block_serves_all_layers_that_are_alike(kind, bits, holds, compiles, monkeypatch):
     teacher = make_teacher("llama", num_hidden_layers=3).to(DEVICE)
-    spec = make_spec(teacher.config, "gated" if kind == "teacher" else kind, **SHAPE)
+    spec = make_spec(teacher.config, "gated" if kind == "teacher" else kind, hold_bits=bits, **SHAPE).holding(holds)
     model = teacher if kind == "teacher" else models.student_of(teacher, spec)
     make_cache = models.teacher_cache if kind == "teacher" else models.student_cache
     counter, compile = CompileCounter(), torch.compile
@@ -88,11 +111,11 @@ def test_one_compiled_block_serves_every_layer(kind, monkeypatch):
     torch.compiler.reset()
 
     ids, cache = random_ids(2, 1).to(DEVICE), make_cache(model, spec, 2, 40)
-    with static_decoding(teacher):
+    with static_decoding(teacher), torch.compiler.config.patch(recompile_limit=1):
         expected = model(ids, past_key_values=copy.deepcopy(cache)).logits
         with models.compiled_blocks(model):
             assert_same(model(ids, past_key_values=cache).logits, expected)
-    assert counter.frame_count == 1
+    assert counter.frame_count == compiles
 
 
 def test_the_cache_at_128k_is_far_smaller_than_llamas():
