@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
+from kernels_peers import PEERS, TFLA_CHUNK, Function, peer_function, tfla_inputs
 from timing import DEVICE
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
@@ -19,13 +19,17 @@ from linconvert.linattn.loglinear import loglinear_attention, loglinear_attentio
 from linconvert.linattn.spec import Spec
 
 OPERATIONS = ("loglinear", "scalar", "key", "delta", "exact", "softmax")
+KINDS = ("main", "unusual", "mixer", "scaling", "drift")
 OURS = "ours"
+SCHEDULES = {"ours, fused": "fused", "ours, split": "split"}
+"""Scalar decay with its schedule forced, which shows whether "auto" chose well."""
 CHECKED_TOKENS = 1024
+CHECKED_HEADS = 2
 
 
 class Shape(NamedTuple):
     kind: str
-    """"main", "scaling", or "mixer", which has the normalizer on and the mixer's block and levels."""
+    """One of `KINDS`. "mixer" has the normalizer on and the mixer's block and levels. "drift" is not timed."""
     batch: int
     length: int
     query_heads: int
@@ -36,9 +40,19 @@ class Shape(NamedTuple):
 MAIN = [Shape("main", *tokens, 32, 32, size) for size in (64, 128) for tokens in ((8, 2048), (1, 16384), (1, 65536))]
 MIXER = [Shape("mixer", *tokens, *heads) for heads in ((9, 3, 64), (32, 8, 128)) for tokens in ((2, 2048), (1, 16384))]
 SCALING = [Shape("scaling", 1, 1024 * n, 32, 32, 64) for n in (16, 32, 64, 128, 160)]
-TINY = [Shape(kind, 1, length, 2, 2, 16) for kind in ("main", "mixer", "scaling") for length in (128, 2048)]
-
-Function = Callable[..., list[Tensor]]
+UNUSUAL = [
+    Shape("unusual", batch, length, heads, heads, size)
+    for batch, length, heads, size in (
+        (3, 5000, 32, 64),
+        (1, 1000, 32, 64),
+        (100, 200, 32, 64),
+        (2, 3001, 32, 128),
+        (1, 50_000, 4, 128),
+    )
+]
+DRIFT = [shape._replace(kind="drift") for shape in MAIN if shape.batch == 1]
+SHAPES = MAIN + UNUSUAL + MIXER + SCALING + DRIFT
+TINY = [Shape(kind, 1, length + 7 * (kind == "unusual"), 2, 2, 16) for kind in KINDS for length in (128, 2048)]
 
 
 def make_inputs(operation: str, shape: Shape) -> list[Tensor]:
@@ -51,7 +65,8 @@ def make_inputs(operation: str, shape: Shape) -> list[Tensor]:
     inputs = [random(heads, shape.size) for heads in (shape.query_heads, shape.kv_heads, shape.kv_heads)]
     narrow = torch.float32 if shape.kind == "mixer" else torch.bfloat16
     if operation in ("loglinear", "scalar", "delta"):
-        inputs.append(logsigmoid(random(shape.kv_heads, dtype=torch.float32)) / 16)
+        dtype = torch.bfloat16 if shape.kind == "drift" else torch.float32
+        inputs.append(logsigmoid(random(shape.kv_heads, dtype=dtype)) / 16)
     if operation == "delta":
         inputs.append(random(shape.kv_heads).sigmoid())
     if operation == "key":
@@ -63,7 +78,7 @@ def make_inputs(operation: str, shape: Shape) -> list[Tensor]:
     return inputs
 
 
-def _ours(operation: str, shape: Shape, backend: str) -> Function:
+def _ours(operation: str, shape: Shape, backend: str, schedule: str = "auto") -> Function:
     mixer = shape.kind == "mixer"
     options: dict[str, Any] = {"backend": backend}
     function: Callable[..., Any]
@@ -80,14 +95,7 @@ def _ours(operation: str, shape: Shape, backend: str) -> Function:
         return lambda *inputs: [delta(*inputs)[0]]
     gated: Callable[..., Any] = gated_attention_with_mass if mixer else gated_attention
     decay = "gk" if operation == "key" else "g"
-    return lambda q, k, v, g: list(gated(q, k, v, **{decay: g}, **options)[: 1 + mixer])
-
-
-def _fla(module: str, name: str) -> Function:
-    function = getattr(import_module(f"fla.ops.{module}"), name)
-    # Gated DeltaNet's layers leave the normalisation of q and k to the operation.
-    options = {"use_qk_l2norm_in_kernel": True} if module == "gated_delta_rule" else {}
-    return lambda *inputs: [function(*inputs, **options)[0]]
+    return lambda q, k, v, g: list(gated(q, k, v, **{decay: g}, schedule=schedule, **options)[: 1 + mixer])
 
 
 def _softmax(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> list[Tensor]:
@@ -130,49 +138,64 @@ def _flex(shape: Shape) -> Function:
     return lambda *inputs: [attend(*(x.transpose(1, 2) for x in inputs)).transpose(1, 2)]
 
 
-_FLA = {
-    "chunk_simple_gla": ("scalar", "simple_gla"),
-    "fused_chunk_simple_gla": ("scalar", "simple_gla"),
-    "chunk_log_linear_attn": ("loglinear", "log_linear_attn"),
-    "chunk_gla": ("key", "gla"),
-    "chunk_gated_delta_rule": ("delta", "gated_delta_rule"),
-}
-
-
 @dataclass(frozen=True)
 class Implementation:
     operation: str
     name: str
 
     def takes(self, shape: Shape) -> bool:
-        """fla has neither the normalizer nor more query heads than key heads, and only ours is scaled up."""
-        if shape.kind == "mixer" and self.operation == "delta":
+        if self.name in SCHEDULES:
+            return shape.kind in ("main", "unusual", "mixer")
+        if self.name == "FlashQLA" and shape.size != 128:
             return False
-        return self.name == OURS or shape.kind == "main" or (shape.kind == "mixer" and self.name not in _FLA)
+        if self.name == "TFLA" and (shape.length % TFLA_CHUNK or shape.kind == "drift"):
+            return False
+        return {
+            "main": True,
+            "unusual": self.operation not in ("exact", "softmax"),
+            # The peers have neither the normalizer nor more query heads than key heads.
+            "mixer": self.operation != "delta" and self.name not in PEERS,
+            "scaling": self.name == OURS,
+            "drift": self.operation == "scalar",
+        }[shape.kind]
+
+    @property
+    def is_ours(self) -> bool:
+        return self.name == OURS or self.name in SCHEDULES
+
+    def inputs(self, shape: Shape) -> list[Tensor]:
+        inputs = make_inputs(self.operation, shape)
+        return tfla_inputs(*inputs) if self.name == "TFLA" else inputs
 
     def function(self, shape: Shape) -> Function:
-        if self.name in _FLA:
-            return _fla(_FLA[self.name][1], self.name)
-        if self.name == OURS:
-            return _ours(self.operation, shape, "triton" if DEVICE == "cuda" else "torch")
+        if self.name in PEERS:
+            return peer_function(self.name)
+        if self.is_ours:
+            backend = "triton" if DEVICE == "cuda" else "torch"
+            return _ours(self.operation, shape, backend, SCHEDULES.get(self.name, "auto"))
         return _flex(shape) if self.name == "flex_attention" else _softmax
 
     def reference(self, shape: Shape) -> Function:
         """The same function for float64 inputs. The tests hold our torch paths to the references."""
         if self.name == "flex_attention":
             return _windowed_softmax
+        if self.name == "TFLA":
+            return lambda q, k, v, logit: _ours("scalar", shape, "torch")(q, k, v, logsigmoid(logit))
         return _softmax if self.operation == "softmax" else _ours(self.operation, shape, "torch")
 
     def checked_part(self, shape: Shape) -> slice:
         """Tokens whose second half depends on no others: the last ones where there is a decay, else the first."""
-        start = 0 if self.operation in ("exact", "softmax") else max(shape.length - CHECKED_TOKENS, 0)
+        # Log-linear levels depend on positions, so the part begins at a multiple of its length.
+        last = max(shape.length // CHECKED_TOKENS - 1, 0) * CHECKED_TOKENS
+        start = 0 if self.operation in ("exact", "softmax") else last
         return slice(start, min(start + CHECKED_TOKENS, shape.length))
 
 
 IMPLEMENTATIONS = [
     *(Implementation(operation, OURS) for operation in OPERATIONS[:-1]),
+    *(Implementation("scalar", name) for name in SCHEDULES),
     Implementation("softmax", "scaled_dot_product_attention"),
-    *(Implementation(operation, name) for name, (operation, _) in _FLA.items()),
+    *(Implementation(peer.operation, name) for name, peer in PEERS.items()),
     Implementation("exact", "flex_attention"),
 ]
 
@@ -182,7 +205,7 @@ class Case:
 
     def __init__(self, implementation: Implementation, shape: Shape) -> None:
         self.implementation, self.shape, self.function = implementation, shape, implementation.function(shape)
-        self.inputs = [x.requires_grad_() for x in make_inputs(implementation.operation, shape)]
+        self.inputs = [x.requires_grad_() for x in implementation.inputs(shape)]
         self.upstream = [torch.randn_like(self.inputs[0])]
         if shape.kind == "mixer" and len(self.inputs) > 3:
             self.upstream.append(torch.randn(self.inputs[0].shape[:3], device=DEVICE))
@@ -210,6 +233,17 @@ class Case:
         starts = [half] * len(upstream) + [0] * len(self.inputs)
         errors = [(a - b)[:, t:].norm() / b[:, t:].norm() for a, b, t in zip(found, wanted, starts, strict=True)]
         return float(torch.stack(errors).max())
+
+    def whole_errors(self) -> dict[str, float]:
+        """The relative RMS errors of scalar decay's output and gradients over every token, in the first heads."""
+        found = [x[:, :, :CHECKED_HEADS] for x in self.both()]
+        wanted = _with_gradients(
+            self.implementation.reference(self.shape),
+            [x[:, :, :CHECKED_HEADS].detach().double().requires_grad_() for x in self.inputs],
+            [x[:, :, :CHECKED_HEADS].double() for x in self.upstream],
+        )
+        names = ("o", "dq", "dk", "dv", "dg")
+        return {name: float((a - b).norm() / b.norm()) for name, a, b in zip(names, found, wanted, strict=True)}
 
     def least_bytes(self) -> tuple[int, int]:
         """What a forward pass, and both passes, must read and write of q, k, v, o and their gradients."""

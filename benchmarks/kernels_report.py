@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from kernels_cases import OURS, Shape
+from kernels_cases import OURS, SCHEDULES, Shape
+from kernels_peers import OPTIONAL
 
 from linconvert.convert.tables import Table
 from linconvert.evaluate.report import panels
@@ -24,7 +25,7 @@ PASSES = ("forward_ms", "both_ms")
 
 
 def _label(shape: Shape) -> str:
-    heads = f"{shape.query_heads}/{shape.kv_heads} heads, " if shape.kind == "mixer" else ""
+    heads = f"{shape.query_heads}/{shape.kv_heads} heads, " if shape.kind in ("mixer", "unusual") else ""
     return f"{heads}{shape.size}, {shape.batch} x {shape.length:,}"
 
 
@@ -49,17 +50,24 @@ class Results:
         found = (shape for op, name, shape in self.timed if (op, name) == (operation, OURS) and shape.kind in kinds)
         return sorted(found, key=lambda shape: (shape.kind, shape.size, shape.length))
 
-    def peers(self, operation: str, shape: Shape) -> list[Record]:
-        return [r for (op, name, at), r in self.timed.items() if (op, at) == (operation, shape) and name != OURS]
+    def others(self, operation: str, shape: Shape) -> list[Record]:
+        """Every other library's records."""
+        found = (r for (op, _, at), r in self.timed.items() if (op, at) == (operation, shape))
+        return [r for r in found if r["name"] != OURS and r["name"] not in SCHEDULES]
 
-    def speedup(self, operation: str, shape: Shape, figure: str) -> float | None:
+    def peers(self, operation: str, shape: Shape, optional: str | None = None) -> list[Record]:
+        """The records of this `optional` peer, or else those of fla or torch."""
+        others = self.others(operation, shape)
+        return [r for r in others if (r["name"] == optional if optional else r["name"] not in OPTIONAL)]
+
+    def speedup(self, operation: str, shape: Shape, figure: str, optional: str | None = None) -> float | None:
         """Over the fastest peer for this shape and pass."""
-        times = [peer[figure] for peer in self.peers(operation, shape)]
+        times = [peer[figure] for peer in self.peers(operation, shape, optional)]
         return min(times) / self.timed[operation, OURS, shape][figure] if times else None
 
-    def memory_ratio(self, operation: str, shape: Shape) -> float | None:
-        """Over the peer that keeps its chunks' states; fla's fused form keeps none."""
-        peaks = [peer["peak_bytes"] for peer in self.peers(operation, shape) if not peer["name"].startswith("fused")]
+    def memory_ratio(self, operation: str, shape: Shape, optional: str | None = None) -> float | None:
+        """Over the peer that keeps its chunks' states. fla's fused form keeps none, and shows among the losses."""
+        peaks = [r["peak_bytes"] for r in self.peers(operation, shape, optional) if not r["name"].startswith("fused")]
         return self.timed[operation, OURS, shape]["peak_bytes"] / peaks[0] if peaks and peaks[0] else None
 
 
@@ -70,21 +78,22 @@ def _mean(values: list[float | None]) -> float | None:
 
 def _summary(results: Results) -> Table:
     rows = []
-    for operation, title in TITLES.items():
-        if not (shapes := results.shapes(operation, "main")):
+    for operation, optional in [*((op, None) for op in TITLES), *((x.operation, name) for name, x in OPTIONAL.items())]:
+        shapes = results.shapes(operation, "main")
+        compared = [shape for shape in shapes if results.peers(operation, shape, optional)]
+        if not (compared if optional else shapes):
             continue
-        compared = [shape for shape in shapes if results.peers(operation, shape)]
-        speedups = [[results.speedup(operation, shape, figure) for shape in compared] for figure in PASSES]
+        speedups = [[results.speedup(operation, shape, figure, optional) for shape in compared] for figure in PASSES]
         ours = [results.timed[operation, OURS, shape] for shape in shapes]
         first = [r["seconds"] for r in results.records if r["operation"] == operation and "seconds" in r]
         rows.append(
             [
-                title,
+                TITLES[operation] + (f", against {optional}" if optional else ""),
                 str(len(compared)),
                 _pair(map(_mean, speedups)),
                 _pair(min(filter(None, ratios), default=None) for ratios in speedups),
                 _pair(_mean([r[figure] / r[f"floor_{figure}"] for r in ours]) for figure in PASSES),
-                _pair([_mean([results.memory_ratio(operation, shape) for shape in compared])]),
+                _pair([_mean([results.memory_ratio(operation, shape, optional) for shape in compared])]),
                 _pair([max(first, default=None)], 1),
             ]
         )
@@ -95,12 +104,13 @@ def _summary(results: Results) -> Table:
 def _detail(results: Results, operation: str) -> Table:
     names = sorted({name for op, name, _ in results.timed if op == operation and name != OURS})
     rows = []
-    for shape in results.shapes(operation, "main", "mixer"):
+    for shape in results.shapes(operation, "main", "unusual", "mixer"):
         ours = results.timed[operation, OURS, shape]
         rows.append(
             [
                 _label(shape),
                 _pair((ours[f"floor_{figure}"] for figure in PASSES), 3),
+                _pair((ours.get(f"host_{figure}") for figure in PASSES), 3),
                 *(_times(results.timed.get((operation, name, shape))) for name in (OURS, *names)),
                 _times(next(iter(results.peers("softmax", shape)), None)),
                 _pair(results.speedup(operation, shape, figure) for figure in PASSES),
@@ -108,8 +118,30 @@ def _detail(results: Results, operation: str) -> Table:
                 f"{ours['error']:.1e}",
             ]
         )
-    header = ["Head size, batch x length", "Floor", "Ours", *names, "Softmax", "Speed-up", "Memory over peer's"]
-    return Table(f"{TITLES[operation].capitalize()}: ms, forward / forward and backward", [*header, "Our error"], rows)
+    header = ["Head size, batch x length", "Floor", "Our host", "Ours", *names, "Softmax", "Speed-up"]
+    header += ["Memory over peer's", "Our error"]
+    return Table(f"{TITLES[operation].capitalize()}: ms, forward / forward and backward", header, rows)
+
+
+def _losses(results: Results) -> Table:
+    rows = []
+    for operation, title in TITLES.items():
+        for shape in results.shapes(operation, "main", "unusual", "mixer"):
+            ours = results.timed[operation, OURS, shape]
+            for peer in results.others(operation, shape):
+                speedups = [peer[figure] / ours[figure] for figure in PASSES]
+                memory = peer["peak_bytes"] and ours["peak_bytes"] / peer["peak_bytes"]
+                if min(speedups) < 1 or (memory and memory > 1):
+                    rows.append([title, _label(shape), peer["name"], _pair(speedups), _pair([memory])])
+    header = ["Operation", "Head size, batch x length", "Peer", "Speed-up", "Memory over peer's"]
+    return Table("Losses: every peer that is faster in a pass, or takes less memory", header, rows)
+
+
+def _drift(results: Results) -> Table:
+    records = sorted((r for r in results.records if "errors" in r), key=lambda r: (r["shape"][-1], r["shape"]))
+    rows = [[_label(Shape(*r["shape"])), r["name"], *(f"{x:.1e}" for x in r["errors"].values())] for r in records]
+    header = ["Head size, batch x length", "Implementation", *(records[0]["errors"] if records else ())]
+    return Table("Scalar decay in bfloat16: relative RMS error against float64, over every token", header, rows)
 
 
 def _per_token(record: Record) -> tuple[float, float | None]:
@@ -133,11 +165,13 @@ def tables(results: Results) -> list[Table]:
     failures = [[r["operation"], r["name"], _label(Shape(*r["shape"])), r["failure"]] for r in failed]
     details = [_detail(results, operation) for operation in TITLES]
     last = Table("Failures", ["Operation", "Implementation", "Shape", "Cause"], failures)
-    return [table for table in (_summary(results), *details, _scaling(results), last) if table.rows]
+    every = _summary(results), *details, _losses(results), _scaling(results), _drift(results), last
+    return [table for table in every if table.rows]
 
 
 def markdown(results: Results) -> str:
-    lines = [*sorted({record["machine"] for record in results.records}), ""]
+    about = (sorted({r[key] for r in results.records if key in r}) for key in ("machine", "library"))
+    lines = [*(f"- {line}" for group in about for line in group), ""]
     for table in tables(results):
         rows = [table.header, ["---"] * len(table.header), *table.rows]
         lines += [f"### {table.title}", "", *(f"| {' | '.join(row)} |" for row in rows), ""]

@@ -8,6 +8,14 @@ The phases, all of them by default:
     time    checks results against float64, then measures time and peak memory; needs an idle GPU
     report  writes kernels.md, kernels.json and kernels.png
 
+The kinds of shape, all of them by default:
+    main     the six shapes of the geometric means
+    unusual  lengths that are no power of two, many short sequences, few heads
+    mixer    grouped heads and the normalizer, as a converted layer calls the operations
+    scaling  ours alone, by length
+    drift    not timed: scalar decay's errors over 16K and 64K tokens, with a decay in bfloat16
+
+FlashQLA (flash-qla) and TFLA (mlstm_kernels) join the peers where they are installed.
 Each implementation has its own process, and records go to DIR/kernels.jsonl as they come, so a failure loses nothing
 else. The exit status is 1 if one of ours failed. On Hopper, fla refuses some backward passes under Triton 3.6.
 """
@@ -29,10 +37,11 @@ from typing import Any
 
 import torch
 import triton
-from kernels_cases import IMPLEMENTATIONS, MAIN, MIXER, OPERATIONS, OURS, SCALING, TINY, Case, Implementation, Shape
+from kernels_cases import IMPLEMENTATIONS, KINDS, OPERATIONS, OURS, SHAPES, TINY, Case, Implementation, Shape
 from kernels_compile import compile_recorded, quick_tuning, recording
+from kernels_peers import OPTIONAL, PEERS, describe, is_installed
 from kernels_report import Results, draw, markdown
-from timing import DEVICE, bytes_per_ms, median_ms, peak_bytes
+from timing import DEVICE, bytes_per_ms, host_ms, median_ms, peak_bytes
 
 from linconvert.linattn.common.backend import use_triton
 
@@ -100,10 +109,10 @@ def _compile_without_running(work: Work, seconds: float) -> None:
 def warm(work: Work, seconds: float) -> None:
     processes, recorded = [], {}
     for implementation, shapes in work.items():
-        # exact_attention indexes with what its kernels return, and torch compiles flex_attention: both must run.
+        # exact_attention indexes with what its kernels return, and these peers have other compilers: they must run.
         if implementation.name == "flex_attention":
             processes += [_start(_call_once, implementation, shapes[i::5]) for i in range(min(5, len(shapes)))]
-        elif implementation.operation == "exact":
+        elif implementation.operation == "exact" or implementation.name in OPTIONAL:
             processes.append(_start(_call_once, implementation, shapes))
         elif implementation.operation != "softmax":
             recorded[implementation] = shapes
@@ -133,13 +142,19 @@ def first_calls(work: Work, out: Path, seconds: float) -> bool:
 
 
 def _figures(case: Case, bandwidth: float) -> dict[str, Any]:
-    error, (forward_bytes, both_bytes) = case.error(), case.least_bytes()
-    if case.implementation.name == OURS and not error <= TOLERANCE:
+    errors = case.whole_errors() if case.shape.kind == "drift" else None
+    error = float(torch.tensor(list(errors.values())).max()) if errors else case.error()
+    if case.implementation.is_ours and not error <= TOLERANCE:
         raise ValueError(f"relative RMS error {error:.1e}")
+    if errors:
+        return {"errors": errors}
+    forward_bytes, both_bytes = case.least_bytes()
     return {
         "error": error,
         "forward_ms": median_ms(case.forward),
         "both_ms": median_ms(case.both),
+        "host_forward_ms": host_ms(case.forward),
+        "host_both_ms": host_ms(case.both),
         "peak_bytes": peak_bytes(case.both),
         "floor_forward_ms": forward_bytes / bandwidth,
         "floor_both_ms": both_bytes / bandwidth,
@@ -163,6 +178,8 @@ def _measure(out: Path, implementation: Implementation, shapes: list[Shape], rea
         with quick_tuning():
             for shape in group:
                 with _recorded(out, "time", implementation, shape) as record:
+                    if implementation.name in PEERS:
+                        record["library"] = describe(implementation.name)
                     record |= _figures(Case(implementation, shape), bandwidth)
     # Every record is written, and the next process is waiting: shutting torch down takes seconds.
     sys.stdout.flush()
@@ -195,7 +212,7 @@ def report(out: Path) -> bool:
     (out / "kernels.md").write_text(markdown(results))
     print(markdown(results))
     draw(results, out / "kernels.png")
-    return not any(record["name"] == OURS and "failure" in record for record in results.records)
+    return not any(Implementation(r["operation"], r["name"]).is_ours and "failure" in r for r in results.records)
 
 
 def _arguments() -> argparse.Namespace:
@@ -203,7 +220,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("phases", nargs="*", metavar="PHASE")
     parser.add_argument("--out", type=Path, default=Path("build/kernels"))
     parser.add_argument("--operation", action="append", choices=OPERATIONS)
-    parser.add_argument("--kind", action="append", choices=("main", "mixer", "scaling"), help="of shape")
+    parser.add_argument("--kind", action="append", choices=KINDS, help="of shape")
     parser.add_argument("--ours", action="store_true", help="leave the peers out")
     parser.add_argument("--seconds", type=float, default=1800, help="the most that one phase may take")
     parser.add_argument("--tiny", action="store_true", help="small shapes, which also run without a GPU")
@@ -219,12 +236,14 @@ def main() -> int:
     arguments = _arguments()
     # A ranking made while other processes share the GPU must not be kept.
     os.environ |= {"FLA_CACHE_RESULTS": "0", "TRITON_CACHE_AUTOTUNING": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    shapes = TINY if arguments.tiny else MAIN + MIXER + SCALING
+    os.environ["FLA_FLASH_QLA"] = "0"  # fla would hand its delta rule to FlashQLA, which has a row of its own.
+    shapes = TINY if arguments.tiny else SHAPES
     shapes = [shape for shape in shapes if shape.kind in (arguments.kind or [shape.kind])]
     work = {
         each: taken
         for each in IMPLEMENTATIONS
-        if each.operation in (arguments.operation or OPERATIONS) and (each.name == OURS or not arguments.ours)
+        if each.operation in (arguments.operation or OPERATIONS) and (each.is_ours or not arguments.ours)
+        if each.name not in OPTIONAL or is_installed(each.name)
         if (taken := list(filter(each.takes, shapes)))
     }
     out, seconds, passed = arguments.out, arguments.seconds, True

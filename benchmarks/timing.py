@@ -33,6 +33,18 @@ def median_ms(call: Callable[[], object], budget_ms: float = 80) -> float:
     return statistics.median(times_ms(call, min(max(int(budget_ms / estimate), 3), 100)))
 
 
+def host_ms(call: Callable[[], object]) -> float:
+    """The median time that `call` takes to return. A whole call that takes no longer than this waits for the host."""
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - start) * 1e3)
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return statistics.median(times)
+
+
 def peak_bytes(call: Callable[[], object]) -> int | None:
     """The most that `call` allocates on the GPU at once, results included."""
     if DEVICE == "cpu":
@@ -41,6 +53,13 @@ def peak_bytes(call: Callable[[], object]) -> int | None:
     before = torch.cuda.memory_allocated()
     call()
     return torch.cuda.max_memory_allocated() - before
+
+
+def flops_per_second() -> float:
+    """The rate of a large matrix product: in bfloat16 on a GPU, and in float32 on a CPU."""
+    size, dtype = (8192, torch.bfloat16) if DEVICE == "cuda" else (512, torch.float32)
+    matrix = torch.randn(size, size, dtype=dtype, device=DEVICE)
+    return 2e3 * size**3 / median_ms(lambda: matrix @ matrix)
 
 
 def bytes_per_ms() -> float:

@@ -28,6 +28,27 @@ def test_the_check_passes_ours_and_fails_a_wrong_gradient(cases, operation):
     assert case.error() > 4e-2
 
 
+def test_the_check_follows_the_levels_at_a_length_that_is_no_power_of_two(cases):
+    assert (
+        cases.Case(cases.Implementation("loglinear", "ours"), cases.Shape("unusual", 1, 2100, 1, 1, 16)).error() < 1e-2
+    )
+
+
+def test_the_errors_at_length_cover_the_first_tokens_and_name_the_tensor(cases):
+    case = cases.Case(cases.Implementation("scalar", "ours"), cases.Shape("drift", 1, 2048, 3, 3, 16))
+    assert case.inputs[3].dtype == torch.bfloat16
+    case.inputs[3].register_hook(lambda dg: torch.cat([dg[:, :64] * 2, dg[:, 64:]], 1))
+    assert [name for name, error in case.whole_errors().items() if error > 1e-2] == ["dg"]
+
+
+def test_tflas_inputs_stand_for_the_same_decay(cases):
+    shape = cases.Shape("main", 1, 128, 2, 2, 16)
+    ours, theirs = (cases.Implementation("scalar", name) for name in ("ours", "TFLA"))
+    assert all(x.transpose(1, 2).is_contiguous() for x in theirs.inputs(shape))
+    outputs = (each.reference(shape)(*(x.double() for x in each.inputs(shape))) for each in (ours, theirs))
+    torch.testing.assert_close(*outputs, rtol=0, atol=1e-4)
+
+
 def test_the_block_mask_is_the_one_that_torch_would_make(cases):
     ours, theirs = cases.block_mask(1024), create_block_mask(cases._sees, None, None, 1024, 1024, device=cases.DEVICE)
     for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
@@ -42,12 +63,17 @@ def test_ratios_are_geometric_means_over_each_shapes_fastest_peer(cases, tmp_pat
 
     a, b = cases.MAIN[:2]
     rows = [("ours", a, 9, 9, 9), ("ours", a, 1, 4, 50), ("chunk", a, 2, 2, 100), ("fused", a, 3, 9, 1)]
-    rows += [("ours", b, 1, 4, 50), ("chunk", b, 9, 8, 100), ("fused", b, 8, 9, 1)]
+    rows += [("ours", b, 1, 4, 50), ("chunk", b, 9, 8, 100), ("fused", b, 8, 9, 100)]
+    rows += [("ours, fused", b, 0.5, 1, 1), ("TFLA", b, 3, 1, 200)]
     (tmp_path / "records").write_text("".join(record(*row) for row in rows))
     report = import_module("kernels_report")
     results = report.Results(tmp_path / "records")
     summary = ["scalar decay", "2", "4.00 / 1.00", "2.00 / 0.50", "2.00 / 4.00", "0.50", "-"]
-    assert report.tables(results)[0].rows == [summary]
+    apart = ["scalar decay, against TFLA", "1", "3.00 / 0.25", "3.00 / 0.25", "2.00 / 4.00", "0.25", "-"]
+    means, _, losses = report.tables(results)
+    assert means.rows == [summary, apart]
+    lost = [["chunk", "2.00 / 0.50", "0.50"], ["fused", "3.00 / 2.25", "50.00"], ["TFLA", "3.00 / 0.25", "0.25"]]
+    assert [row[2:] for row in losses.rows] == lost
     report.draw(results, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
@@ -57,7 +83,7 @@ def test_a_whole_run_survives_an_absent_peer(tmp_path):
     command = [BENCHMARKS / "kernels.py", "--tiny", "--operation=loglinear", "--operation=softmax", "--out", tmp_path]
     subprocess.run([sys.executable, *command], check=True)
     records = json.loads((tmp_path / "kernels.json").read_text())
-    assert sum(record["name"] == "ours" and record.get("both_ms", 0) > 0 for record in records) == 6
-    assert sum(record["name"] == "chunk_log_linear_attn" for record in records) == 2
+    assert sum(record["name"] == "ours" and record.get("both_ms", 0) > 0 for record in records) == 8
+    assert sum(record["name"] == "chunk_log_linear_attn" for record in records) == 4
     assert any("seconds" in record for record in records)
     assert "| log-linear |" in (tmp_path / "kernels.md").read_text()
