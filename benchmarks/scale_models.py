@@ -27,6 +27,8 @@ LLAMA_3 = {
     "dtype": "bfloat16",
 }
 SHAPES: dict[str, dict[str, Any]] = {
+    "1.7b": {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_hidden_layers": 24}
+    | {"num_key_value_heads": 32, "vocab_size": 49152, "tie_word_embeddings": True},
     "8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_hidden_layers": 32},
     "70b": {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_hidden_layers": 80},
     "tiny": {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
@@ -47,9 +49,9 @@ class RandomTeacher(Checkpoint):
 
     @cached_property
     def layouts(self) -> dict[str, Layout]:
-        return {
-            name: Layout(tuple(weight.shape), torch.bfloat16) for name, weight in self.skeleton.state_dict().items()
-        }
+        tied = {"lm_head.weight"} if self.config.tie_word_embeddings else set()
+        weights = self.skeleton.state_dict()
+        return {name: Layout(tuple(x.shape), torch.bfloat16) for name, x in weights.items() if name not in tied}
 
     @cached_property
     def stamps(self) -> dict[Path, tuple[int, int] | None]:
@@ -74,7 +76,7 @@ class RandomTeacher(Checkpoint):
     def save(self) -> None:
         """Make the folder a real checkpoint."""
         files = {name: f"model-{i % _SHARDS + 1:05}-of-{_SHARDS:05}.safetensors" for i, name in enumerate(self.layouts)}
-        self.read("lm_head.weight")  # Makes the noise once, before the threads ask for it.
+        self.read("model.embed_tokens.weight")  # Makes the noise once, before the threads ask for it.
 
         def write(file: str) -> None:
             layouts = {name: layout for name, layout in self.layouts.items() if files[name] == file}
