@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.cache_utils import Cache
 
 from linconvert.data.teacher.cache import cache_keyword
+from linconvert.data.teacher.sampling import ATTENTION_BACKENDS
 from linconvert.linattn.common.backend import use_triton
 from linconvert.linattn.modeling.attention import text_model
 from linconvert.linattn.modeling.cache import StudentCache
@@ -128,5 +129,6 @@ def generate(model: Any, length: int) -> dict[str, Any]:
 
     ids = torch.randint(model.config.vocab_size, (1, length), device=model.device)
     options = {"max_new_tokens": GENERATED, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
-    model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[clock], **options)
+    with sdpa_kernel(ATTENTION_BACKENDS):
+        model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[clock], **options)
     return {"tokens_per_second": 1 / statistics.median(later - earlier for earlier, later in pairwise(times))}

@@ -65,6 +65,14 @@ def test_a_students_prefill_is_timed_with_the_graphs_that_generate_uses(monkeypa
         assert graphed.call_count == can_capture * teacher.config.num_hidden_layers
 
 
+def test_the_teachers_generate_is_spared_cudnns_planning(monkeypatch):
+    teacher, enabled = make_teacher("llama").to(DEVICE), set()
+    teacher.register_forward_hook(lambda *_: enabled.add(torch.backends.cuda.cudnn_sdp_enabled()))
+    monkeypatch.setattr(timing, "GENERATED", 3)
+    timing.generate(teacher, 8)
+    assert enabled == {False} and torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_made_up_budgets_use_every_size_within_the_mean():
     spec = models.spec_for_timing(_subjects("llama-3-8b", None)[1], Recipe(budgets="learned"))
     holds = [hold for layer in range(32) for hold in spec.holds(layer)]
