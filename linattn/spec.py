@@ -8,6 +8,9 @@ STUDENT_PREFIX = "linconvert_"
 """A student's `model_type` is this and its teacher's."""
 FORMAT = 2
 """Format 2 added fields, and changed none. Their defaults are what format 1 computed, so it needs no migration."""
+LARGEST_DENSE = 4096
+"""The most held and window tokens in a cache that is not ragged. Its kernels have them all in one tile, and its
+prefill copies the held keys for each block."""
 
 Decay = Literal["scalar", "key", "constant", "none"]
 
@@ -152,8 +155,9 @@ class Spec:
         return tuple(budgets[head] if budgets else self.hold for head in self.mixed_heads(layer))
 
     def is_ragged(self, layer: int) -> bool:
-        """Whether the layer's held tokens have a cache of their own, as budgets and quantisation need."""
-        return bool(self.layers[layer].holds or (self.hold and self.hold_bits < 16))
+        """Whether the layer's held tokens have a cache of their own, as budgets, bits and a large hold need."""
+        is_large = self.hold + self.window > LARGEST_DENSE
+        return bool(self.layers[layer].holds or (self.hold and (self.hold_bits < 16 or is_large)))
 
     def holding(self, holds: dict[int, tuple[int, ...]]) -> "Spec":
         """This spec with the budgets of some layers replaced."""

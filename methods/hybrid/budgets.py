@@ -9,7 +9,7 @@ from linconvert.linattn.spec import Spec
 from linconvert.methods.base import Budgets
 
 MOST_CACHED = 4096
-"""A head's sinks, window and held tokens together. The kernels that select them hold that many in one tile."""
+"""A head's sinks, window and held tokens together. A layer's memory in training follows its largest budget."""
 _MULTIPLES = (0.25, 1, 2, 4, 8)
 _DISTINCT = 1.25
 

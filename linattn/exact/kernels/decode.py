@@ -16,14 +16,14 @@ from linconvert.linattn.exact.kernels.select import load_rank
 from linconvert.linattn.exact.types import DecodeConstants, DecodeTensors, ExactCache, Tokens
 from linconvert.linattn.rotary.kernels import device_cos_sin, rope_pairs
 
-_LOWEST = tl.constexpr(-(2**63))
+LOWEST_RANK = tl.constexpr(-(2**63))
 
 
 @device_function
-def free_entries(b_rank: tl.tensor, m_held: tl.tensor, hold: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _free_entries(b_rank: tl.tensor, m_held: tl.tensor, hold: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The hold-th best rank, and which of the first `hold` entries have a worse one or no token."""
     # Found bit by bit, from the sign down.
-    threshold = tl.full([], _LOWEST, tl.int64)
+    threshold = tl.full([], LOWEST_RANK, tl.int64)
     for bit in range(64):
         trial = threshold ^ (tl.full([], 1, tl.int64) << (63 - bit))
         threshold = tl.where(tl.sum((b_rank >= trial).to(tl.int32)) >= hold, trial, threshold)
@@ -59,7 +59,7 @@ def _reselect_held(
     m_held = (o_s < HOLD) & (o_s < start - SINKS)
     b_position = tl.where(o_s < HOLD, tl.load(position + o_s, m_held, 0), start + o_s - HOLD)
     b_rank = load_rank(priority + o_s, b_position, m_held | ((o_s >= HOLD) & (o_s < HOLD + W) & (b_position >= SINKS)))
-    threshold, m_free = free_entries(b_rank, m_held, HOLD)
+    threshold, m_free = _free_entries(b_rank, m_held, HOLD)
     b_free = tl.cumsum(m_free.to(tl.int32))
     tl.debug_barrier()
 

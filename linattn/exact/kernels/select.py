@@ -19,6 +19,8 @@ SEGMENT = 20
 """The most blocks that one program scans."""
 FILTERED = 1024
 """The candidates that a program filters at a time."""
+COLUMNS = 4096
+"""The most columns of a view that a program writes at a time."""
 
 
 @device_function
@@ -140,6 +142,31 @@ def launch_filter(priority: Tensor, tables: BlockTables) -> Tensor:
     return held
 
 
+@device_function
+def _next_offsets(
+    held: tl.tensor, m_held: tl.tensor, position: tl.tensor, row_stride: tl.tensor, start: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """How far after `start` the rows at the pointers `held` stand, and which of them are rows."""
+    b_row = tl.load(held, m_held, -1)
+    return (tl.load(position + b_row * row_stride, b_row >= 0, 0) - start).to(tl.int32), b_row >= 0
+
+
+@device_function
+def _far_columns(
+    sink_rows: tl.tensor, held: tl.tensor, o_f: tl.tensor, position: tl.tensor, row_stride: tl.tensor,
+    start: tl.tensor, sliding_window: tl.tensor, max_age: tl.tensor,
+    SINKS: tl.constexpr, HOLD: tl.constexpr, W: tl.constexpr, CLAMPED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """A block's far keys `o_f`: their rows and offsets, which of them some query sees, and which all queries see."""
+    b_sink = tl.load(sink_rows + o_f, o_f < SINKS, -1)
+    b_row = tl.maximum(b_sink, tl.load(held + (o_f - SINKS), (o_f >= SINKS) & (o_f < SINKS + HOLD), -1))
+    b_offset = (tl.load(position + b_row * row_stride, b_row >= 0, 0) - start).to(tl.int32)
+    m_seen = (b_row >= 0) & (b_offset < 0) & (b_offset + sliding_window > 0)
+    if max_age is not None:
+        m_seen &= (b_offset + max_age < 0) if CLAMPED else (b_offset + max_age >= 0)
+    return b_row, b_offset, m_seen, m_seen & (b_offset + W <= 0) & (b_offset + sliding_window >= W)
+
+
 @kernel("row_stride", "head_stride", "sliding_window", "max_age", "far_shift")
 def view_kernel(
     sink_rows: tl.tensor, held: tl.tensor, near: tl.tensor, starts: tl.tensor, queries: tl.tensor, position: tl.tensor,
@@ -154,47 +181,55 @@ def view_kernel(
     i_block, first = i_list // H, i_list * (FAR + 2 * W)
     start, position = tl.load(starts + i_block), position + i_list % H * head_stride
     leads = (i_block % 2 == 0) & (tl.load(queries + i_block * 3 + 2) == W)
+    sink_rows, held = sink_rows + i_block * SINKS, held + i_list * HOLD
+    rows, since, until = rows + first, since + first, until + first
 
-    o_f = tl.arange(0, BF)
-    b_sink = tl.load(sink_rows + i_block * SINKS + o_f, o_f < SINKS, -1)
-    b_row = tl.maximum(b_sink, tl.load(held + i_list * HOLD + (o_f - SINKS), (o_f >= SINKS) & (o_f < FAR), -1))
-    b_offset = (tl.load(position + b_row * row_stride, b_row >= 0, 0) - start).to(tl.int32)
-    # The next block holds the best of these, and some of this block's own tokens.
-    b_next = tl.load(held + (i_list + H) * HOLD + o_f, leads & (o_f < HOLD), -1)
-    b_next_offset = (tl.load(position + b_next * row_stride, b_next >= 0, 0) - start).to(tl.int32)
-    m_stays = o_f < SINKS + tl.sum(((b_next >= 0) & (b_next_offset < 0)).to(tl.int32))
-    m_seen = (b_row >= 0) & (b_offset < 0) & (b_offset + sliding_window > 0)
-    if max_age is not None:
-        m_seen &= (b_offset + max_age < 0) if CLAMPED else (b_offset + max_age >= 0)
-        b_row += far_shift
-    m_unmasked = m_seen & (b_offset + W <= 0) & (b_offset + sliding_window >= W)
-    unmasked, seen = tl.sum(m_unmasked.to(tl.int32)), tl.sum(m_seen.to(tl.int32))
-    b_unmasked, b_seen = tl.cumsum(m_unmasked.to(tl.int32), 0), tl.cumsum(m_seen.to(tl.int32), 0)
-    o_far = first + tl.where(
-        m_unmasked, b_unmasked - 1, tl.where(m_seen, unmasked + b_seen - b_unmasked - 1, seen + o_f - b_seen)
-    )
-    tl.store(rows + o_far, tl.where(m_seen, b_row, -1).to(tl.int32), o_f < FAR)
-    tl.store(since + o_far, tl.where(m_seen, b_offset + W, 2 * W), o_f < FAR)
-    tl.store(
-        until + o_far, tl.where(m_stays, b_offset + sliding_window, tl.minimum(b_offset + sliding_window, W)), o_f < FAR
-    )
+    unmasked, seen, staying = 0, 0, 0
+    for i_f in range(0, FAR, BF):
+        o_f = i_f + tl.arange(0, BF)
+        b_row, b_offset, m_seen, m_unmasked = _far_columns(
+            sink_rows, held, o_f, position, row_stride, start, sliding_window, max_age, SINKS, HOLD, W, CLAMPED
+        )
+        unmasked += tl.sum(m_unmasked.to(tl.int32))
+        seen += tl.sum(m_seen.to(tl.int32))
+        # The next block holds the best of these, and some of this block's own tokens.
+        b_next, m_next = _next_offsets(held + H * HOLD + o_f, leads & (o_f < HOLD), position, row_stride, start)
+        staying += tl.sum((m_next & (b_next < 0)).to(tl.int32))
     tl.store(counts + i_list * 2, unmasked)
     tl.store(counts + i_list * 2 + 1, seen)
 
-    o_n = tl.arange(0, BN)
-    b_near = tl.load(near + i_block * (2 * W) + o_n, o_n < (0 if CLAMPED else 2 * W), -1)
-    tl.store(rows + first + FAR + o_n, b_near.to(tl.int32), o_n < 2 * W)
-    tl.store(since + first + FAR + o_n, tl.where(b_near >= 0, o_n - W, 2 * W), o_n < 2 * W)
-    m_sink = leads & (o_n >= W) & (start + o_n - W < SINKS)
-    tl.store(
-        until + first + FAR + o_n,
-        o_n - W + tl.where(m_sink, sliding_window, tl.minimum(sliding_window, W)),
-        o_n < 2 * W,
-    )
+    unmasked_before, seen_before = 0, 0
+    for i_f in range(0, FAR, BF):
+        o_f = i_f + tl.arange(0, BF)
+        b_row, b_offset, m_seen, m_unmasked = _far_columns(
+            sink_rows, held, o_f, position, row_stride, start, sliding_window, max_age, SINKS, HOLD, W, CLAMPED
+        )
+        if max_age is not None:
+            b_row += far_shift
+        b_unmasked = unmasked_before + tl.cumsum(m_unmasked.to(tl.int32), 0)
+        b_seen = seen_before + tl.cumsum(m_seen.to(tl.int32), 0)
+        unmasked_before, seen_before = tl.max(b_unmasked), tl.max(b_seen)
+        o_far = tl.where(
+            m_unmasked, b_unmasked - 1, tl.where(m_seen, unmasked + b_seen - b_unmasked - 1, seen + o_f - b_seen)
+        )
+        b_until = b_offset + sliding_window
+        tl.store(rows + o_far, tl.where(m_seen, b_row, -1).to(tl.int32), o_f < FAR)
+        tl.store(since + o_far, tl.where(m_seen, b_offset + W, 2 * W), o_f < FAR)
+        tl.store(until + o_far, tl.where(o_f < SINKS + staying, b_until, tl.minimum(b_until, W)), o_f < FAR)
+
+    for i_n in range(0, 2 * W, BN):
+        o_n = i_n + tl.arange(0, BN)
+        b_near = tl.load(near + i_block * (2 * W) + o_n, o_n < (0 if CLAMPED else 2 * W), -1)
+        tl.store(rows + FAR + o_n, b_near.to(tl.int32), o_n < 2 * W)
+        tl.store(since + FAR + o_n, tl.where(b_near >= 0, o_n - W, 2 * W), o_n < 2 * W)
+        m_sink = leads & (o_n >= W) & (start + o_n - W < SINKS)
+        b_span = tl.where(m_sink, sliding_window, tl.minimum(sliding_window, W))
+        tl.store(until + FAR + o_n, o_n - W + b_span, o_n < 2 * W)
     tl.debug_barrier()  # Some of those are now overwritten, by other threads.
-    tl.store(
-        until + first + FAR + W + b_next_offset, b_next_offset + sliding_window, (b_next >= 0) & (b_next_offset >= 0)
-    )
+    for i_f in range(0, HOLD, BF):
+        o_f = i_f + tl.arange(0, BF)
+        b_next, m_next = _next_offsets(held + H * HOLD + o_f, leads & (o_f < HOLD), position, row_stride, start)
+        tl.store(until + FAR + W + b_next, b_next + sliding_window, m_next & (b_next >= 0))
 
 
 def launch_view(
@@ -213,13 +248,14 @@ def launch_view(
     """
     (blocks, heads, hold), sinks, window = held.shape, tables.sinks, tables.window
     rows, since, until = (held.new_empty(blocks, heads, sinks + hold + 2 * window, dtype=torch.int32) for _ in range(3))
-    counts, whole, width = rows.new_empty(blocks, heads, 2), max_age is None, padded(sinks + hold)
+    counts, whole = rows.new_empty(blocks, heads, 2), max_age is None
+    far, near = (min(padded(columns), COLUMNS) for columns in (sinks + hold, 2 * window))
     with on_device(rows):
         view_kernel[(blocks * heads,)](
             tables.sink_rows, held.contiguous(), tables.near, tables.start, tables.queries, position,
             rows, since, until, counts, *position.stride(), sliding_window, max_age, None if whole else far_shift,
-            H=heads, SINKS=sinks, HOLD=hold, W=window, BF=width, BN=padded(2 * window), CLAMPED=clamped,
-            num_warps=min(max(width // 256, 4), 16),
+            H=heads, SINKS=sinks, HOLD=hold, W=window, BF=far, BN=near, CLAMPED=clamped,
+            num_warps=max(far // 256, 4), num_stages=1,
         )  # fmt: skip
     return BlockView(
         tables.queries, rows, since, until, counts, window, whole and hold + window <= LARGEST_SORT, not clamped

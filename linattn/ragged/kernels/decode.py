@@ -10,7 +10,7 @@ from torch import Tensor
 
 from linconvert.linattn.common.backend import dot_precision, gpu_of, on_device, padded
 from linconvert.linattn.common.kernels import device_function, kernel
-from linconvert.linattn.exact.kernels.decode import free_entries, launch_step, scores_at_distance
+from linconvert.linattn.exact.kernels.decode import LOWEST_RANK, launch_step, scores_at_distance
 from linconvert.linattn.exact.kernels.forward import online_softmax
 from linconvert.linattn.exact.kernels.select import load_rank
 from linconvert.linattn.exact.types import DecodeConstants, DecodeTensors, ExactCache, Tokens
@@ -29,6 +29,8 @@ from linconvert.linattn.rotary.kernels import rope_pairs
 
 _HELD_SPLITS = 16
 """The programs among which a head's tokens are split, unless the batch alone fills the GPU several times."""
+RANKED = 1024
+"""The candidates that a program ranks at a time."""
 
 
 @device_function
@@ -104,6 +106,19 @@ def ragged_attend_kernel(
     tl.store(parts + o_part * (D + 16) + D + 1, b_sum, o_g < G)
 
 
+@device_function
+def _candidate_ranks(
+    priority: tl.tensor, position: tl.tensor, window_priority: tl.tensor, o_s: tl.tensor, budget: tl.tensor,
+    start: tl.tensor, SINKS: tl.constexpr, W: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The ranks of candidates `o_s`: a head's entries, then the block at `start`. Also which are entries in use."""
+    m_held = (o_s < budget) & (o_s < start - SINKS)
+    b_position = tl.where(o_s < budget, tl.load(position + o_s, m_held, 0), start + o_s - budget)
+    m_block = (o_s >= budget) & (o_s < budget + W) & (b_position >= SINKS)
+    b_held = load_rank(priority + o_s, b_position, m_held)
+    return tl.maximum(b_held, load_rank(window_priority + o_s - budget, b_position, m_block)), m_held
+
+
 @kernel("s_scales", "s_priority", "s_position")
 def ragged_reselect_kernel(
     new_priority: tl.tensor, positions: tl.tensor, slots: tl.tensor, bounds: tl.tensor, center: tl.tensor,
@@ -133,16 +148,23 @@ def ragged_reselect_kernel(
     position += slot * s_position + first
     free += i_nh * W
 
-    o_s = tl.arange(0, BS)
-    m_held = (o_s < budget) & (o_s < start - SINKS)
-    b_position = tl.where(o_s < budget, tl.load(position + o_s, m_held, 0), start + o_s - budget)
-    m_block = (o_s >= budget) & (o_s < budget + W) & (b_position >= SINKS)
-    b_rank = tl.maximum(
-        load_rank(priority + o_s, b_position, m_held), load_rank(window_priority + o_s - budget, b_position, m_block)
-    )
-    threshold, m_free = free_entries(b_rank, m_held, budget)
-    b_number = tl.cumsum(m_free.to(tl.int32))
-    tl.store(free + b_number - 1, o_s, m_free & (b_number <= W))
+    # The budget-th best rank, bit by bit from the sign down. One tile for any budget would take minutes to compile.
+    threshold = tl.full([], LOWEST_RANK, tl.int64)
+    for bit in range(64):
+        trial, b_above = threshold ^ (tl.full([], 1, tl.int64) << (63 - bit)), tl.zeros([BS], tl.int32)
+        for i_s in range(0, budget + W, BS):
+            o_s = i_s + tl.arange(0, BS)
+            b_rank, m_held = _candidate_ranks(priority, position, window_priority, o_s, budget, start, SINKS, W)
+            b_above += (b_rank >= trial).to(tl.int32)
+        threshold = tl.where(tl.sum(b_above) >= budget, trial, threshold)
+    found = 0
+    for i_s in range(0, budget, BS):
+        o_s = i_s + tl.arange(0, BS)
+        b_rank, m_held = _candidate_ranks(priority, position, window_priority, o_s, budget, start, SINKS, W)
+        m_free = (o_s < budget) & ((b_rank < threshold) | ~m_held)
+        o_free = found + tl.cumsum(m_free.to(tl.int32)) - 1
+        tl.store(free + o_free, o_s, m_free & (o_free < W))
+        found += tl.sum(m_free.to(tl.int32))
     tl.debug_barrier()
 
     placed = 0
@@ -179,7 +201,7 @@ def launch_ragged_step(
     tile = min(64 if quantization is None else QUANTIZED_ROWS, 16_384 // (padded(size) * q.element_size()))
     parts = q.new_empty(splits, *q.shape[:2], size + 16, dtype=torch.float32)
     read, written = (ragged.codes, ragged.scales, ragged.position), (cache.keys, cache.values, cache.priority)
-    width, free = padded(max(holds) + window), q.new_empty(batch_size, heads, window, dtype=torch.int32)
+    free = q.new_empty(batch_size, heads, window, dtype=torch.int32)
     with on_device(q):
         ragged_attend_kernel[batch_size * heads, splits](
             q, *shared, *read, *(x.stride(0) for x in read), parts,
@@ -189,7 +211,6 @@ def launch_ragged_step(
         results = launch_step(q, new, slots, cache, c, parts)
         ragged_reselect_kernel[(batch_size * heads,)](
             priority, *shared, free, *written, *(x.stride(0) for x in written),
-            *ragged, *(x.stride(0) for x in ragged), **shape, BS=width, BT=QUANTIZED_ROWS,
-            num_warps=8 if width > 2048 else 4, num_stages=1,
+            *ragged, *(x.stride(0) for x in ragged), **shape, BS=RANKED, BT=QUANTIZED_ROWS, num_stages=1,
         )  # fmt: skip
     return results

@@ -114,6 +114,24 @@ def test_steps_alone_equal_one_pass(spec, backend):
     assert_close("output", torch.cat(steps), mixer_reference(mixer, *text), 1e-5)
 
 
+@pytest.mark.parametrize("largest_dense", [64, 32], ids=["dense", "ragged"])
+def test_a_hold_that_fills_several_tiles(monkeypatch, largest_dense):
+    monkeypatch.setattr("linconvert.linattn.spec.LARGEST_DENSE", largest_dense)
+    monkeypatch.setattr("linconvert.linattn.exact.kernels.select.COLUMNS", 16)
+    monkeypatch.setattr("linconvert.linattn.ragged.kernels.decode.RANKED", 16)
+    spec = small_spec(window=12, hold=35, state=False, max_distance=40 if largest_dense == 32 else 128, reach=70)
+    mixer, memory, text = random_mixer(spec, "triton"), poisoned_memory(spec, 1), random_inputs(spec, 100)
+    assert (memory.held_codes is not None) == (largest_dense == 32)
+    values, expected = text[3].requires_grad_(), mixer_reference(mixer, *text)
+    actual, weights = mixer(*text, Batch.dense(1, 100, DEVICE)), torch.randn(expected.shape, device=DEVICE)
+    assert_close("dv", *(torch.autograd.grad((o * weights).sum(), values)[0] for o in (actual, expected)), 5e-5)
+    with torch.no_grad():
+        outputs = [*feed(mixer, memory, [text], [0], [0], [59])]
+        outputs += [mixer.step(*(x[t : t + 1] for x in text), memory, tensor([0]), tensor([t])) for t in range(59, 62)]
+        outputs += feed(mixer, memory, [text], [0], [62], [38])
+    assert_close("output", torch.cat(outputs), expected, 1e-5)
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 @pytest.mark.parametrize("name", SPECS)
 @torch.no_grad()

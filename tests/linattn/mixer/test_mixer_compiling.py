@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from linconvert.convert.recipe import MOST_TOKENS_CACHED
 from linconvert.linattn.batch import Batch
 from linconvert.linattn.memory import Memory
 from linconvert.linattn.mixer.hybrid import Mixer
@@ -72,6 +73,22 @@ def test_layers_with_other_budgets_share_their_kernels():
     )
     assert {kernel.name for kernel in alone} >= RAGGED_KERNELS | {"quantize_kernel", "dequantize_kernel"}
     assert len(among) == len(alone)
+
+
+def continue_and_decode(hold):
+    spec, first = small_spec(head_size=64, window=128, hold=hold, state=False), torch.zeros(1, dtype=torch.long)
+    mixer, memory = Mixer(spec, 0), Memory.empty(spec, 0, 1, torch.bfloat16, "cpu")
+    mixer.backend = "triton"
+    inputs = [torch.zeros(2, *shape, dtype=torch.bfloat16) for shape in ((24,), (6, 64), (2, 64), (2, 64))]
+    with torch.no_grad():
+        mixer(*inputs, Batch(torch.tensor([0, 2]), 2, 2, first), memory)
+    mixer.step(*(x[:1] for x in inputs), memory, first, first)
+
+
+def test_the_largest_hold_compiles_without_spilling():
+    kernels = compile_for(90, continue_and_decode, MOST_TOKENS_CACHED)
+    spilled = {kernel.name: kernel.stack for kernel in kernels}
+    assert spilled["view_kernel"] == spilled["ragged_reselect_kernel"] == spilled["step_slide_kernel"] == 0
 
 
 @pytest.mark.slow
