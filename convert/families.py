@@ -194,7 +194,9 @@ def make_spec(
     with trying_unlisted(config):
         teacher = teacher_spec(config)
     asked = _asked_layers(config, keep_layers)
-    dtype = config.dtype if isinstance(config.dtype, torch.dtype) else torch.bfloat16
+    # A config that names no dtype, as GPT-2's, may have float32 weights, and `cache` must hold for those too.
+    unnamed = torch.bfloat16 if cache is None else torch.float32
+    dtype = config.dtype if isinstance(config.dtype, torch.dtype) else unnamed
 
     def student(**more: int) -> Spec:
         try:

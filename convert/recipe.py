@@ -114,6 +114,10 @@ class Recipe:
             raise UserError("--decay key needs --to gated: log-linear attention has no per-key decay.")
         if not self.state and not (self.to == "gated" and self.window and self.hold):
             raise UserError("--no-state needs --to gated, with a --window and a --hold above 0.")
+        if not self.state and (self.decay != Recipe.decay or self.features):
+            raise UserError("--decay and features describe the state, so they do not apply to --no-state.")
+        if self.cache and not self.window:
+            raise UserError("--cache sets the number of held tokens, and --window 0 holds none. Leave one out.")
         if self.fact_share + self.repeat_share + self.hard_share > 1 + 1e-9:
             raise UserError("fact_share, hard_share and repeat_share add up to more than 1.")
 

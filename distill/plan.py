@@ -151,7 +151,8 @@ def budgets_to_choose(recipe: Recipe, spec: Spec, length: int) -> Budgets | None
     if budgets is None and recipe.budgets != Recipe.budgets:
         raise UserError(
             f"--budgets learned has nothing to choose from, on sequences of {length:,} tokens. It needs --to gated or "
-            "loglinear, and a --hold that leaves room for larger budgets. Pass --budgets equal, or a longer --seq-len."
+            "loglinear, and a --hold that leaves room for smaller and larger budgets. Pass --budgets equal, another "
+            "--hold or --cache, or a longer --seq-len."
         )
     return budgets
 

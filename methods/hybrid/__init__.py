@@ -34,6 +34,8 @@ _REMEDY = "a larger --hold or --cache, or --keep 0.1"
 
 class Hybrid(Method):
     def configure(self, teacher: Spec, settings: Mapping[str, Any]) -> Spec:
+        if teacher.head_size % 2:
+            raise ValueError(f"cannot convert this model: mixers need an even head size, not {teacher.head_size}")
         no_softmax: dict[str, Any] = {"sinks": 0, "hold": 0} if settings.get("window") == 0 else {}
         spec = replace(teacher, kind=self.name, **{**settings, **no_softmax})
         nearest = 2 * spec.window + spec.sinks
@@ -54,7 +56,8 @@ class Hybrid(Method):
         assert isinstance(mixer, Mixer)
         if mixer.quantizer is not None and not mixer.quantizer.center.any():
             # The first token is a sink in the teacher, and unlike the rest, even with --sinks 0.
-            first, heads = max(1, mixer.spec.sinks), list(mixer.spec.mixed_heads(mixer.layer))
+            first = max(1, min(mixer.spec.sinks, sample.k.shape[1] // 2))
+            heads = list(mixer.spec.mixed_heads(mixer.layer))
             mixer.quantizer.fit(*(x[:, first:, heads].flatten(0, 1) for x in (sample.k, sample.v)))
         return {}
 

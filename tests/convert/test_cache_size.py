@@ -31,6 +31,16 @@ def test_the_cache_is_the_largest_within_the_size(family, kind, bits):
     assert cache_bytes(spec, 10**6, torch.bfloat16) <= 30_000 < cache_bytes(larger, 10**6, torch.bfloat16)
 
 
+def test_a_config_without_a_dtype_stays_within_the_size_in_float32():
+    spec = make_spec(teacher_config("gpt2"), cache=30_000, **WINDOW)
+    assert 28_000 < cache_bytes(spec, 512, torch.float32) <= 30_000
+
+
+def test_an_odd_head_size_is_refused():
+    with pytest.raises(UserError, match="even head size, not 15"):
+        make_spec(teacher_config("gpt2", hidden_size=60), hold_bits=4)
+
+
 def test_a_kept_layer_leaves_its_share_to_the_others():
     config = teacher_config("llama", dtype="bfloat16")
     assert (
@@ -96,6 +106,8 @@ def test_the_flags_reach_the_model_its_recipe_and_its_card(here, llama):
         ("--cache 100", "--cache must be a size"),
         ("--cache 1MB --hold 384", "Give only one"),
         ("--cache 1MB --to mamba2", "--cache does not apply"),
+        ("--cache 1MB --window 0", "--window 0 holds none"),
+        ("--no-state --decay key", "do not apply to --no-state"),
         ("--hold-bits 8 --to delta", "--hold-bits does not apply"),
     ],
 )

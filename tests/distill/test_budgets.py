@@ -14,9 +14,12 @@ from linconvert.distill.losses import kl_with_fisher_sample, weighted_kl
 from linconvert.distill.memory import Checkpointing, MicroBatchConfig
 from linconvert.distill.plan import TrainingPlan, check_plan
 from linconvert.distill.stages.budgets import BudgetSelection
+from linconvert.linattn.mixer import make_mixer
 from linconvert.linattn.modeling.cache import cache_bytes
 from linconvert.methods import get_method
+from linconvert.methods.base import TeacherSample
 from linconvert.methods.hybrid.budgets import MOST_CACHED, greedy, ladder
+from support.mixers import small_spec
 from support.numerics import DEVICE, assert_close
 from support.runs import assert_same, copy_of, distance, exported, prepared, swapped, trained
 from support.tiny import SHAPE, teacher_config
@@ -146,6 +149,12 @@ def test_without_the_end_to_end_stage_the_layers_train_again_with_their_budgets(
     stages = prepared(folder, recipe).position.schedule.stages
     assert [(stage.name, stage.steps) for stage in stages] == [("layerwise", 2), ("budgets", 8), ("layerwise", 2)]
     assert_same(trained(folder, recipe, placement="streamed"), trained(folder, recipe))
+
+
+def test_the_quantizer_is_fitted_on_a_text_no_longer_than_the_sinks():
+    mixer, k = make_mixer(small_spec(sinks=20, hold_bits=4), 0), torch.full((1, 20, 2, 16), 3.0)
+    get_method("gated").calibrate(mixer, TeacherSample(None, None, k, -k, None))
+    assert mixer.quantizer.center.unique().tolist() == [-3, 3]
 
 
 def test_distilling_further_keeps_the_budgets_and_the_quantizer(learned, tmp_path):
