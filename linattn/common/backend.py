@@ -73,6 +73,11 @@ def contiguous(tensors: Sequence[Tensor | None]) -> list[Any]:
     return [None if x is None else x.contiguous() for x in tensors]
 
 
+def one_of(tensors: Sequence[Tensor], i: int) -> Sequence[Tensor]:
+    """Entry i of tensors [N, ...], as views [1, ...]. If N is 1 it takes no call to torch."""
+    return tensors if i == 0 and tensors[0].shape[0] == 1 else [x.narrow(0, i, 1) for x in tensors]
+
+
 class _NoBackward:
     def save_for_backward(self, *_: object) -> None:
         pass
@@ -143,6 +148,11 @@ def on_device(x: torch.Tensor) -> AbstractContextManager[Any]:
 def without_autocast(x: torch.Tensor) -> AbstractContextManager[Any]:
     device = x.device.type
     return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
+
+
+def without_autograd(x: torch.Tensor) -> AbstractContextManager[Any]:
+    """`no_grad`, or on a CPU inference mode, whose calls cost less. What is made inside must be cloned to leave it."""
+    return torch.inference_mode() if x.is_cpu and not torch.compiler.is_compiling() else torch.no_grad()
 
 
 def dot_precision() -> str:

@@ -1,12 +1,12 @@
 """The sparse softmax branch in plain torch: attention, the selection of held tokens, cache access and decoding."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from linconvert.linattn.common.backend import apply, wide
+from linconvert.linattn.common.backend import apply, one_of, wide
 from linconvert.linattn.exact.types import (
     NO_TOKEN,
     BlockTables,
@@ -172,26 +172,37 @@ def read_cache(memory: Memory, slots: Tensor, tables: BlockTables, new: Tokens) 
 @lru_cache(maxsize=8)
 def rope_tables(
     steps: tuple[int, ...], rope_scale: float, size: int, count: int, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """A table [count, 2, D] of each distance's cos and sin, and the matrix [D, 2 D] that spreads a query over both.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each distance's cos and signed sin [count, D], and the dimension `partner` [D] that RoPE pairs with each.
 
-    Then q R(distance) k = (q @ spread) . (table[distance] * k), which needs one pass over the keys.
+    Then q R(distance) k = q . (cos[distance] * k) + q[partner] . (sin[distance] * k), so no key is rearranged.
     """
     n, phases = len(steps), torch.tensor(steps, dtype=torch.int32, device=device)
-    same = torch.eye(size, dtype=torch.float32, device=device)
-    table = same.new_zeros(count, 2, size)
-    table[:, 0] = 1
-    table[..., : 2 * n] = torch.stack(cos_sin(torch.arange(count, device=device), phases, rope_scale**2), 1).repeat(
-        1, 1, 2
-    )
-    return table.flatten(1), torch.cat([same, -same[:, n : 2 * n], same[:, :n], same[:, 2 * n :]], 1)
+    cos, sin = cos_sin(torch.arange(count, device=device), phases, rope_scale**2)
+    rest = cos.new_ones(count, size - 2 * n)
+    first, second, unpaired = torch.arange(size, device=device).split([n, n, size - 2 * n])
+    return torch.cat([cos, cos, rest], 1), torch.cat([-sin, sin, 0 * rest], 1), torch.cat([second, first, unpaired])
+
+
+class _StepTables(NamedTuple):
+    """What all layers share at one position, once its token is written. All are int32."""
+
+    now: Tensor
+    """[]: the position."""
+    sinks: Tensor
+    """[1, H, sinks]: the positions in the sinks' entries."""
+    window: Tensor
+    """[1, H, window]: those in the window's."""
+    nearest: Tensor
+    """[entries]: the least distance at which an entry is seen, so that no token counts twice."""
 
 
 @lru_cache(maxsize=64)
-def fixed_positions(t: int, heads: int, sinks: int, window: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The positions [H, n] in the entries for sinks and window once token t is written. All layers ask for the same."""
-    entry = torch.arange(max(sinks, window), dtype=torch.int32, device=device).expand(heads, -1)
-    return entry[:, :sinks], t - (t - entry[:, :window]) % window
+def _step_tables(t: int, heads: int, sizes: tuple[int, int, int], device: torch.device) -> _StepTables:
+    sinks, hold, window = sizes
+    entry = torch.arange(sum(sizes), dtype=torch.int32, device=device)
+    first, near = (x.expand(1, heads, -1) for x in (entry[:sinks], t - (t - entry[:window]) % window))
+    return _StepTables(entry.new_full((), t), first, near, (entry < sinks + hold).int() * window)
 
 
 def _slide(slot: ExactCache, new: Tokens, t: int) -> list[Tensor]:
@@ -199,43 +210,49 @@ def _slide(slot: ExactCache, new: Tokens, t: int) -> list[Tensor]:
     sinks, hold, window = slot.sizes
     ring, evicted = t % window, []
     for table, token, entry in zip(slot, new, (sinks + hold + ring, sinks + hold + ring, ring), strict=False):
-        place = table.select(1, entry)
+        place = table.select(2, entry)
         evicted.append(place.to(token.dtype, copy=True) if t >= window else torch.zeros_like(token))
         place.copy_(token)
     if hold:
-        slot.priority.select(1, hold + ring).copy_(new.priority)
+        slot.priority.select(2, hold + ring).copy_(new.priority)
     if t < sinks:
-        slot.keys[:, t], slot.values[:, t] = new.keys, new.values
+        slot.keys[:, :, t], slot.values[:, :, t] = new.keys, new.values
     return evicted
 
 
 def cached_scores(q: Tensor, keys: Tensor, distance: Tensor, window: int, c: DecodeConstants) -> Tensor:
-    """[H, G, C]: q [H, G, D] times keys [H, C, D] that are rotated back by `distance` [H, C], after the softcap."""
+    """[H, G, C]: the scores of q [H, G, D] for keys [H, C, D] that are rotated back by `distance` [H, C]."""
     if c.steps.numel():
-        table, spread = rope_tables(tuple(c.steps.tolist()), c.rope_scale, q.shape[-1], c.max_age + window, q.device)
-        rotated = torch.embedding(table, distance).to(q.dtype)
-        rotated.view(*distance.shape, 2, -1).mul_(keys.unsqueeze(2))
-        q, keys = q @ spread.to(q.dtype), rotated
-    scores = torch.bmm(q, keys.mT)
+        cos, sin, partner = rope_tables(
+            tuple(c.steps.tolist()), c.rope_scale, q.shape[-1], c.max_age + window, q.device
+        )
+        # One product at a time: the second then reuses the first one's memory, which is in the CPU's cache.
+        scores = torch.bmm(q, torch.embedding(cos, distance).to(q.dtype).mul_(keys).mT)
+        turned = torch.embedding(sin, distance).to(q.dtype).mul_(keys)
+        scores.baddbmm_(q.index_select(2, partner), turned.mT, beta=c.scale, alpha=c.scale)
+    else:
+        scores = torch.bmm(q * c.scale, keys.mT)
     return c.softcap * torch.tanh(scores / c.softcap) if c.softcap else scores
 
 
-def _attend_cached(q: Tensor, slot: ExactCache, t: int, c: DecodeConstants) -> list[Tensor]:
-    """The output [H, G, D] and log-sum-exp [H, G] of the scaled query q [H, G, D] at position t."""
-    (sinks, hold, window), values = slot.sizes, slot.values
-    far, start = sinks + hold, t - t % window
-    first, near = fixed_positions(t, len(q), sinks, window, q.device)
-    position = torch.cat([first, slot.position, near], 1)
-    masked = position > t - window
-    masked[:, far:] = False
+def _attend_cached(q: Tensor, slot: ExactCache, t: int, c: DecodeConstants) -> tuple[Tensor, Tensor]:
+    """The output [1, Hq, D] and log-sum-exp [1, Hq] of the query q [1, Hq, D] at position t."""
+    sinks, hold, window = sizes = slot.sizes
+    (_, heads, _, size), values = slot.values.shape, slot.values[0]
+    far, ring, tables = sinks + hold, t % window, _step_tables(t, heads, sizes, q.device)
+    distance = torch.sub(tables.now, torch.cat([tables.sinks, slot.position, tables.window], 2)[0])
+    masked = distance < tables.nearest
     if t >= c.sliding_window:
-        masked |= position <= t - c.sliding_window
-    if start < max(far, window):  # Entries that are not yet in use may hold anything.
-        masked[:, start:far], masked[:, far + t + 1 :] = True, True
+        masked |= distance >= c.sliding_window
+    if t - ring < max(far, window):  # Entries that are not yet in use may hold anything.
+        masked[:, t - ring : far], masked[:, far + t + 1 :] = True, True
         values = values.masked_fill(masked.unsqueeze(-1), 0)
-    scores = cached_scores(q, wide(slot.keys), t - position.clamp_(start - c.max_age, t), window, c)
-    weights = scores.masked_fill_(masked.unsqueeze(1), -torch.inf).softmax(-1)
-    return [torch.bmm(weights, wide(values)), scores.amax(-1).sub_(weights.amax(-1).log_())]
+    grouped = wide(q).view(heads, -1, size)
+    scores = cached_scores(grouped, wide(slot.keys[0]), distance.clamp_(0, ring + c.max_age), window, c)
+    scores.masked_fill_(masked.unsqueeze(1), -torch.inf)
+    # Any key that is seen gives the log-sum-exp, and a token sees itself. On a CPU this is faster than a reduction.
+    lse = scores.select(2, far + ring) - scores.log_softmax(-1).select(2, far + ring)
+    return torch.bmm(scores.softmax(-1), wide(values)).view_as(q).to(q.dtype), lse.view(1, -1)
 
 
 def _reselect(slot: ExactCache, length: int) -> None:
@@ -253,23 +270,27 @@ def _reselect(slot: ExactCache, length: int) -> None:
     slot.position[:] = position[head, best]
 
 
+def _step_slot(q: Tensor, new: Tokens, slot: ExactCache, t: int, c: DecodeConstants) -> DecodeTensors:
+    """Decodes one sequence's token at position t. The first dimension of every tensor is 1."""
+    (_, hold, window), (keys, values, gates) = slot.sizes, _slide(slot, new, t)
+    o, lse = _attend_cached(q, slot, t, c)
+    if hold and (t + 1) % window == 0:
+        _reselect(ExactCache(*(x[0] for x in slot)), t + 1)
+    return o, lse, keys, values, gates
+
+
 def step_torch(q: Tensor, new: Tokens, slots: Tensor, cache: ExactCache, constants: DecodeConstants) -> DecodeTensors:
     """`exact_step` in torch, one sequence at a time.
 
     With the position on the host, slices of a slot replace gathered copies. That matters on a CPU, where the number of
     calls decides the time of a step.
     """
-    (_, hold, window), results = cache.sizes, []
-    grouped = (wide(q) * constants.scale).view(len(q), new.keys.shape[1], -1, q.shape[-1])
-    for i, (i_slot, t) in enumerate(zip(slots.tolist(), new.position.tolist(), strict=True)):
-        query, token = grouped[i], Tokens(*(x[i] for x in new))
-        if i_slot < 0:
-            results.append([torch.zeros_like(x) for x in (query, query[..., 0], token.keys, token.values, token.gates)])
-            continue
-        slot = ExactCache(*(x[i_slot] for x in cache))
-        evicted = _slide(slot, token, t)
-        results.append(_attend_cached(query, slot, t, constants) + evicted)
-        if hold and (t + 1) % window == 0:
-            _reselect(slot, t + 1)
-    o, lse, k, v, gates = map(torch.stack, zip(*results, strict=True))
-    return o.view(q.shape).to(q.dtype), lse.view(q.shape[:2]), k, v, gates
+    results: list[Any] = []
+    for i, (slot, t) in enumerate(zip(slots.tolist(), new.position.tolist(), strict=True)):
+        query, *token = one_of((q, *new), i)
+        if slot < 0:
+            results.append([torch.zeros_like(x) for x in (query, wide(query[..., 0]), *token[:3])])
+        else:
+            results.append(_step_slot(query, Tokens(*token), ExactCache(*one_of(cache, slot)), t, constants))
+    o, lse, k, v, gates = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
+    return o, lse, k, v, gates

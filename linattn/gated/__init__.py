@@ -119,7 +119,8 @@ def gated_step(
     check_indices("positions", positions, q.shape[0], q)
     if mass is not None and gv is not None:
         raise ValueError("mass cannot be combined with gv: it has no value channels to decay")
-    return _decode_gated(x, slots, positions, resolve_scale(scale, q), use_triton_for_heads(backend, x.q, x.v))
+    with torch.no_grad():
+        return decode_gated(x, slots, positions, resolve_scale(scale, q), backend)
 
 
 def _run_gated(
@@ -155,14 +156,14 @@ def _checked_gated(x: Inputs, leading: tuple[str, ...]) -> tuple[Inputs, int]:
     return x, heads
 
 
-def _decode_gated(
-    x: Inputs, slots: Tensor, positions: Tensor | None, scale: float, triton: bool
+def decode_gated(
+    x: Inputs, slots: Tensor, positions: Tensor | None, scale: float, backend: str
 ) -> tuple[Tensor, Tensor | None]:
+    """`gated_step` without its checks, for a caller that has made the arguments and turned gradients off."""
     assert x.state is not None
-    o = x.v.new_empty(x.q.shape[0], x.heads.out, x.v.shape[-1])
-    denom = None if x.z is None else x.z.new_empty(o.shape[:2])
-    with torch.no_grad():
-        _gated_step(x.q, x.k, x.v, x.g, x.gk, x.gv, x.g_gamma, x.state, x.z, o, denom, slots, positions, scale, triton)
+    triton, shape = use_triton_for_heads(backend, x.q, x.v), (x.q.shape[0], x.heads.out)
+    o, denom = x.v.new_empty(*shape, x.v.shape[-1]), None if x.z is None else x.z.new_empty(shape)
+    _gated_step(x.q, x.k, x.v, x.g, x.gk, x.gv, x.g_gamma, x.state, x.z, o, denom, slots, positions, scale, triton)
     return o, denom
 
 

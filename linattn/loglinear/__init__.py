@@ -121,10 +121,8 @@ def loglinear_step(
     check_state("mass", mass, shape[:-1], "slots, heads, levels, K", q)
     check_indices("slots", slots, q.shape[0], q)
     check_indices("positions", positions, q.shape[0], q)
-    # The kernel holds all of K at once, which beyond this size not every GPU has room for.
-    triton = use_triton(backend, q.device, q.dtype) and (backend == "triton" or q.shape[-1] <= MAX_HEAD_SIZE)
     with torch.no_grad():
-        return _decode_loglinear(q, k, v, g, level_scales, state, mass, slots, positions, scale, block, triton)
+        return decode_loglinear(q, k, v, g, level_scales, state, mass, slots, positions, scale, block, backend)
 
 
 def _run_loglinear(
@@ -220,10 +218,13 @@ def _checked_state(state: LogLinearState, shape: tuple[int, ...], q: Tensor, wit
     return LogLinearState(state.levels, state.position.long().contiguous(), state.mass if with_z else None)
 
 
-def _decode_loglinear(
+def decode_loglinear(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, state: Tensor, z: Tensor | None,
-    slots: Tensor, positions: Tensor, scale: float, block: int, triton: bool,
+    slots: Tensor, positions: Tensor, scale: float, block: int, backend: str,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """`loglinear_step` without its checks, for a caller that has made the arguments and turned gradients off."""
+    # The kernel holds all of K at once, which beyond this size not every GPU has room for.
+    triton = use_triton(backend, q.device, q.dtype) and (backend == "triton" or q.shape[-1] <= MAX_HEAD_SIZE)
     o = v.new_empty(*scales.shape[:2], v.shape[-1])
     denom = None if z is None else state.new_empty(o.shape[:2])
     _loglinear_step(q, k, v, g, scales, state, z, o, denom, slots, positions, scale, block, triton)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from linconvert.linattn.batch import Batch
-from linconvert.linattn.common.backend import MAX_HEAD_SIZE, on_device, use_triton, without_autocast
+from linconvert.linattn.common.backend import MAX_HEAD_SIZE, on_device, use_triton, without_autocast, without_autograd
 from linconvert.linattn.exact import (
     attend,
     build_view,
@@ -120,7 +120,8 @@ class Mixer(SequenceMixer):
         gates = self.gates(x, positions, self.backend) if self.use_state else GateValues.unused(k)
         token_gates, exact = gates.token, None
         if self.spec.window:
-            priority = self._retention_scores(x, positions, gates)
+            with torch.no_grad():
+                priority = self._retention_scores(x, positions, gates)
             tokens = Tokens(k, v, gates.token, priority, positions[:, None].expand_as(priority))
             exact, evicted = self._sparse_softmax(q, tokens, batch, memory)
             exact, (k, v, token_gates) = exact.merged(extra), evicted or (k, v, token_gates)
@@ -144,25 +145,28 @@ class Mixer(SequenceMixer):
 
         Shapes are fixed and nothing waits for the device, so it can be captured in a CUDA graph. It has no gradient.
         """
-        with torch.no_grad(), without_autocast(q):
-            x, q, k = x.to(v.dtype), q.to(v.dtype).contiguous(), k.to(v.dtype)
-            gates = self.gates(x, positions, self.backend) if self.use_state else GateValues.unused(k)
-            token_gates, exact = gates.token, None
-            if self.spec.window:
-                tokens = Tokens(k, v, token_gates, self._retention_scores(x, positions, gates), positions)
-                exact, evicted = self._sparse_softmax_step(q, tokens, memory, slots)
-                exact, (k, v, token_gates) = exact.merged(extra), evicted
-            if not self.use_state:
-                return exact.output if exact else torch.zeros_like(q)
-            operands = self.state.operands(q, k, v, token_gates, gates.levels, self.backend)
-            linear = self.state.step(operands, memory, slots, positions, self.backend)
-            return self._merge_branches(q, exact, linear, gates, positions)
+        with without_autograd(q), without_autocast(q):
+            o = self._step(x.to(v.dtype), q.to(v.dtype).contiguous(), k.to(v.dtype), v, memory, slots, positions, extra)
+        return o.clone() if o.is_cpu else o
+
+    def _step(
+        self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, memory: Memory, slots: Tensor, positions: Tensor,
+        extra: Attended | None,
+    ) -> Tensor:  # fmt: skip
+        gates = self.gates(x, positions, self.backend) if self.use_state else GateValues.unused(k)
+        token_gates, exact = gates.token, None
+        if self.spec.window:
+            tokens = Tokens(k, v, token_gates, self._retention_scores(x, positions, gates), positions)
+            exact, evicted = self._sparse_softmax_step(q, tokens, memory, slots)
+            exact, (k, v, token_gates) = exact.merged(extra), evicted
+        if not self.use_state:
+            return exact.output if exact else torch.zeros_like(q)
+        operands = self.state.operands(q, k, v, token_gates, gates.levels, self.backend)
+        linear = self.state.step(operands, memory, slots, positions, self.backend)
+        return self._merge_branches(q, exact, linear, gates, positions)
 
     def _retention_scores(self, x: Tensor, positions: Tensor, gates: GateValues) -> Tensor:
-        with torch.no_grad():
-            return (
-                self.priority(x, positions, self.backend) if self.spec.hold else torch.zeros_like(gates.token[..., 0])
-            )
+        return self.priority(x, positions, self.backend) if self.spec.hold else torch.zeros_like(gates.token[..., 0])
 
     def _sparse_softmax(
         self, q: Tensor, tokens: Tokens, batch: Batch, memory: Memory | None

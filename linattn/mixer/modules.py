@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 from torch.nn.functional import linear, silu, softplus
 
 from linconvert.linattn.common.backend import HAS_TRITON, use_triton, wide, without_autocast
@@ -22,6 +23,13 @@ if HAS_TRITON:
 
 def parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.zeros(shape, dtype=torch.float32))
+
+
+def _zero_before(first: int, positions: Tensor, x: Tensor) -> Tensor:
+    """x [T, ...], with zeros for the tokens whose position [T] is below `first`. In decoding there is rarely one."""
+    if positions.is_cpu and not torch.compiler.is_compiling() and min(positions.tolist(), default=0) >= first:
+        return x
+    return x * (positions >= first).view(-1, *[1] * (x.dim() - 1))
 
 
 class Features(nn.Module):
@@ -90,11 +98,10 @@ class Merge(nn.Module):
         if use_triton(backend, q.device, q.dtype):
             return launch_merge(q, exact, numerator, normalizer, lse, gate, c, u, positions, spec)
         (c0, c1, c2), normalizer, query = c.to(normalizer.dtype).unbind(-1), normalizer + spec.mass_floor, wide(q)
-        query_term = (query * u).sum(-1) * (query * query).mean(-1).clamp_min(1).rsqrt()
+        root = q.shape[-1] ** 0.5
         a = (gate + c2).addcmul(c0, normalizer.log()).addcmul(c1, lse.clamp(-spec.lse_limit, spec.lse_limit))
-        mixing_weight = a.add(query_term, alpha=spec.gate_gain).sigmoid() * (
-            positions >= spec.sinks + spec.window
-        ).unsqueeze(1)
+        a = a.addcdiv((query * u).sum(-1), vector_norm(query, dim=-1).clamp_min(root), value=spec.gate_gain * root)
+        mixing_weight = _zero_before(spec.sinks + spec.window, positions, a.sigmoid())
         return torch.lerp(wide(exact), numerator / normalizer.unsqueeze(-1), mixing_weight.unsqueeze(-1)).to(q.dtype)
 
 
@@ -130,18 +137,18 @@ class Gates(nn.Module):
 
     def forward(self, x: Tensor, positions: Tensor, backend: str) -> GateValues:
         """From x [T, hidden] and positions [T]."""
-        spec = self.spec
+        spec, weight, bias = self.spec, self.weight, self.bias
         if _fused(x, backend):
-            return GateValues(*launch_gates(x, self.weight, self.bias, positions, spec, self.levels, self.min_decay))
-        e = wide(linear(x, self.weight.flatten(0, 1).to(x.dtype))).view(len(x), *self.bias.shape)
-        e = torch.add(self.bias, e, alpha=spec.gate_gain)
-        decay, beta, query = e.split([1, 1, e.shape[-1] - 2], -1)
+            return GateValues(*launch_gates(x, weight, bias, positions, spec, self.levels, self.min_decay))
+        tokens, (heads, width) = x.shape[0], bias.shape
+        e = wide(linear(x, weight.flatten(0, 1).to(x.dtype))).view(tokens, heads, width)
+        decay, beta, query = torch.add(bias, e, alpha=spec.gate_gain).split_with_sizes([1, 1, width - 2], -1)
         if spec.decay == "constant":
-            decay = self.bias[:, :1].to(e.dtype).expand_as(decay)
-        rate = torch.zeros_like(decay) if spec.decay == "none" else softplus(decay - spec.decay_offset)
-        beta = (spec.strength_limit * torch.tanh(beta / spec.strength_limit)).exp()
-        token = torch.cat([-self.min_decay - rate, beta * (positions >= spec.sinks).view(-1, 1, 1)], -1)
-        query = query.reshape(len(x), -1, 1 + self.levels)
+            decay = bias[:, :1].to(decay.dtype).expand_as(decay)
+        g = torch.zeros_like(decay) if spec.decay == "none" else softplus(decay - spec.decay_offset).neg()
+        beta = (torch.tanh(beta / spec.strength_limit) * spec.strength_limit).exp()
+        token = torch.cat([g - self.min_decay if self.min_decay else g, _zero_before(spec.sinks, positions, beta)], -1)
+        query = query.reshape(tokens, -1, 1 + self.levels)
         scales = query[..., 1:]
         return GateValues(
             token, query[..., 0], scales.clamp(-spec.level_limit, spec.level_limit).exp() if self.levels else scales
@@ -167,6 +174,5 @@ class RetentionScore(nn.Module):
             return launch_priority(x, weights, positions, self.slope)
         with without_autocast(x):
             hidden = silu(linear(x, self.hidden_weight.to(x.dtype)).float() + self.hidden_bias)
-            return linear(hidden, self.weight.float()) + positions.unsqueeze(-1) * (
-                self.slope * self.ageing.float().exp()
-            )
+            score = linear(hidden, self.weight.float())
+            return score.addcmul(positions.unsqueeze(-1), self.ageing.float().exp(), value=self.slope)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from linconvert.linattn.batch import Batch
-from linconvert.linattn.gated import gated_attention_with_mass, gated_step
-from linconvert.linattn.loglinear import LogLinearState, loglinear_attention_with_mass, loglinear_step
+from linconvert.linattn.gated import decode_gated, gated_attention_with_mass
+from linconvert.linattn.gated.types import Inputs
+from linconvert.linattn.loglinear import LogLinearState, decode_loglinear, loglinear_attention_with_mass
 from linconvert.linattn.memory import Memory
 from linconvert.linattn.mixer.modules import Features, KeyDecay
 from linconvert.linattn.spec import Spec
@@ -83,15 +84,12 @@ class LinearBranch(nn.Module):
         """`scan` for one token of each slot."""
         q, k, v, g, gk, scales = operands
         if scales is None or g is None:
-            o, normalizer = gated_step(
-                q, k, v, g, memory.state, gk=gk, scale=1.0,
-                slots=slots, positions=positions, mass=memory.mass, backend=backend,
-            )  # fmt: skip
+            inputs = Inputs(q, k, v, g, gk, None, None, memory.state, memory.mass)
+            o, normalizer = decode_gated(inputs, slots, positions, 1.0, backend)
         else:
-            o, normalizer = loglinear_step(
-                q, k, v, g, scales, memory.state, block=self.spec.block,
-                slots=slots, positions=positions, mass=memory.mass, backend=backend,
-            )  # fmt: skip
+            o, normalizer = decode_loglinear(
+                q, k, v, g, scales, memory.state, memory.mass, slots, positions, 1.0, self.spec.block, backend
+            )
         assert normalizer is not None
         return o, normalizer
 

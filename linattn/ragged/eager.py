@@ -96,7 +96,7 @@ def write_ragged_cache(
 
 
 def _attend_held(q: Tensor, held: RaggedCache, x: Tensor, t: int, window: int, c: DecodeConstants) -> Attended:
-    """Of one head's scaled queries q [G, D] at position t, to its `held` tokens, whose keys and values are x."""
+    """Of one head's queries q [G, D] at position t, to its `held` tokens, whose keys and values are x."""
     distance = t - held.position.clamp_min(t - t % window - c.max_age)
     scores = cached_scores(q[None], x[None, :, 0], distance[None], window, c)[0]
     hidden = (held.position > t - window) | (held.position <= t - c.sliding_window)
@@ -131,7 +131,7 @@ def ragged_step_torch(
     """`ragged_step` in torch, one sequence and head at a time."""
     o, lse, *evicted = step_torch(q, new, slots, cache, c)
     (sinks, _, window), spans = cache.sizes, [slice(*span) for span in pairwise((0, *accumulate(holds)))]
-    grouped = (wide(q) * c.scale).view(len(q), len(holds), -1, q.shape[-1])
+    grouped = wide(q).view(len(q), len(holds), -1, q.shape[-1])
     far = Attended(torch.zeros_like(grouped), torch.full_like(grouped[..., 0], -torch.inf))
     for i, (slot, t) in enumerate(zip(slots.tolist(), new.position.tolist(), strict=True)):
         if slot < 0:
