@@ -78,6 +78,14 @@ def one_of(tensors: Sequence[Tensor], i: int) -> Sequence[Tensor]:
     return tensors if i == 0 and tensors[0].shape[0] == 1 else [x.narrow(0, i, 1) for x in tensors]
 
 
+def multiply_into(out: Tensor, a: Tensor, b: Tensor) -> None:
+    """Writes `bmm(a, b)` to a contiguous `out` of any shape and dtype. Autocast leaves such a product alone."""
+    product = out if out.dtype == a.dtype else torch.empty_like(out, dtype=a.dtype)
+    torch.bmm(a, b, out=product.view(*a.shape[:2], -1))
+    if product is not out:
+        out.copy_(product)
+
+
 class _NoBackward:
     def save_for_backward(self, *_: object) -> None:
         pass

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from linconvert.linattn.common.backend import multiply_into
 from linconvert.linattn.common.checks import repeat_heads, state_dtype
 from linconvert.linattn.common.chunks import Chunks
 from linconvert.linattn.gated.types import Inputs, Outputs
@@ -130,16 +131,8 @@ def _advance_slots(x: Inputs, o: Tensor, denom: Tensor | None, first: int, fresh
     state = x.state if whole else x.state.narrow(0, first, count)
     decay = a if x.gv is None else a * x.gv.to(dtype).exp().unsqueeze(-2)
     (state.zero_() if fresh else state.mul_(decay)).addcmul_(k, v)
-    _multiply_into(o, q, state)
+    multiply_into(o, q, state.flatten(0, 1))
     if denom is not None and x.z is not None:
         state = (x.z if whole else x.z.narrow(0, first, count)).unsqueeze(-1)
         (state.zero_() if fresh else state.mul_(a)).add_(k)
-        _multiply_into(denom, q, state)
-
-
-def _multiply_into(out: Tensor, q: Tensor, state: Tensor) -> None:
-    # Given `out`, a product is left alone by autocast.
-    product = out if out.dtype == q.dtype else torch.empty_like(out, dtype=q.dtype)
-    torch.bmm(q, state.flatten(0, 1), out=product.view(*q.shape[:2], -1))
-    if product is not out:
-        out.copy_(product)
+        multiply_into(denom, q, state.flatten(0, 1))

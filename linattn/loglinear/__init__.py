@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from linconvert.linattn.common.backend import HAS_TRITON, MAX_HEAD_SIZE, torch_operator, use_triton, without_autocast
+from linconvert.linattn.common.backend import HAS_TRITON, MAX_HEAD_SIZE, torch_operator, use_triton
 from linconvert.linattn.common.checks import (
     check_indices,
     check_qkv,
@@ -240,5 +240,4 @@ def _loglinear_step(
     if triton:
         loglinear_step_triton(q, k, v, g, scales, state, z, o, denom, slots, positions, scale, block)
     else:
-        with without_autocast(q):
-            loglinear_step_torch(q, k, v, g, scales, state, z, o, denom, slots, positions, scale, block)
+        loglinear_step_torch(q, k, v, g, scales, state, z, o, denom, slots, positions, scale, block)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from linconvert.linattn.common.backend import multiply_into, one_of
 from linconvert.linattn.common.checks import repeat_heads
 from linconvert.linattn.loglinear.types import Chunking, LogLinearOps, Sequences, bit_length, level_between
 
@@ -161,7 +162,7 @@ TORCH_OPS = LogLinearOps(loglinear_torch, cumsum_torch, read_torch, write_torch)
 
 
 def _merge_levels(levels: Tensor, decay: Tensor, position: int, block: int) -> Tensor:
-    """Brings `levels` [H, L, X] to how the token at `position` sees them, in place. Returns level 0."""
+    """Brings `levels` [H, L, K, V] to how the token at `position` sees them, in place. Returns level 0."""
     if position == 0:
         levels.zero_()
     elif position % block == 0:
@@ -177,22 +178,22 @@ def loglinear_step_torch(
     o: Tensor, denom: Tensor | None, slots: Tensor, positions: Tensor, scale: float, block: int,
 ) -> None:  # fmt: skip
     """`loglinear_step` in torch. On a CPU each call costs, so it reads the slots and works in place."""
-    (slot_count, heads, levels, key_size, value_size), count, dtype = state.shape, q.shape[0], state.dtype
+    (slot_count, heads, levels, key_size, _), dtype = state.shape, state.dtype
     scales = scales.to(dtype) if scale == 1 else scales.to(dtype) * scale
     queries = repeat_heads(q, o.shape[1]).unsqueeze(2) * scales.unsqueeze(3)
-    queries = queries.reshape(count, heads, o.shape[1] // heads, levels * key_size).to(dtype)
-    k, v, decay = repeat_heads(k, heads), repeat_heads(v, heads), g.to(dtype).exp().view(count, heads, 1, 1)
+    k, v, decay = repeat_heads(k, heads), repeat_heads(v, heads), g.to(dtype).exp()
     for i, (slot, position) in enumerate(zip(slots.tolist(), positions.tolist(), strict=True)):
         if not 0 <= slot < slot_count:
             o[i] = 0
             if denom is not None:
                 denom[i] = 0
             continue
-        query, key, factor, matrices = queries[i], k[i], decay[i], state[slot].view(heads, levels, -1)
-        newest = _merge_levels(matrices, factor, position, block).view(heads, key_size, value_size)
-        newest.addcmul_(key.unsqueeze(2), v[i].unsqueeze(1))
-        o[i] = torch.bmm(query, matrices.view(heads, -1, value_size)).view(-1, value_size)
+        query, key, value, factor, out = one_of((queries, k, v, decay, o), i)
+        query, factor = query.reshape(heads, -1, levels * key_size).to(dtype), factor.view(heads, 1, 1, 1)
+        key, matrices = key.reshape(heads, key_size, 1), state[slot]
+        _merge_levels(matrices, factor, position, block).addcmul_(key, value.transpose(0, 1))
+        multiply_into(out, query, matrices.flatten(1, 2))
         if z is not None and denom is not None:
-            vectors = z[slot]
+            vectors = z[slot].unsqueeze(-1)
             _merge_levels(vectors, factor, position, block).add_(key)
-            denom[i] = torch.bmm(query, vectors.view(heads, -1, 1)).view(-1)
+            multiply_into(denom[i], query, vectors.flatten(1, 2))

@@ -175,9 +175,9 @@ def _mix(
         return metadata.unpack(graphed(mixer, inputs.map(pack), cache))
     if not metadata.is_decode:
         return metadata.unpack(mixer(*inputs.map(pack), metadata.batch, memory, **options))
-    output: Tensor = mixer.step(*inputs.map(pack), memory, metadata.slots, metadata.positions[:, 0], **options)
+    output: Tensor = mixer.step(*inputs.map(pack), memory, metadata.slots, pack(metadata.positions), **options)
     return output.unsqueeze(1)
 
 
 def _only_token(x: Tensor) -> Tensor:
-    return x[:, 0]
+    return x.select(1, 0)
