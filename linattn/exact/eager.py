@@ -211,7 +211,7 @@ def _slide(slot: ExactCache, new: Tokens, t: int) -> list[Tensor]:
     ring, evicted = t % window, []
     for table, token, entry in zip(slot, new, (sinks + hold + ring, sinks + hold + ring, ring), strict=False):
         place = table.select(2, entry)
-        evicted.append(place.to(token.dtype, copy=True) if t >= window else torch.zeros_like(token))
+        evicted.append(place.to(token.dtype, copy=True) if t >= window else token.new_zeros(token.shape))
         place.copy_(token)
     if hold:
         slot.priority.select(2, hold + ring).copy_(new.priority)
@@ -289,7 +289,7 @@ def step_torch(q: Tensor, new: Tokens, slots: Tensor, cache: ExactCache, constan
     for i, (slot, t) in enumerate(zip(slots.tolist(), new.position.tolist(), strict=True)):
         query, *token = one_of((q, *new), i)
         if slot < 0:
-            results.append([torch.zeros_like(x) for x in (query, wide(query[..., 0]), *token[:3])])
+            results.append([x.new_zeros(x.shape) for x in (query, wide(query[..., 0]), *token[:3])])
         else:
             results.append(_step_slot(query, Tokens(*token), ExactCache(*one_of(cache, slot)), t, constants))
     o, lse, k, v, gates = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))

@@ -174,5 +174,6 @@ class RetentionScore(nn.Module):
             return launch_priority(x, weights, positions, self.slope)
         with without_autocast(x):
             hidden = silu(linear(x, self.hidden_weight.to(x.dtype)).float() + self.hidden_bias)
-            score = linear(hidden, self.weight.float())
-            return score.addcmul(positions.unsqueeze(-1), self.ageing.float().exp(), value=self.slope)
+            return linear(hidden, self.weight.float()) + positions.unsqueeze(-1) * (
+                self.slope * self.ageing.float().exp()
+            )

@@ -150,6 +150,27 @@ def test_one_row_steps_between_passes_in_its_own_slot(name, dtype, tolerance):
     assert memory.state[::2].isnan().all() and memory.keys[::2].isnan().all()
 
 
+@pytest.mark.parametrize("name", ["gated", "loglinear", "no state", "4 bits and budgets"])
+def test_a_step_leaves_nothing_that_autograd_refuses(name):
+    spec = SPECS[name]
+    mixer, memory, text = random_mixer(spec, "auto"), poisoned_memory(spec, 1), random_inputs(spec, 20)
+    steps = [mixer.step(*(x[t : t + 1] for x in text), memory, tensor([0]), tensor([t])) for t in range(20)]
+    assert not any(step.requires_grad or step.is_inference() for step in steps)
+    q = text[1].requires_grad_()
+    outputs = mixer(*text, Batch.dense(1, 20, DEVICE)), mixer_reference(mixer, *text)
+    assert_close("gradient", *(torch.autograd.grad(o.square().sum(), q)[0] for o in outputs), 5e-5)
+
+
+@torch.no_grad()
+def test_steps_whose_own_key_scores_far_below_the_others():
+    """The torch path reads the log-sum-exp at that key, whose softmax weight underflows here."""
+    spec = small_spec()
+    mixer, memory, (x, _, k, v) = random_mixer(spec, "auto"), poisoned_memory(spec, 1), random_inputs(spec, 35)
+    text = x, -40 * k.repeat_interleave(spec.group, 1), k, v
+    steps = [mixer.step(*(x[t : t + 1] for x in text), memory, tensor([0]), tensor([t])) for t in range(35)]
+    assert_close("output", torch.cat(steps), mixer_reference(mixer, *text), 1e-5)
+
+
 def as_data_parallel_does(module, name):
     setattr(module, name, module._parameters.pop(name).detach())
 
