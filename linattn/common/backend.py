@@ -158,11 +158,6 @@ def without_autocast(x: torch.Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
-def without_autograd(x: torch.Tensor) -> AbstractContextManager[Any]:
-    """`no_grad`, or on a CPU inference mode, whose calls cost less. What is made inside must be cloned to leave it."""
-    return torch.inference_mode() if x.is_cpu and not torch.compiler.is_compiling() else torch.no_grad()
-
-
 def dot_precision() -> str:
     """Triton's `input_precision` for float32 products, following torch's own TF32 switch."""
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"

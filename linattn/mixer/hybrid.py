@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from linconvert.linattn.batch import Batch
-from linconvert.linattn.common.backend import MAX_HEAD_SIZE, on_device, use_triton, without_autocast, without_autograd
+from linconvert.linattn.common.backend import MAX_HEAD_SIZE, on_device, use_triton, without_autocast
 from linconvert.linattn.exact import (
     attend,
     build_view,
@@ -145,9 +145,15 @@ class Mixer(SequenceMixer):
 
         Shapes are fixed and nothing waits for the device, so it can be captured in a CUDA graph. It has no gradient.
         """
-        with without_autograd(q), without_autocast(q):
+        # On a CPU, inference mode makes each call cheaper. Its tensors must not outlive the step, as the output would,
+        # and the placeholders of offloaded weights, which are made anew after each use.
+        inference = q.is_cpu and not torch.compiler.is_compiling() and not self._is_offloaded()
+        with torch.inference_mode() if inference else torch.no_grad(), without_autocast(q):
             o = self._step(x.to(v.dtype), q.to(v.dtype).contiguous(), k.to(v.dtype), v, memory, slots, positions, extra)
-        return o.clone() if o.is_cpu else o
+        return o.clone() if inference else o
+
+    def _is_offloaded(self) -> bool:
+        return (self.gates if self.use_state else self.priority).weight.is_meta
 
     def _step(
         self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, memory: Memory, slots: Tensor, positions: Tensor,

@@ -119,6 +119,7 @@ def test_offloaded_weights_give_the_same_text(variant, tmp_path):
     assert any(weight.is_meta for weight in mixer_weights(loaded).values())
     assert_same(loaded(ids).logits, student(ids).logits)
     assert torch.equal(loaded.generate(ids, max_new_tokens=5), student.generate(ids, max_new_tokens=5))
+    assert not any(weight.is_inference() for weight in loaded.parameters())
 
 
 @EITHER
