@@ -222,6 +222,7 @@ def swap(
     decay: Decay = None,
     state: State = None,
     seq_len: SeqLen = None,
+    max_memory: MaxMemory = None,
     device: Device = None,
     dtype: Dtype = None,
     seed: Seed = None,
@@ -238,7 +239,7 @@ def swap(
 ) -> None:
     """Replace a model's attention with untrained mixers.
 
-    This runs on the CPU. --seq-len, --device and --dtype are recorded for `distill`.
+    This runs on the CPU. --seq-len, --max-memory, --device and --dtype are recorded for `distill`.
     """
     from linconvert import api
 

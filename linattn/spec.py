@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, field, replace
+from numbers import Integral
 from typing import Any, Literal
 
 STUDENT_PREFIX = "linconvert_"
@@ -117,6 +118,9 @@ class Spec:
             raise ValueError(f"decay must be scalar, key, constant or none, not {self.decay!r}")
         if self.kind == "loglinear" and self.decay == "key":
             raise ValueError("log-linear attention has no per-key decay")
+        counts = (self.window, self.sinks, self.hold, *(hold for layer in self.layers for hold in layer.holds))
+        if not all(isinstance(count, Integral) for count in counts):
+            raise ValueError("window, sinks, hold and budgets must be whole numbers")
         if min(self.window, self.sinks, self.hold) < 0:
             raise ValueError("window, sinks and hold cannot be negative")
         if self.window == 0 and (self.sinks or self.hold):

@@ -95,6 +95,13 @@ def served_mixer(spec: Spec, layer: int, dtype: torch.dtype) -> SequenceMixer | 
     return mixer.requires_grad_(False)
 
 
+def decodes_in_graphs(spec: Spec) -> bool:
+    """Whether a CUDA graph can capture every mixer's step. One without kernels reads slots on the host."""
+    with torch.device("meta"):
+        mixers = [make_mixer(spec, layer) for layer in range(len(spec.layers))]
+    return all(mixer is None or mixer.backend != "torch" for mixer in mixers)
+
+
 def profile(mixer: SequenceMixer, x: Tensor, q: Tensor | None, k: Tensor | None, v: Tensor | None, out: Tensor) -> None:
     """`Requests.mix` at its largest, on scratch pages, for an engine that measures memory before it has a cache.
 

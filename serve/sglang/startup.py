@@ -19,6 +19,7 @@ from transformers import PreTrainedConfig
 from linconvert.linattn.spec import STUDENT_PREFIX, Spec
 from linconvert.methods.engines import SGLANG
 from linconvert.serve.configs import spec_of, text_model_fields
+from linconvert.serve.runtime import decodes_in_graphs
 from linconvert.serve.sglang.families import engine_config
 from linconvert.serve.sglang.pools import PoolLayout
 
@@ -132,9 +133,9 @@ def _settle_options(server_args: Any) -> None:
         if getattr(options, name, values[0]) not in values:
             _refuse(f"--{name.replace('_', '-')} is not supported. Leave it out")
 
-    layout = PoolLayout(model_config.hf_config)
+    layout, spec = PoolLayout(model_config.hf_config), spec_of(model_config.hf_config)
     slots = 1 if options.disable_radix_cache else SLOTS_PER_REQUEST
-    kept_bytes = layout.token_bytes(model_config.dtype) * min(spec_of(model_config.hf_config).context, TYPICAL_TOKENS)
+    kept_bytes = layout.token_bytes(model_config.dtype) * min(spec.context, TYPICAL_TOKENS)
     defaults = {"mamba_full_memory_ratio": min(slots * layout.slot_bytes(model_config.dtype) / max(kept_bytes, 1), 50)}
     if not kept_bytes:
         defaults["max_total_tokens"] = max(UNCACHED_TOKENS, model_config.context_len)
@@ -146,5 +147,6 @@ def _settle_options(server_args: Any) -> None:
         decode_attention_backend=None,
         disable_hybrid_swa_memory=True,
         cuda_graph_backend_prefill="disabled",
+        **({} if decodes_in_graphs(spec) else {"cuda_graph_backend_decode": "disabled"}),
         **{name: value for name, value in defaults.items() if getattr(options, name) is None},
     )

@@ -18,7 +18,8 @@ from vllm.v1.kv_cache_interface import KVCacheSpec
 
 from linconvert.linattn.batch import Batch
 from linconvert.linattn.common.backend import use_triton
-from linconvert.serve.runtime import Requests
+from linconvert.serve.configs import spec_of
+from linconvert.serve.runtime import Requests, decodes_in_graphs
 
 _NULL_BLOCK = 0
 """vLLM's padding and dummy requests point here."""
@@ -36,7 +37,9 @@ class MetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
     @classmethod
     def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec) -> AttentionCGSupport:
         # Without kernels, a step reads slots and positions on the host.
-        kernels = use_triton("auto", vllm_config.device_config.device, vllm_config.model_config.dtype)
+        model = vllm_config.model_config
+        kernels = use_triton("auto", vllm_config.device_config.device, model.dtype)
+        kernels = kernels and decodes_in_graphs(spec_of(model.hf_config))
         return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE if kernels else AttentionCGSupport.NEVER
 
     def __init__(

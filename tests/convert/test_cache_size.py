@@ -41,6 +41,11 @@ def test_an_odd_head_size_is_refused():
         make_spec(teacher_config("gpt2", hidden_size=60), hold_bits=4)
 
 
+def test_a_config_with_a_fractional_budget_is_refused():
+    with pytest.raises(ValueError, match="whole numbers"):
+        make_spec(teacher_config("llama"), **WINDOW).holding({0: (1.5, 2)})
+
+
 def test_a_kept_layer_leaves_its_share_to_the_others():
     config = teacher_config("llama", dtype="bfloat16")
     assert (

@@ -164,6 +164,12 @@ def test_a_second_run_is_refused_until_the_first_dies(student, llama, data, hub)
     linconvert(*replace)
 
 
+@pytest.mark.parametrize("command", ["swap", "convert"])
+def test_a_dry_run_plans_for_a_gpu_that_is_not_here(here, llama, command):
+    plan = linconvert(command, llama, *SHAPE_FLAGS, "--dry-run", "--device", "cuda:9", "--max-memory", "24GB").stdout
+    assert "a GPU of 24GB that is not here" in plan
+
+
 def test_distill_finds_its_folder(here, student, monkeypatch):
     assert "no conversion here" in refusal("distill", "--dry-run")
     for name in ("a", "b"):
