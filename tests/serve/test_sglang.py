@@ -95,6 +95,7 @@ def test_every_kind_with_a_kept_layer_beyond_the_teachers_context(kind, tmp_path
         ("llama", "gated", {}, {"state": False}),
         ("qwen3_5_text", "mamba2", {}, {"keep_layers": [2]}),
         ("gemma4_text", "gated", PLAIN["gemma4_text"] | GEMMA4_EXPERTS, {}),
+        ("gemma4_text", "gated", PLAIN["gemma4_text"] | {"global_head_dim": 512}, {}),
     ],
 )
 def test_budgets_and_other_shapes(family, variant, config, fields, tmp_path):
