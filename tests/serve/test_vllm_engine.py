@@ -12,7 +12,7 @@ from linconvert.convert.swap import swap
 from linconvert.methods.engines import VLLM
 from linconvert.serve.configs import spec_of
 from support.students import make_student, random_ids, save_student
-from support.tiny import FAMILIES, GEMMA4_EXPERTS, SHAPE, make_teacher, save_teacher
+from support.tiny import FAMILIES, GEMMA4_EXPERTS, MEDIA_TOKENS, SHAPE, make_teacher, save_teacher
 
 vllm = pytest.importorskip("vllm")
 
@@ -28,6 +28,8 @@ BUDGETS = {0: (3, 1), 1: (40, 25), 2: (2, 9)}
 def in_process(monkeypatch):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    # On a CPU, vLLM would want a NUMA node for each rank.
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     # vLLM would change transformers' classes for good, and the models that we compare with are made of them too.
     monkeypatch.setattr("vllm.model_executor.models.transformers.base.Base._decorate_for_torch_compile", lambda _: None)
     # An engine collects garbage a dozen times, which would be most of a test's time.
@@ -61,7 +63,11 @@ def converted(folder, family, kind="gated", config=None, **fields):
 
 
 def complete(engine, prompts):
-    parameters = vllm.SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=-1, detokenize=False)
+    # Read back as a prompt, a sampled media token would be a placeholder to transformers.
+    text_only = dict.fromkeys(MEDIA_TOKENS, -100.0)
+    parameters = vllm.SamplingParams(
+        max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=-1, detokenize=False, logit_bias=text_only
+    )
     return engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], parameters, use_tqdm=False)
 
 
@@ -135,6 +141,16 @@ def test_the_weights_of_a_real_export_are_loaded(start, tmp_path, family):
     folder = swap(Recipe(str(save_teacher(family, tmp_path / "teacher")), **SHAPE), tmp_path / "student")
     student = load_student(folder, torch.device("cpu"), torch.float32)
     assert_agree(student, complete(start(folder, max_logprobs=-1), prompts()[10:12]))
+
+
+@pytest.mark.parametrize(("head_size", "support"), [(32, "UNIFORM_SINGLE_TOKEN_DECODE"), (512, "NEVER")])
+def test_heads_too_wide_for_the_kernels_stay_out_of_cuda_graphs(start, tmp_path, monkeypatch, head_size, support):
+    from linconvert.serve.vllm import metadata
+
+    _, folder = converted(tmp_path, "gemma3", config={"head_dim": head_size, "num_hidden_layers": 2})
+    config = start(folder, kv_cache_memory_bytes=2**28).llm_engine.vllm_config
+    monkeypatch.setattr(metadata, "use_triton", lambda *_: True)
+    assert metadata.MetadataBuilder.get_cudagraph_support(config, None).name == support
 
 
 def test_experts_that_vllm_would_give_the_wrong_activation_run_as_in_transformers(start, tmp_path):
