@@ -45,11 +45,16 @@ def test_teacher_mode_is_the_teacher_at_any_length(family, variant):
     assert_same(student(ids).logits, make_teacher(family)(ids).logits)
 
 
+def tolerance_in_parts(family):
+    """Read in parts, a Qwen3.5 teacher itself differs from one pass by up to 9e-5."""
+    return 2e-4 if family.startswith("qwen3_5") else None
+
+
 def test_a_cache_continues_by_any_number_of_tokens(family, variant):
     student, ids = make_student(family, variant), random_ids(2, 70)
     cache = DynamicCache()
     parts = [student(part, past_key_values=cache).logits for part in ids.split([1, 1, 5, 1, 30, 1, 1, 1, 28, 1], 1)]
-    assert_same(torch.cat(parts, 1), student(ids, use_cache=False).logits)
+    assert_same(torch.cat(parts, 1), student(ids, use_cache=False).logits, tolerance_in_parts(family))
     assert cache.get_seq_length() == 70
 
 
@@ -74,7 +79,7 @@ def test_padding_gives_each_row_what_it_gives_alone(family, variant, side):
     for i, row in enumerate(rows):
         alone = student(row[None]).logits[0]
         assert_same(whole[i, mask[i].bool()], alone)
-        assert_same(torch.cat(parts, 1)[i, mask[i].bool()], alone)
+        assert_same(torch.cat(parts, 1)[i, mask[i].bool()], alone, tolerance_in_parts(family))
 
 
 def test_packed_documents_do_not_leak(family, variant):

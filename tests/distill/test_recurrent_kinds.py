@@ -31,7 +31,8 @@ NO_WINDOW = {name: getattr(Recipe(), name) for name in SHAPE}
 
 
 def recurrent(root, to="mamba2", family="llama", layers=3, **settings):
-    config = {"num_hidden_layers": layers} if family == "llama" else None
+    # A sliding window that is smaller than the state would stay.
+    config = {"llama": {"num_hidden_layers": layers}, "mistral": {"sliding_window": None}}.get(family)
     return swapped(root, family, config, to=to, **NO_WINDOW | settings)
 
 

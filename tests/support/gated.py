@@ -97,4 +97,5 @@ def check(x, *, reference=by_reference, outputs=None, scale=None, **options):
     expected = results(reference, x, torch.float64, outputs, scale=scale)
     assert actual["o"].dtype == x["q"].dtype and actual["state"].dtype == torch.float32
     for name, value in expected.items():
-        assert_close(name, actual[name], value, TOLERANCE[x["q"].dtype])
+        # g_gamma's gradient is one number for each head: a sum over all tokens, whose terms largely cancel.
+        assert_close(name, actual[name], value, TOLERANCE[x["q"].dtype] * (2 if name == "d g_gamma" else 1))

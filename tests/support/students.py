@@ -42,6 +42,8 @@ def make_student(family="llama", variant="gated", *, teacher=None, seed=0, holds
     teacher = teacher or make_teacher(family)
     kind, keeps = VARIANTS[variant]
     shape = {} if kind in (*toy.KINDS, *RECURRENT_VARIANTS) else SHAPE | {"block": 8, "levels": 4}
+    if (teacher.config.model_type, kind) == ("mistral", "loglinear"):
+        shape |= {"levels": 3, "features": 8}  # Its sliding window would stay, if that took less memory than a mixer.
     spec = make_spec(teacher.config, kind, **shape | fields)
     if variant in RAGGED_VARIANTS:
         holds = {i: tuple(3 + 7 * ((i + head) % 3) for head in range(spec.kv_heads)) for i in range(len(spec.layers))}
