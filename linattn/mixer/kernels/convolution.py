@@ -135,9 +135,10 @@ class _Convolution(torch.autograd.Function):
         d_weights = x.new_empty(tiles, width + 1, channels, dtype=torch.float32)
         _launch_convolution(inputs, [d.contiguous() for d in d_parts], (d_sum, d_weights))
         with on_device(x):
+            # Without `maxnreg`, ptxas settles for 48 registers on sm80, and spills.
             convolution_dx_kernel[(tiles, cdiv(channels, _CONV_CHANNELS))](
                 d_sum, weight, owners, offsets, dx, tokens,
-                C=channels, W=width, BT=_CONV_TOKENS, BC=_CONV_CHANNELS, num_warps=8,
+                C=channels, W=width, BT=_CONV_TOKENS, BC=_CONV_CHANNELS, num_warps=8, maxnreg=128,
             )  # fmt: skip
         d_weights = d_weights.sum(0)
         return None, dx, d_weights[:width].T.unsqueeze(1), None if bias is None else d_weights[width], None, None, None
