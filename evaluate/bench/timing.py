@@ -11,6 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.cache_utils import Cache
 
+from linconvert.convert.folder import SPEC_KEY
 from linconvert.data.teacher.cache import cache_keyword
 from linconvert.data.teacher.sampling import ATTENTION_BACKENDS
 from linconvert.linattn.common.backend import use_triton
@@ -70,13 +71,12 @@ def fastest_attention(q: tuple[int, ...], k: tuple[int, ...], model: Any) -> Abs
 def prefill(model: Any, length: int) -> dict[str, Any]:
     """Reading one prompt into a cache, as `generate` does. The peak leaves out the weights."""
     ids = torch.randint(model.config.vocab_size, (1, length), device=model.device)
-    graphed = hasattr(model.config, "linconvert") and model._can_capture()
-    spec = text_model(model).hooks.spec if graphed else None
+    graphed = hasattr(model.config, SPEC_KEY) and model._can_capture()
 
     def read() -> None:
         cache = None
-        if spec is not None:
-            cache = StudentCache(spec, config=model.config)
+        if graphed:
+            cache = StudentCache(text_model(model).hooks.spec, config=model.config)
             allow_prefill_graphs(model, cache)
         model(ids, use_cache=True, logits_to_keep=1, **{cache_keyword(model): cache})
 

@@ -179,7 +179,7 @@ class Mixer(SequenceMixer):
     ) -> tuple[Attended, Evicted | None]:
         """The branch's output and log-sum-exp and, for the state, what each token evicts from the window."""
         spec, layer = self.spec, self.settings
-        if spec.is_ragged(self.layer):
+        if self.ragged_holds is not None:
             quantization = None if self.quantizer is None else self.quantizer()
             return ragged_prefill(q, tokens, batch, memory, spec, self.layer, quantization, self.backend)
         rotation, triton = spec.rotations[layer.rotation], use_triton(self.backend, q.device, q.dtype)

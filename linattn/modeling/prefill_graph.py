@@ -127,9 +127,9 @@ class GraphedPrefill:
         self.eager_batch: Batch | None = None
 
     def takes(self, mixer: SequenceMixer, batch: Batch) -> bool:
-        # A mixer's own projections may carry adapters, which can be switched without any sign of it here.
         one_prompt = batch.sequences == 1 and batch.starts is None and batch.tokens > 0
         short = graph_length(batch.tokens) * mixer.spec.hidden_size <= GRAPHED_ELEMENTS
+        # A mixer's own projections may carry adapters, which can be switched without any sign of it here.
         return one_prompt and short and mixer.replaces == "softmax" and not self.graphs.failed
 
     def __call__(self, mixer: SequenceMixer, inputs: LayerInputs, cache: CacheLayer) -> Tensor:

@@ -116,12 +116,12 @@ def test_a_captured_step_follows_its_slots_and_skips_padding(shape):
     assert (pool[[0, 1, 3, 5]] == 255).all()
 
 
-@torch.no_grad()
 def test_heads_that_are_too_wide_for_the_kernels_stay_outside_graphs():
     assert decodes_in_graphs(small_spec(head_size=256))
     assert not decodes_in_graphs(small_spec(head_size=512))
 
 
+@torch.no_grad()
 def test_many_prompts_are_mixed_in_bounded_groups(monkeypatch):
     monkeypatch.setattr("linconvert.serve.runtime.PROMPTS_AT_ONCE", 2)
     spec, lengths = small_spec(), [3, 20, 2, 9, 14]
