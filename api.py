@@ -187,10 +187,10 @@ def evaluate(
             settled,
             teacher=settled.teacher,
             length=settled.seq_len,
-            texts=parse_count(texts) if isinstance(texts, str) else texts,
+            texts=texts if isinstance(texts, int | None) else parse_count(texts),
             tasks=tasks.replace(",", " ").split() if isinstance(tasks, str) else tasks,
             include_path=None if include_path is None else user_path(include_path),
-            limit=parse_count(limit) if isinstance(limit, str) else limit,
+            limit=limit if isinstance(limit, int | None) else parse_count(limit),
             publish=not keep_card and not is_hub_id(folder),
         )
 
@@ -198,7 +198,7 @@ def evaluate(
 def load(
     folder: PathLike,
     *,
-    device: "str | torch.device | None" = None,
+    device: "int | str | torch.device | None" = None,
     dtype: "str | torch.dtype | None" = None,
     revision: str | None = None,
 ) -> "PreTrainedModel":
@@ -212,7 +212,7 @@ def load(
         from linconvert.common.devices import pick_device, pick_dtype
         from linconvert.convert.load import load_student
 
-        place = pick_device(str(device or "auto"))
+        place = pick_device(_device_name(device))
         return load_student(local, place, pick_dtype(str(dtype or "auto"), place)).requires_grad_()
 
 
@@ -270,10 +270,10 @@ def push(
 def bench(
     model: PathLike,
     *,
-    lengths: str | Iterable[int] = (),
+    lengths: int | str | Iterable[int] = (),
     compile: bool = False,
     out: PathLike | None = None,
-    device: "str | torch.device | None" = None,
+    device: "int | str | torch.device | None" = None,
     dtype: "str | torch.dtype | None" = None,
     revision: str | None = None,
     to: str | None = None,
@@ -290,11 +290,11 @@ def bench(
     with _running():
         from linconvert.evaluate.bench import bench, parse_lengths
 
-        spelled = lengths if isinstance(lengths, str) else ",".join(map(str, lengths))
+        spelled = str(lengths) if isinstance(lengths, int | str) else ",".join(map(str, lengths))
         return bench(
             os.fspath(model) if is_hub_id(model) else str(user_path(model)),
             parse_lengths(spelled) if spelled else (),
-            str(device or "auto"),
+            _device_name(device),
             str(dtype or "auto"),
             compile,
             None if out is None else user_path(out),
@@ -314,6 +314,11 @@ def _running(progress: Callback | None = None) -> Iterator[ExitStack]:
 
             scope.enter_context(default_torch_modes())
         yield scope
+
+
+def _device_name(device: object) -> str:
+    """0 is the first GPU, and so not the same as no device."""
+    return "auto" if device in (None, "") else str(device)
 
 
 def _local_folder(folder: PathLike, revision: str | None, *, weights: bool = True) -> Path:

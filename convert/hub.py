@@ -84,7 +84,8 @@ def push(folder: Path, repo_id: str, private: bool = False, overwrite: bool = Fa
 
 def check_repo_id(repo_id: str) -> None:
     try:
-        validate_repo_id(repo_id)
+        # The Hub's own check lets None pass.
+        validate_repo_id(repo_id or "")
     except errors.HFValidationError as error:
         raise UserError(f"{repo_id} is not a repository id such as owner/name.") from error
 

@@ -150,6 +150,21 @@ def test_bad_arguments_raise_our_error(settings, cause, llama, here):
     assert not list(here.iterdir())
 
 
+def test_numbers_mean_what_they_mean_as_flags(student, here, monkeypatch):
+    assert {row["length"] for row in api.bench(student, lengths=32, device="cpu")["measurements"]} == {32}
+    with pytest.raises(api.UserError, match="not a whole number"):
+        api.evaluate(student, texts=1.5)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    for function in (api.load, api.bench):
+        with pytest.raises(api.UserError, match="0 cuda devices"):
+            function(student, device=0)
+
+
+def test_a_push_without_a_repository_raises_our_error(student, hub):
+    with pytest.raises(api.UserError, match="not a repository id"):
+        api.push(student, None)
+
+
 def test_a_dry_run_returns_its_plan_and_writes_nothing(llama, texts, here, monkeypatch):
     monkeypatch.setenv("LINCONVERT_CACHE", str(here / "cache"))
     model, tokenizer = AutoModelForCausalLM.from_pretrained(llama), AutoTokenizer.from_pretrained(llama)
