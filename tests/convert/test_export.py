@@ -16,6 +16,7 @@ from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 
 from linconvert.common.errors import UserError
 from linconvert.convert.adapters import Adapters, read_adapters
+from linconvert.convert.bundle import MODEL
 from linconvert.convert.commit import writing
 from linconvert.convert.export import export
 from linconvert.convert.families import family_of
@@ -99,7 +100,7 @@ def fill_disk():
 
 
 def strike_at(moment, folder, strike):
-    """Call `strike` before the given change to `folder`. Of the many Python files, one stands for all."""
+    """Call `strike` before the given change to `folder`. Of the Python files, one stands for all."""
     changes = itertools.count()
 
     def audit(event, arguments):
@@ -107,7 +108,7 @@ def strike_at(moment, folder, strike):
         if changing and str(arguments[0]).startswith(str(folder)):
             name = Path(arguments[0]).name
             noop = event == "os.remove" and not os.path.lexists(arguments[0])
-            if not noop and (".py" not in name or "spec.py" in name) and next(changes) == moment:
+            if not noop and (".py" not in name or f"{MODEL}.py" in name) and next(changes) == moment:
                 strike()
 
     sys.addaudithook(audit)
