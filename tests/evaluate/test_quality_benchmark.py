@@ -4,6 +4,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from transformers import GenerationConfig
 
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.swap import swap
+from linconvert.evaluate import recall
 from support.numerics import DEVICE
+from support.runs import write_text
 from support.students import make_student, random_ids
 from support.tiny import SHAPE, make_teacher, make_tokenizer, save_teacher
 
@@ -71,6 +74,27 @@ def test_ruler_scores_the_answers_that_a_reply_contains(tmp_path, monkeypatch):
     )
     by_task = {"list": 50, "qa_1": 100, "qa_2": 0}
     assert measure(Parrot(tokenizer, 40), tokenizer, file, 24) == {"128": {"mean": 50, "by_task": by_task}}
+
+
+def test_recall_is_scored_as_a_fraction_of_the_teachers(tmp_path, monkeypatch, capsys):
+    """A random model recalls nothing, so each model's predictions are replaced by the truth for a part of the texts."""
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    monkeypatch.chdir(tmp_path)
+
+    def predict(model, ids, device, last):
+        targets, every = ids[:, -last:], 4 if hasattr(model.config, "linconvert") else 2
+        said = targets * (torch.arange(len(ids)) % every == 0)[:, None]
+        return SimpleNamespace(targets=targets, likeliest=lambda _: said)
+
+    monkeypatch.setattr(recall, "predict", predict)
+    swap(Recipe(str(save_teacher("llama", tmp_path / "teacher")), **SHAPE), tmp_path / "student")
+    write_text("text.jsonl")
+    arguments = "quality.py student --figures recall --text text.jsonl --length 256 --texts 4"
+    monkeypatch.setattr(sys, "argv", arguments.split())
+    assert import_module("quality").main() == 0
+    table = capsys.readouterr().out
+    assert "| recall at 256: student / teacher | 0.25 / 0.50 |" in table
+    assert "| recall at 256, fraction: mean over kinds | 0.50 |" in table
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3_text", "student"])
