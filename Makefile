@@ -40,7 +40,7 @@ lint: $(VENV)/installed
 	cd $(VENV)/typed && PYTHONPATH=. ../bin/lint-imports --no-cache --no-logo linconvert/pyproject.toml
 	cd $(VENV)/typed && MYPYPATH="$(CURDIR)/benchmarks" ../bin/mypy --config-file linconvert/pyproject.toml \
 		--explicit-package-bases $(addprefix -m linconvert.,$(basename $(wildcard *.py))) $(addprefix -p linconvert.,$(PACKAGES)) \
-		$(addprefix -m ,$(basename $(notdir $(wildcard benchmarks/*.py))))
+		$(addprefix -m ,$(basename $(notdir $(filter-out %/kernels.py,$(wildcard benchmarks/*.py)))))
 
 demo: $(VENV)/installed
 	$(BIN)/linconvert convert $(MODEL) --to $(TO) --out demo/$(TO) --overwrite

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from importlib import import_module
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import pytest
@@ -76,6 +77,11 @@ def test_ratios_are_geometric_means_over_each_shapes_fastest_peer(cases, tmp_pat
     assert [row[2:] for row in losses.rows] == lost
     report.draw(results, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_command_runs_and_hides_no_package_from_transformers():
+    assert "--operation" in subprocess.check_output([sys.executable, BENCHMARKS / "kernels.py", "--help"], text=True)
+    assert PathFinder.find_spec("kernels", [str(BENCHMARKS)]) is None
 
 
 @pytest.mark.slow
