@@ -222,3 +222,8 @@ def test_a_teacher_must_be_the_same_model(teacher, tmp_path):
     edit_json(moved / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 5.0})
     with pytest.raises(UserError, match="rope_parameters"):
         load.find_teacher(out, str(moved))
+
+
+def test_a_model_is_loaded_without_the_hubs_kernels(tmp_path):
+    """The newest transformers, which `make test-newest` runs, takes them by default."""
+    assert not Checkpoint(save_teacher("llama", tmp_path / "teacher")).load(torch.float32).use_kernels
