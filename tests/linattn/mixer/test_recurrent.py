@@ -154,6 +154,7 @@ def test_the_norm_kernel_equals_its_torch_twin(dtype, weights, gate_first):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [{}, {"levels": 12}, None])
 def test_real_sizes_in_bf16_agree_with_the_torch_path(shape):
+    torch.manual_seed(0)
     layer = (GatedDeltaNet(576, 9) if shape is None else Mamba2(576, 9, 128, groups=9, **shape)).cuda()
     x, dy = torch.randn(2, 2, 700, 576, device="cuda")
     results = []
