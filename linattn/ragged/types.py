@@ -61,14 +61,17 @@ class Budgets(NamedTuple):
     """[entries]: each entry's head."""
     place: Tensor
     """[entries]: its number among that head's."""
+    by_size: Tensor
+    """[H]: the heads, from the largest down."""
 
 
 @cache
 def budgets_on(holds: tuple[int, ...], device: torch.device) -> Budgets:
     """Built once, so that a CUDA graph copies nothing from the host."""
     head, index = zip(*((h, i) for h, size in enumerate(holds) for i in range(size)), strict=True)
+    tables = holds, (0, *accumulate(holds)), head, index, sorted(range(len(holds)), key=lambda h: -holds[h])
     with torch.inference_mode(False):
-        return Budgets(*(torch.tensor(x, device=device) for x in (holds, (0, *accumulate(holds)), head, index)))
+        return Budgets(*(torch.tensor(x, device=device) for x in tables))
 
 
 def hadamard_order(head_size: int) -> int:

@@ -31,7 +31,15 @@ def _free_entries(b_rank: tl.tensor, m_held: tl.tensor, hold: tl.tensor) -> tupl
 
 
 @device_function
-def scores_at_distance(
+def rotate_back(keys: tl.tuple, b_distance: tl.tensor, b_step: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Rotating the two halves of each key back by its distance leaves the query as it is."""
+    b_a, b_b = keys
+    b_cos, b_sin = device_cos_sin(b_distance, b_step)
+    return b_a * b_cos + b_b * b_sin, b_b * b_cos - b_a * b_sin
+
+
+@device_function
+def _scores_at_distance(
     queries: tl.tuple, keys: tl.tuple, b_distance: tl.tensor, b_step: tl.tensor, b_rope_scale: tl.tensor,
     scale: tl.tensor, N: tl.constexpr, SOFTCAP: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -39,10 +47,8 @@ def scores_at_distance(
     b_qa, b_qb = queries
     b_a, b_b = keys
     if N > 0:
-        # Rotating each key back by its distance leaves the query as it is.
-        b_cos, b_sin = device_cos_sin(b_distance, b_step)
         b_a, b_b = b_a * (b_rope_scale * b_rope_scale)[None, :], b_b * (b_rope_scale * b_rope_scale)[None, :]
-        b_a, b_b = b_a * b_cos + b_b * b_sin, b_b * b_cos - b_a * b_sin
+        b_a, b_b = rotate_back((b_a, b_b), b_distance, b_step)
     b_dot = tl.dot(b_qa, tl.trans(b_a.to(b_qa.dtype)), input_precision=PRECISION)
     b_dot = tl.dot(b_qb, tl.trans(b_b.to(b_qa.dtype)), b_dot, input_precision=PRECISION)
     b_s, _ = cap_scores(b_dot, scale, SOFTCAP)
@@ -120,7 +126,7 @@ def step_attend_kernel(
         b_a, b_b = tl.load(p_k + o_a[None, :], m_k, 0), tl.load(p_k + o_b[None, :], m_k, 0)
         b_values = load_tile(values, o_c, m_used, D, o_d, D).to(b_qa.dtype)
         b_distance = tl.where(o_c < FAR, t - tl.maximum(b_far, t - ring - max_age), b_near)
-        b_s = scores_at_distance(
+        b_s = _scores_at_distance(
             (b_qa, b_qb), (b_a, b_b), b_distance, b_step, b_rope_scale, scale, N, SOFTCAP, PRECISION
         )
         b_s = tl.where(m_seen[None, :], b_s, float("-inf"))

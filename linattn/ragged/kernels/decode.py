@@ -9,36 +9,38 @@ import triton.language as tl
 from torch import Tensor
 
 from linconvert.linattn.common.backend import dot_precision, gpu_of, on_device, padded
-from linconvert.linattn.common.kernels import device_function, kernel
-from linconvert.linattn.exact.kernels.decode import LOWEST_RANK, launch_step, scores_at_distance
-from linconvert.linattn.exact.kernels.forward import online_softmax
+from linconvert.linattn.common.kernels import LOG2E, device_function, kernel, read_state
+from linconvert.linattn.exact.kernels.decode import LOWEST_RANK, launch_step, rotate_back
+from linconvert.linattn.exact.kernels.forward import cap_scores
 from linconvert.linattn.exact.kernels.select import load_rank
 from linconvert.linattn.exact.types import DecodeConstants, DecodeTensors, ExactCache, Tokens
 from linconvert.linattn.ragged.kernels.quantize import (
     QUANTIZED_ROWS,
-    hadamard_tile,
     load_center,
     load_codes,
     load_dequantized,
     load_halves,
     store_codes,
     store_halves,
+    unpacking_tile,
 )
 from linconvert.linattn.ragged.types import Quantization, RaggedCache, budgets_on, hadamard_order
 from linconvert.linattn.rotary.kernels import rope_pairs
 
 _HELD_SPLITS = 16
 """The programs among which a head's tokens are split, unless the batch alone fills the GPU several times."""
+_SMALLEST_SCALE = tl.constexpr(1e-20)
+"""A value that equals the center has a scale of 0, whose exponent would make the softmax overflow."""
 RANKED = 1024
 """The candidates that a program ranks at a time."""
 
 
 @device_function
 def _locate_head(
-    slots: tl.tensor, positions: tl.tensor, bounds: tl.tensor, H: tl.constexpr
+    i_nh: tl.tensor, slots: tl.tensor, positions: tl.tensor, bounds: tl.tensor, H: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's slot and position, and its head's first entry and budget."""
-    i_n, p_bound = tl.program_id(0) // H, bounds + tl.program_id(0) % H
+    """A sequence's slot and position, and the first entry and budget of one of its heads."""
+    i_n, p_bound = i_nh // H, bounds + i_nh % H
     first = tl.load(p_bound)
     budget = (tl.load(p_bound + 1) - first).to(tl.int32)
     return tl.load(slots + i_n).to(tl.int64), tl.load(positions + i_n).to(tl.int32), first, budget
@@ -46,7 +48,7 @@ def _locate_head(
 
 @kernel("sliding_window", "max_age", "s_scales", "s_position")
 def ragged_attend_kernel(
-    q: tl.tensor, positions: tl.tensor, slots: tl.tensor, bounds: tl.tensor, center: tl.tensor,
+    q: tl.tensor, positions: tl.tensor, slots: tl.tensor, bounds: tl.tensor, center: tl.tensor, by_size: tl.tensor,
     codes: tl.tensor, scales: tl.tensor, position: tl.tensor,
     s_codes: tl.tensor, s_scales: tl.tensor, s_position: tl.tensor, parts: tl.tensor,
     steps: tl.tensor, rope_scale: tl.tensor, scale: tl.tensor, sliding_window: tl.tensor, max_age: tl.tensor,
@@ -54,54 +56,65 @@ def ragged_attend_kernel(
     BITS: tl.constexpr, ORDER: tl.constexpr, BP: tl.constexpr,
     G: tl.constexpr, SOFTCAP: tl.constexpr, PRECISION: tl.constexpr, BG: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Attends to one split of a head's held tokens, and writes `parts` as `step_attend_kernel` does."""
-    i_nh, i_split = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    slot, t, first, budget = _locate_head(slots, positions, bounds, H)
+    """Attends to one split of a head's held tokens, and writes `parts` as `step_attend_kernel` does.
+
+    Tokens are the rows of every tile and the few queries its columns, so that keys go from one product to the next in
+    registers. The largest heads start first, or the GPU would wait for the last of them.
+    """
+    i_nh, i_split = tl.program_id(0).to(tl.int64) * H + tl.load(by_size + tl.program_id(2)), tl.program_id(1)
+    slot, t, first, budget = _locate_head(i_nh, slots, positions, bounds, H)
     start = t - t % W
     used = tl.where(slot >= 0, tl.minimum(budget, tl.maximum(start - SINKS, 0)), 0)
     span = tl.cdiv(used, tl.num_programs(1) * BK) * BK
     codes += slot * s_codes + first * (2 * (D if BITS > 4 else D // 2))
     position += slot * s_position + first
 
+    dtype: tl.constexpr = q.dtype.element_ty
+    summed: tl.constexpr = tl.float16 if BITS < 16 and dtype != tl.float32 else dtype
     o_g = tl.arange(0, BG)
     _, _, _, b_step, b_rope_scale = rope_pairs(steps, rope_scale, N, D, BP)
-    queries = load_halves(q, i_nh * G + o_g, o_g < G, N, D, BP)
-    dtype: tl.constexpr = q.dtype.element_ty
+    b_qa, b_qb = load_halves(q, i_nh * G + o_g, o_g < G, N, D, BP)
+    b_gain = (b_rope_scale * b_rope_scale)[None, :]
+    b_qa, b_qb = tl.trans((b_qa * b_gain).to(dtype)), tl.trans((b_qb * b_gain).to(dtype))
     if BITS < 16:
         scales += slot * s_scales + 2 * first
         center += i_nh % H * 2 * D
-        b_signs = hadamard_tile(D, ORDER, BP, tl.float16 if dtype == tl.float32 else dtype)
-        key_centers = load_center(center, N, D, BP)
-    b_oa, b_ob = tl.zeros([BG, BP], tl.float32), tl.zeros([BG, BP], tl.float32)
-    b_max, b_sum = tl.full([BG], -1e30, tl.float32), tl.zeros([BG], tl.float32)
+        b_signs, key_centers = unpacking_tile(D, ORDER, BP, tl.float16), load_center(center, N, D, BP)
+    b_oa, b_ob = tl.zeros([BP, BG], tl.float32), tl.zeros([BP, BG], tl.float32)
+    b_max, b_sums = tl.full([BG], -1e30, tl.float32), tl.zeros([BK, BG], tl.float32)
     for i_c in range(i_split * span, tl.minimum((i_split + 1) * span, used), BK):
         o_c = i_c + tl.arange(0, BK)
         m_used = o_c < used
         b_position = tl.load(position + o_c, m_used, 0)
         if BITS < 16:
-            keys = load_dequantized(codes, scales, 2 * o_c, m_used, key_centers, b_signs, D, BITS)
+            b_ka, b_kb = load_dequantized(codes, scales, 2 * o_c, m_used, key_centers, b_signs, D, BITS)
             # Values are summed as codes, and their sum is dequantised.
             b_va, b_vb = load_codes(codes, 2 * o_c + 1, m_used, D, BITS, BP)
-            b_scale = tl.load(scales + 2 * o_c + 1, m_used, 0)[:, None]
-            b_va, b_vb = b_va * b_scale, b_vb * b_scale
+            b_scale = tl.maximum(tl.load(scales + 2 * o_c + 1, m_used, 0), _SMALLEST_SCALE)[:, None]
         else:
-            keys = load_halves(codes, 2 * o_c, m_used, N, D, BP)
+            b_ka, b_kb = load_halves(codes, 2 * o_c, m_used, N, D, BP)
             b_va, b_vb = load_halves(codes, 2 * o_c + 1, m_used, N, D, BP)
-        b_distance = t - tl.maximum(b_position, start - max_age)
-        b_s = scores_at_distance(queries, keys, b_distance, b_step, b_rope_scale, scale, N, SOFTCAP, PRECISION)
+            b_scale = tl.full([BK, 1], 1, tl.float32)
+        if N > 0:
+            b_ka, b_kb = rotate_back((b_ka, b_kb), t - tl.maximum(b_position, start - max_age), b_step)
+        b_dot = tl.dot(b_ka.to(dtype), b_qa, input_precision=PRECISION)
+        b_s = cap_scores(tl.dot(b_kb.to(dtype), b_qb, b_dot, input_precision=PRECISION), scale, SOFTCAP)[0]
         m_seen = m_used & (t - b_position >= W) & (t - b_position < sliding_window)
-        b_s = tl.where(m_seen[None, :], b_s, float("-inf"))
-        b_oa = online_softmax(b_s, b_va.to(dtype), b_oa, b_max, b_sum, scale, PRECISION)[0]
-        b_ob, b_max, b_sum = online_softmax(b_s, b_vb.to(dtype), b_ob, b_max, b_sum, scale, PRECISION)
+        b_s = tl.where(m_seen[:, None], b_s * (scale * LOG2E), float("-inf"))
+        # With the scales' exponents in the running max, the weights b_p * b_scale stay within float16.
+        b_new_max = tl.maximum(b_max, tl.max(b_s + ((b_scale.to(tl.int32, bitcast=True) >> 23) - 127), 0))
+        b_p, b_rescale = tl.exp2(b_s - b_new_max[None, :]), tl.exp2(b_max - b_new_max)[None, :]
+        b_max, b_sums, b_weights = b_new_max, b_sums * b_rescale + b_p, (b_p * b_scale).to(summed)
+        b_oa = tl.dot(tl.trans(b_va.to(summed)), b_weights, b_oa * b_rescale, input_precision=PRECISION)
+        b_ob = tl.dot(tl.trans(b_vb.to(summed)), b_weights, b_ob * b_rescale, input_precision=PRECISION)
+    b_sum = tl.sum(b_sums, 0)
     if BITS < 16:
         b_center_a, b_center_b = load_center(center + D, N, D, BP)
-        # The mean, since the sum could outgrow float16.
-        b_total, b_signs = tl.maximum(b_sum, 1.0)[:, None], b_signs.to(dtype)
-        b_oa = tl.dot((b_oa / b_total).to(dtype), b_signs, input_precision=PRECISION) + b_center_a[None, :]
-        b_ob = tl.dot((b_ob / b_total).to(dtype), b_signs, input_precision=PRECISION) + b_center_b[None, :]
-        b_oa, b_ob = b_oa * b_sum[:, None], b_ob * b_sum[:, None]
-    o_part = (i_split * tl.num_programs(0) + i_nh) * G + o_g
-    store_halves(parts, o_part, o_g < G, D + 16, b_oa, b_ob, N, D)
+        b_signs = tl.trans(unpacking_tile(D, ORDER, BP, summed))
+        b_oa = read_state(b_signs, b_oa, PRECISION) + b_center_a[:, None] * b_sum[None, :]
+        b_ob = read_state(b_signs, b_ob, PRECISION) + b_center_b[:, None] * b_sum[None, :]
+    o_part = (i_split * tl.num_programs(0) * H + i_nh) * G + o_g
+    store_halves(parts, o_part, o_g < G, D + 16, tl.trans(b_oa), tl.trans(b_ob), N, D)
     tl.store(parts + o_part * (D + 16) + D, b_max, o_g < G)
     tl.store(parts + o_part * (D + 16) + D + 1, b_sum, o_g < G)
 
@@ -134,7 +147,7 @@ def ragged_reselect_kernel(
     `free` [N, H, W] is scratch space for the losers' entries.
     """
     i_nh = tl.program_id(0).to(tl.int64)
-    slot, t, first, budget = _locate_head(slots, positions, bounds, H)
+    slot, t, first, budget = _locate_head(i_nh, slots, positions, bounds, H)
     i_h, start = i_nh % H, t - t % W
     window_priority += slot * s_window_priority + i_h * W
     tl.store(window_priority + t % W, tl.load(new_priority + i_nh), slot >= 0)
@@ -148,15 +161,18 @@ def ragged_reselect_kernel(
     position += slot * s_position + first
     free += i_nh * W
 
-    # The budget-th best rank, bit by bit from the sign down. One tile for any budget would take minutes to compile.
-    threshold = tl.full([], LOWEST_RANK, tl.int64)
-    for bit in range(64):
-        trial, b_above = threshold ^ (tl.full([], 1, tl.int64) << (63 - bit)), tl.zeros([BS], tl.int32)
+    # A rank that `budget` candidates reach, bit by bit from the sign down, until no more than those do. One tile for
+    # any budget would take minutes to compile.
+    threshold, bit, reaching = tl.full([], LOWEST_RANK, tl.int64), tl.full([], 63, tl.int64), start + W - SINKS
+    while (bit >= 0) & (reaching > budget):
+        trial, b_above = threshold ^ (tl.full([], 1, tl.int64) << bit), tl.zeros([BS], tl.int32)
         for i_s in range(0, budget + W, BS):
             o_s = i_s + tl.arange(0, BS)
             b_rank, m_held = _candidate_ranks(priority, position, window_priority, o_s, budget, start, SINKS, W)
             b_above += (b_rank >= trial).to(tl.int32)
-        threshold = tl.where(tl.sum(b_above) >= budget, trial, threshold)
+        above = tl.sum(b_above)
+        threshold, reaching = tl.where(above >= budget, trial, threshold), tl.where(above >= budget, above, reaching)
+        bit -= 1
     found = 0
     for i_s in range(0, budget, BS):
         o_s = i_s + tl.arange(0, BS)
@@ -193,24 +209,26 @@ def launch_ragged_step(
     q, priority, positions, slots = (x.contiguous() for x in (q, new.priority, new.position, slots))
     (batch_size, heads, size), (sinks, _, window) = new.keys.shape, cache.sizes
     bits, center = (16, None) if quantization is None else (quantization.bits, quantization.center)
-    shared = positions, slots, budgets_on(holds, q.device).bounds, center
+    budgets = budgets_on(holds, q.device)
+    shared = positions, slots, budgets.bounds, center
     shape = {"H": heads, "D": size, "N": len(c.steps), "SINKS": sinks, "W": window}
     shape |= {"BITS": bits, "ORDER": hadamard_order(size), "BP": padded(size // 2)}
     group, splits = q.shape[1] // heads, _HELD_SPLITS if batch_size * heads < 4 * gpu_of(q).processors else 1
-    # Dequantised tiles of 64 rows spill registers.
-    tile = min(64 if quantization is None else QUANTIZED_ROWS, 16_384 // (padded(size) * q.element_size()))
+    tile = min(64 if size > 32 else QUANTIZED_ROWS, 16_384 // (padded(size) * q.element_size()))
     parts = q.new_empty(splits, *q.shape[:2], size + 16, dtype=torch.float32)
     read, written = (ragged.codes, ragged.scales, ragged.position), (cache.keys, cache.values, cache.priority)
     free = q.new_empty(batch_size, heads, window, dtype=torch.int32)
     with on_device(q):
-        ragged_attend_kernel[batch_size * heads, splits](
-            q, *shared, *read, *(x.stride(0) for x in read), parts,
+        ragged_attend_kernel[batch_size, splits, heads](
+            q, *shared, budgets.by_size, *read, *(x.stride(0) for x in read), parts,
             c.steps, float(c.rope_scale), float(c.scale), c.sliding_window, c.max_age, **shape,
-            G=group, SOFTCAP=c.softcap, PRECISION=dot_precision(), BG=padded(group), BK=tile, num_stages=2,
+            G=group, SOFTCAP=c.softcap, PRECISION=dot_precision(), BG=max(8, 1 << (group - 1).bit_length()), BK=tile,
+            num_stages=3 if bits < 16 else 2,
         )  # fmt: skip
         results = launch_step(q, new, slots, cache, c, parts)
         ragged_reselect_kernel[(batch_size * heads,)](
             priority, *shared, free, *written, *(x.stride(0) for x in written),
-            *ragged, *(x.stride(0) for x in ragged), **shape, BS=RANKED, BT=QUANTIZED_ROWS, num_stages=1,
+            *ragged, *(x.stride(0) for x in ragged), **shape, BS=RANKED, BT=QUANTIZED_ROWS,
+            num_warps=8, num_stages=1,
         )  # fmt: skip
     return results

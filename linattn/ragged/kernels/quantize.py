@@ -18,15 +18,22 @@ QUANTIZED_ROWS = 32
 
 
 @device_function
-def hadamard_tile(D: tl.constexpr, ORDER: tl.constexpr, BP: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """S, and zeros beyond half a head. An entry's sign is the parity of the bits that its row and column share."""
-    o_p = tl.arange(0, BP)
-    b_bits = o_p[:, None] & o_p[None, :] & (ORDER - 1)
+def _hadamard_rows(o_row: tl.tensor, D: tl.constexpr, ORDER: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Of S, and zeros beyond half a head. An entry's sign is the parity of the bits that its row and column share."""
+    o_p = tl.arange(0, o_row.shape[0])
+    b_bits = o_row[:, None] & o_p[None, :] & (ORDER - 1)
     b_bits ^= b_bits >> 4
     b_bits ^= b_bits >> 2
     b_sign = 1 - 2 * ((b_bits ^ (b_bits >> 1)) & 1)
-    m_block = (o_p[:, None] // ORDER == o_p[None, :] // ORDER) & (o_p < D // 2)[:, None]
+    m_block = (o_row[:, None] // ORDER == o_p[None, :] // ORDER) & (o_row < D // 2)[:, None]
     return tl.where(m_block, b_sign, 0).to(tl.float32).to(dtype)
+
+
+@device_function
+def unpacking_tile(D: tl.constexpr, ORDER: tl.constexpr, BP: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """S for the codes of `load_codes`: the middle two of every four rows change places."""
+    o_p = tl.arange(0, BP)
+    return _hadamard_rows(o_p - o_p % 4 + o_p % 2 * 2 + o_p % 4 // 2, D, ORDER, dtype)
 
 
 @device_function
@@ -64,7 +71,8 @@ def store_codes(
     """Quantises vectors around `center` [D], and writes them to rows of codes [rows, bytes] and scales [rows]."""
     BP: tl.constexpr = halves[0].shape[1]
     TOP: tl.constexpr = (1 << BITS) - 1
-    o_p, b_s = tl.arange(0, BP), hadamard_tile(D, ORDER, BP, halves[0].dtype)
+    o_p = tl.arange(0, BP)
+    b_s = _hadamard_rows(o_p, D, ORDER, halves[0].dtype)
     b_center_a, b_center_b = load_center(center, N, D, BP)
     # The center is transformed apart, since x - center would be rounded on its way into the product.
     b_a = tl.dot(halves[0], b_s, input_precision="ieee") - tl.sum(b_center_a[:, None] * b_s, 0)[None, :]
@@ -82,19 +90,48 @@ def store_codes(
 
 
 @device_function
+def _load_words(
+    codes: tl.tensor, o_row: tl.tensor, m_row: tl.tensor, STRIDE: tl.constexpr, BYTES: tl.constexpr, BP: tl.constexpr
+) -> tl.tensor:
+    """[rows, BP / 4] int32: the first BYTES of rows that lie STRIDE apart."""
+    if BYTES % 4 == 0:
+        words = codes.to(tl.pointer_type(tl.int32))
+        b_words = load_tile(words, o_row, m_row, STRIDE // 4, tl.arange(0, BP // 4), BYTES // 4)
+    else:
+        b_bytes = load_tile(codes, o_row, m_row, STRIDE, tl.arange(0, BP), BYTES).to(tl.int32)
+        b_words = tl.sum(b_bytes.reshape(o_row.shape[0], BP // 4, 4) << (8 * tl.arange(0, 4))[None, None, :], 2)
+    return b_words
+
+
+@device_function
+def _unpack_two(b_words: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """[..., 2]: the codes at bit SHIFT of a word's two halves, less the zero point.
+
+    Converting an integer is slow. So each code becomes the mantissa of the float16 512, whose last bit counts halves.
+    """
+    TOP: tl.constexpr = (1 << BITS) - 1
+    b_two = ((b_words >> (SHIFT - 1) if SHIFT else b_words << 1) & (2 * TOP * 0x10001)) | 0x60006000
+    return tl.join(b_two.to(tl.int16), (b_two >> 16).to(tl.int16)).to(tl.float16, bitcast=True) - (512 + TOP / 2)
+
+
+@device_function
+def _unpack(b_words: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """The codes at bit SHIFT of every byte, in the order 0, 2, 1, 3 within a word, in which registers hold them."""
+    b_codes = tl.join(_unpack_two(b_words, SHIFT, BITS), _unpack_two(b_words, SHIFT + 8, BITS))
+    return b_codes.permute(0, 1, 3, 2).reshape(b_words.shape[0], 4 * b_words.shape[1])
+
+
+@device_function
 def load_codes(
     codes: tl.tensor, o_row: tl.tensor, m_row: tl.tensor, D: tl.constexpr, BITS: tl.constexpr, BP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each half's codes less the zero point, in float32. They are exact in 16 bits too."""
-    ZERO: tl.constexpr = ((1 << BITS) - 1) / 2
-    o_p = tl.arange(0, BP)
+    """Each half's codes less the zero point, exactly, in float16. Their order is that of `unpacking_tile`'s rows."""
+    b_words = _load_words(codes, o_row, m_row, D * BITS // 8, D // 2, BP)
     if BITS == 4:
-        b_both = load_tile(codes, o_row, m_row, D // 2, o_p, D // 2).to(tl.int32)
-        b_low, b_high = b_both & 15, b_both >> 4
+        b_high = _unpack(b_words, 4, BITS)
     else:
-        b_low = load_tile(codes, o_row, m_row, D, o_p, D // 2).to(tl.int32)
-        b_high = load_tile(codes + D // 2, o_row, m_row, D, o_p, D // 2).to(tl.int32)
-    return b_low.to(tl.float32) - ZERO, b_high.to(tl.float32) - ZERO
+        b_high = _unpack(_load_words(codes + D // 2, o_row, m_row, D, D // 2, BP), 0, BITS)
+    return _unpack(b_words, 0, BITS), b_high
 
 
 @device_function
@@ -102,12 +139,12 @@ def load_dequantized(
     codes: tl.tensor, scales: tl.tensor, o_row: tl.tensor, m_row: tl.tensor, centers: tl.tuple, b_s: tl.tensor,
     D: tl.constexpr, BITS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The inverse of `store_codes`: two halves in float32."""
+    """The inverse of `store_codes`: two halves in float32. `b_s` is `unpacking_tile` in float16."""
     b_low, b_high = load_codes(codes, o_row, m_row, D, BITS, b_s.shape[0])
     b_scale = tl.load(scales + o_row, m_row, 0)[:, None]
     return (
-        tl.dot(b_low.to(b_s.dtype), b_s) * b_scale + centers[0][None, :],
-        tl.dot(b_high.to(b_s.dtype), b_s) * b_scale + centers[1][None, :],
+        tl.dot(b_low, b_s) * b_scale + centers[0][None, :],
+        tl.dot(b_high, b_s) * b_scale + centers[1][None, :],
     )
 
 
@@ -131,7 +168,7 @@ def dequantize_kernel(
     BT: tl.constexpr, BP: tl.constexpr,
 ) -> None:  # fmt: skip
     o_t, i_h = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT), tl.program_id(1)
-    o_row, m_row, b_s = o_t * H + i_h, o_t < rows, hadamard_tile(D, ORDER, BP, tl.float16)
+    o_row, m_row, b_s = o_t * H + i_h, o_t < rows, unpacking_tile(D, ORDER, BP, tl.float16)
     for side in tl.static_range(2):
         centers = load_center(center + (2 * i_h + side) * D, N, D, BP)
         b_a, b_b = load_dequantized(codes, scales, 2 * o_row + side, m_row, centers, b_s, D, BITS)

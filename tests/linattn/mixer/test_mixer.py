@@ -29,6 +29,7 @@ SPECS = {
     "budgets": small_spec(holds=(3, 21), max_distance=24),
     "4 bits and budgets": small_spec(holds=(40, 5), hold_bits=4, max_distance=24, rotated=2, gain=1.2),
     "8 bits, odd halves": small_spec("loglinear", hold_bits=8, head_size=24, softcap=1.5, reach=27),
+    "4 bits, rows that are no whole words": small_spec(hold_bits=4, head_size=20),
     "budgets, more sinks than window": small_spec(window=3, sinks=7, holds=(1, 4), hold_bits=4, rotated=0),
     "budgets, no sinks": small_spec(sinks=0, window=5, holds=(2, 2), max_distance=15, reach=40),
     "two levels": small_spec("loglinear", levels=2),
@@ -280,6 +281,21 @@ def test_quantised_keys_lose_nothing_to_a_large_offset(bits, error):
     assert_close("values", values, v, error)
     centered = v - quantizer.center[:, 1]
     assert_close("along", ((values - v + centered) * centered).sum(-1), centered.square().sum(-1), 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [1e-12, 1e8])
+@torch.no_grad()
+def test_steps_sum_held_values_that_are_beyond_float16(size):
+    spec = small_spec(hold=20, hold_bits=8, state=False)
+    mixer, memory = random_mixer(spec, "triton"), poisoned_memory(spec, 1, torch.bfloat16)
+    *text, values = random_inputs(spec, 42, 0, torch.bfloat16)
+    text.append((size * values).index_fill(0, torch.arange(0, 42, 3, device=DEVICE), 0))  # 0 is the center.
+    mixer.priority.weight.zero_()
+    mixer.quantizer.center.zero_()
+    feed(mixer, memory, [text], [0], [0], [40])
+    steps = [mixer.step(*(x[t : t + 1] for x in text), memory, tensor([0]), tensor([t])) for t in (40, 41)]
+    assert_close("steps", torch.cat(steps) / size, mixer_reference(mixer, *text)[40:] / size, 2e-2)
 
 
 def test_a_vector_that_equals_the_center_is_stored_exactly():
