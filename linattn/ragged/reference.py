@@ -18,5 +18,5 @@ def rounded_reference(x: Tensor, center: Tensor, bits: int, pairs: int) -> Tenso
     y = (x.double() - center) @ basis.to(x.device)
     levels = y.abs().amax(-1, keepdim=True) * torch.linspace(-1, 1, 2**bits, dtype=torch.float64, device=x.device)
     nearest = levels.gather(-1, (y.unsqueeze(-1) - levels.unsqueeze(-2)).abs().argmin(-1))
-    nearest = nearest * (y * y).sum(-1, keepdim=True) / (y * nearest).sum(-1, keepdim=True)
+    nearest = nearest * (y * y).sum(-1, keepdim=True) / (y * nearest).sum(-1, keepdim=True).clamp_min(1e-300)
     return x + ((nearest - y) @ basis.T.to(x.device)).detach()

@@ -188,7 +188,9 @@ def ragged_reselect_kernel(
         o_w = i_w + tl.arange(0, BT)
         m_in = (o_w < W) & (start + o_w >= SINKS)
         m_in &= load_rank(window_priority + o_w, start + o_w, m_in) >= threshold
-        o_to = tl.load(free + placed + tl.cumsum(m_in.to(tl.int32)) - 1, m_in, 0)
+        o_free = placed + tl.cumsum(m_in.to(tl.int32)) - 1
+        m_in &= o_free < found  # A repeated position ties with itself, which makes more winners than entries.
+        o_to = tl.load(free + o_free, m_in, 0)
         placed += tl.sum(m_in.to(tl.int32))
         tl.store(priority + o_to, tl.load(window_priority + o_w, m_in, 0), m_in)
         tl.store(position + o_to, start + o_w, m_in)

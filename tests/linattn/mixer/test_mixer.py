@@ -298,6 +298,24 @@ def test_steps_sum_held_values_that_are_beyond_float16(size):
     assert_close("steps", torch.cat(steps) / size, mixer_reference(mixer, *text)[40:] / size, 2e-2)
 
 
+@torch.no_grad()
+def test_a_step_that_repeats_a_position_writes_only_its_own_slot(monkeypatch):
+    spec = small_spec(window=4, sinks=0, holds=(3, 5), state=False)
+    mixer, memory, text = random_mixer(spec, "triton"), poisoned_memory(spec, 2), random_inputs(spec, 12)
+    mixer.priority.weight.zero_()
+    feed(mixer, memory, [text], [0], [0], [11])
+    plain = torch.Tensor.new_empty
+
+    def leading_to_the_next_slot(*args, **options):
+        scratch = plain(*args, **options)
+        return scratch.fill_(memory.held_priority.stride(0)) if scratch.dtype == torch.int32 else scratch
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", leading_to_the_next_slot)
+    for _ in range(2):
+        mixer.step(*(x[11:] for x in text), memory, tensor([0]), tensor([11]))
+    assert memory.held_priority[1].isnan().all() and memory.held_priority[0].isfinite().all()
+
+
 def test_a_vector_that_equals_the_center_is_stored_exactly():
     quantization = Quantizer(small_spec(hold_bits=4), 0).to(DEVICE)()
     zeros = torch.zeros(1, 2, 16, device=DEVICE)
