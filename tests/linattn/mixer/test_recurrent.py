@@ -162,7 +162,7 @@ def test_real_sizes_in_bf16_agree_with_the_torch_path(shape):
         output = layer(x.to(dtype))
         results.append([output, *torch.autograd.grad(output, list(layer.parameters()), dy.to(dtype))])
     for name, *pair in zip(["output", *dict(layer.named_parameters())], *results, strict=True):
-        assert_close(name, *pair, 0.06)
+        assert_close(name, *pair, 0.15 if name == "D" else 0.06)  # The norm cancels most of its gradient.
 
 
 def launch_kernels():
