@@ -170,9 +170,13 @@ class Checkpoint:
         if derived := self.part or self.adapter or self.quantization:
             options["state_dict"] = {name: self.read(name) for name in self.layouts}
         # Beside the `kernels` package, newer transformers would download code for a model on a GPU, or fail offline.
-        options |= {"trust_remote_code": False, "use_kernels": False}
         model: PreTrainedModel = type(self.skeleton).from_pretrained(
-            None if derived else folder, config=config, dtype=dtype, **options
+            None if derived else folder,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=False,
+            use_kernels=False,
+            **options,
         )
         return model.requires_grad_(False)
 

@@ -216,6 +216,7 @@ def launch_ragged_step(
     shape = {"H": heads, "D": size, "N": len(c.steps), "SINKS": sinks, "W": window}
     shape |= {"BITS": bits, "ORDER": hadamard_order(size), "BP": padded(size // 2)}
     group, splits = q.shape[1] // heads, _HELD_SPLITS if batch_size * heads < 4 * gpu_of(q).processors else 1
+    # Up to a head size of 32, a half has 16 columns: see `QUANTIZED_ROWS`.
     tile = min(64 if size > 32 else QUANTIZED_ROWS, 16_384 // (padded(size) * q.element_size()))
     parts = q.new_empty(splits, *q.shape[:2], size + 16, dtype=torch.float32)
     read, written = (ragged.codes, ragged.scales, ragged.position), (cache.keys, cache.values, cache.priority)
