@@ -23,6 +23,7 @@ from linconvert.data.in_memory import Sources, as_sources, save_rows
 from linconvert.workflow import (
     RecipeSource,
     Result,
+    conversion_recipe,
     evaluation_recipe,
     make_recipe,
     run_convert,
@@ -89,7 +90,7 @@ def convert(
     """
     with _running(progress) as scope:
         settings |= {"model": model, "to": to, "out": out, "data": data, "tokens": tokens}
-        return run_convert(make_recipe(_on_disk(settings, recipe, scope, tokenizer), recipe))
+        return run_convert(conversion_recipe(_on_disk(settings, recipe, scope, tokenizer), recipe))
 
 
 def swap(

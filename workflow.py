@@ -24,8 +24,16 @@ from linconvert.convert.folder import (
     teacher_record,
     update_state,
 )
-from linconvert.convert.provenance import require_same_shape, saved_recipe
-from linconvert.convert.recipe import Recipe, is_same_request, read_recipe, recipe_text, settings_of, with_settings
+from linconvert.convert.provenance import require_same_shape, saved_recipe, shape_changes
+from linconvert.convert.recipe import (
+    Recipe,
+    default_recipe,
+    is_same_request,
+    read_recipe,
+    recipe_text,
+    settings_of,
+    with_settings,
+)
 from linconvert.data import check_sources
 from linconvert.data.sources import parse_source
 
@@ -54,15 +62,24 @@ class Result:
 
 def make_recipe(settings: Mapping[str, object], source: RecipeSource = None, base: Recipe | None = None) -> Recipe:
     """`base`, overridden by `source`, overridden by `settings`, which are spelled as flags' values are."""
-    recipe = base or Recipe()
     if isinstance(source, Recipe):
         recipe = with_settings(Recipe(), settings_of(source))
-    elif source is not None:
-        recipe = read_recipe(user_path(source), recipe)
+    else:
+        recipe = base or Recipe() if source is None else read_recipe(user_path(source), base)
     # A recipe's revision belongs to its own model, not to another that the command names.
     if recipe.model and str(settings.get("model") or recipe.model) != recipe.model:
         recipe = replace(recipe, revision=None)
     return with_settings(recipe, settings)
+
+
+def conversion_recipe(settings: Mapping[str, object], source: RecipeSource) -> Recipe:
+    """A command that resumes a conversion means the defaults of the release that began it."""
+    recipe = make_recipe(settings, source)
+    out = output_folder(recipe)
+    if not is_converted(out) or is_finished(out) or not shape_changes(out, recipe):
+        return recipe
+    as_then = _with_absolute_data(make_recipe(settings, source, default_recipe(1)))
+    return as_then if not shape_changes(out, as_then) and _resumed_recipe(out, as_then) else recipe
 
 
 def evaluation_recipe(folder: Path, settings: Mapping[str, object], source: RecipeSource) -> Recipe:
@@ -179,7 +196,7 @@ def _check_swap(recipe: Recipe, out: Path, *, training: bool) -> "Estimate | Non
     from linconvert.convert.keep_layers import layers_to_choose
     from linconvert.convert.swap import check_disk, check_output, plan_swap, warn_about_export
     from linconvert.distill.dry_run import estimate
-    from linconvert.distill.plan import budgets_to_choose, check_plan, heads_to_choose
+    from linconvert.distill.plan import check_plan, heads_to_choose
 
     # `swap` only records the device, which may be another machine's, and so may a dry run's.
     parse_device(recipe.device)
@@ -187,7 +204,6 @@ def _check_swap(recipe: Recipe, out: Path, *, training: bool) -> "Estimate | Non
     teacher, spec = plan_swap(recipe)
     heads_to_choose(recipe, spec)
     layers_to_choose(recipe, spec)
-    budgets_to_choose(recipe, spec, spec.context)
     if recipe.dry_run:
         warn_about_export(teacher, spec, recipe)
         return estimate(recipe, teacher.config, spec, out)

@@ -25,6 +25,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,9 +36,10 @@ from scale_models import LLAMA_3, SHAPES
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
-from linconvert.convert.families import fixed_cache_bytes, make_spec, teacher_spec
+from linconvert.convert.families import fixed_cache_bytes, teacher_spec
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.stub import read_student_config, student_config
+from linconvert.convert.swap import student_spec
 from linconvert.evaluate.bench.models import spec_for_timing
 from linconvert.linattn.spec import Spec
 from linconvert.methods import method_names
@@ -79,7 +81,7 @@ STEADY_STEPS = 20
 """The batch is full when it has not grown for this many steps."""
 PATIENCE = 150
 """A measurement fails after this many seconds without a step. A server stands still while it compiles a kernel."""
-QUANTIZED = re.compile(r"(?P<kind>.+)-(?P<bits>4|8)bit")
+WITH_BITS = re.compile(r"(?P<kind>.+)-(?P<bits>4|8|16)bit")
 
 
 class Bench:
@@ -187,12 +189,12 @@ async def measure(
 
 
 def timed_spec(config: PreTrainedConfig, name: str) -> Spec:
-    """The student `name`. KIND-4bit and KIND-8bit have made-up uneven budgets, in the bytes of the plain KIND."""
-    if not (match := QUANTIZED.fullmatch(name)):
-        return make_spec(config, name)
-    size = fixed_cache_bytes(timed_spec(config, match["kind"]), torch.bfloat16)
-    recipe = Recipe(to=match["kind"], cache=f"{size / 1024:.3f}KiB", hold_bits=int(match["bits"]), budgets="learned")
-    return spec_for_timing(config, recipe)
+    """The student `name` with the default settings, or with other bits in as many bytes. Budgets are made up."""
+    if not (match := WITH_BITS.fullmatch(name)):
+        return spec_for_timing(config, Recipe(to=name))
+    size, bits = fixed_cache_bytes(student_spec(config, Recipe(to=match["kind"])), torch.bfloat16), int(match["bits"])
+    recipe = Recipe(to=match["kind"], cache=f"{size / 1024:.3f}KiB", hold_bits=bits)
+    return spec_for_timing(config, replace(recipe, budgets="equal") if bits == 16 else recipe)
 
 
 def write_model(folder: Path, fields: dict[str, Any], name: str) -> None:
@@ -228,7 +230,7 @@ def cache_flags(engine: str, config: PreTrainedConfig, size: int) -> str:
 
 def start(model: str, options: argparse.Namespace, scratch: Path) -> tuple[Server, PreTrainedConfig]:
     launch, name, flags = LAUNCHES[options.engine], Path(model).name, []
-    if QUANTIZED.sub(r"\g<kind>", model) in ("teacher", *method_names()):
+    if WITH_BITS.sub(r"\g<kind>", model) in ("teacher", *method_names()):
         fields = LLAMA_3 | SHAPES[options.shape] | {"max_position_embeddings": options.length * 5 // 4}
         fields["num_hidden_layers"] = options.layers or fields["num_hidden_layers"]
         write_model(scratch / name, fields, model)
@@ -281,7 +283,7 @@ def main() -> None:
         nargs="*",
         default=["teacher", "gated", "loglinear"],
         help="the teacher, then its students: folders, or for random weights `teacher` and values of --to. gated-4bit "
-        "or gated-8bit has quantised held tokens and uneven budgets, in the bytes of gated",
+        "has held tokens of 4 bits in the bytes of gated, and gated-16bit also has equal budgets",
     )
     parser.add_argument("--engine", choices=LAUNCHES, default="vllm")
     parser.add_argument("--shape", choices=SHAPES, default="8b", help="of the random weights")

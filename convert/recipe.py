@@ -5,7 +5,7 @@ import math
 import os
 import re
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from fractions import Fraction
 from pathlib import Path
@@ -18,7 +18,8 @@ from linconvert.common.files import write_text
 from linconvert.convert.recipe_file import dump_entries, read_entries
 from linconvert.methods import method_names
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 added keys and changed defaults. A key that a recipe of format 1 lacks has the value that it had then."""
 RECIPE_NAME = "recipe.yaml"
 
 
@@ -32,7 +33,7 @@ class Recipe:
     to: str = "gated"
     window: int = 128
     sinks: int = 4
-    hold: int = 384
+    hold: int = 704
     keep: float = 0.0
     keep_layers: tuple[int, ...] | str = ()
     """Layers, a slice such as "3::4", or a percentage for `distill` to choose. () is the kind's default."""
@@ -93,15 +94,14 @@ class Recipe:
     unlisted_family: bool = False
     """Try a model type that has no row in the table of families."""
     state: bool = True
-    value_floor: float = 0.0
 
-    hold_bits: int = 16
+    hold_bits: int = 8
     cache: str | None = None
     """The fixed cache of one sequence, such as 100MB. It decides the number of held tokens, in place of `hold`."""
-    budgets: Literal["equal", "learned"] = "equal"
+    budgets: Literal["equal", "learned"] = "learned"
     """Whether `distill` gives each KV head its own number of held tokens, with a mean of at most `hold`."""
 
-    hard_share: float = 0.0
+    hard_share: float | None = None
     """The fraction of training sequences with many look-ups: in like records, along chains, or in their own prose."""
 
     def __post_init__(self) -> None:
@@ -118,14 +118,19 @@ class Recipe:
             raise UserError("--decay and features describe the state, so they do not apply to --no-state.")
         if self.cache and not self.window:
             raise UserError("--cache sets the number of held tokens, and --window 0 holds none. Leave one out.")
-        if self.fact_share + self.repeat_share + self.hard_share > 1 + 1e-9:
+        if self.fact_share + self.repeat_share + self.hard_fraction > 1 + 1e-9:
             raise UserError("fact_share, hard_share and repeat_share add up to more than 1.")
+
+    @property
+    def hard_fraction(self) -> float:
+        """`hard_share`, or else two such sequences for every three with needles, as far as plain text leaves room."""
+        plain = max(0.0, 1 - self.fact_share - self.repeat_share)
+        return min(2 * self.fact_share / 3, plain) if self.hard_share is None else self.hard_share
 
 
 # These say what one command may do, not what the model is. They are never saved, and never taken from a model's folder.
 UNSAVED = ("out", "teacher", "trust_remote_code", "overwrite", "restart", "dry_run", "push_to_hub", "private")
-# What a saved recipe that lacks one of these keys was run with, whatever the default is now.
-_BEFORE_THE_KEY: dict[str, Any] = {"hold_bits": 16, "budgets": "equal"}
+_FORMAT_1_DEFAULTS: dict[str, Any] = {"hold": 384, "hold_bits": 16, "budgets": "equal", "hard_share": 0.0}
 _HOLD_AND_CACHE = "--hold and --cache both set the number of held tokens. Give only one of them."
 
 _LEAST = {"tokens": 1, "seq_len": 16, "features": 2, "levels": 1, "max_distance": 1}
@@ -140,7 +145,7 @@ _MOST = {
     **dict.fromkeys(("seq_len", "lengths"), LONGEST_SEQUENCE),
     **dict.fromkeys(("features", "lora_rank"), 1024),
     "levels": 32,
-    **dict.fromkeys(("priority_slope", "value_floor"), 1000),
+    "priority_slope": 1000,
     "max_distance": 2**24,
     "step_tokens": 2**24,
     "tokens": 10**12,
@@ -204,9 +209,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     """The fields that a YAML, JSON or TOML recipe sets."""
     settings: dict[str, Any] = {}
     entries = read_entries(Path(path))
-    for key, value, where in entries:
-        if _field_name(key) == "format" and str(value).strip() != str(FORMAT):
-            raise UserError(f"{where}: this recipe has format {value} and we read {FORMAT}. Upgrade linconvert.")
+    _format_of(entries)
     for key, value, where in entries:
         name = _field_name(key)
         if name == "format":
@@ -219,19 +222,36 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
+def _format_of(entries: Iterable[tuple[str, object, str]]) -> int:
+    for key, value, where in entries:
+        if _field_name(key) == "format":
+            if str(value).strip() not in map(str, range(1, FORMAT + 1)):
+                raise UserError(
+                    f"{where}: this recipe has format {value} and we read 1 to {FORMAT}. Upgrade linconvert."
+                )
+            return int(str(value))
+    return FORMAT
+
+
+def default_recipe(format: int) -> Recipe:
+    """The defaults of the releases that wrote this format."""
+    return Recipe(**_FORMAT_1_DEFAULTS) if format == 1 else Recipe()
+
+
+def _read_defaults(path: Path) -> Recipe:
+    """What the keys that this file lacks stand for."""
+    return default_recipe(_format_of(read_entries(Path(path))))
+
+
 def read_recipe(path: Path, base: Recipe | None = None) -> Recipe:
-    """`base` with what the user's file sets."""
-    return _overridden(base or Recipe(), read_settings(path))
+    """`base`, or else the defaults of the file's format, with what the user's file sets."""
+    return _overridden(base or _read_defaults(path), read_settings(path))
 
 
 def read_saved_recipe(path: Path) -> Recipe:
     """The recipe in a model's folder, which a stranger may have written: it cannot run code, overwrite or push."""
-    return recipe_as_saved({name: value for name, value in read_settings(path).items() if name not in UNSAVED})
-
-
-def recipe_as_saved(settings: dict[str, Any]) -> Recipe:
-    """The recipe that any version meant by saving these parsed `settings`."""
-    return Recipe(**_BEFORE_THE_KEY | settings)
+    settings = {name: value for name, value in read_settings(path).items() if name not in UNSAVED}
+    return _overridden(_read_defaults(path), settings)
 
 
 def recipe_text(recipe: Recipe) -> str:
@@ -249,8 +269,9 @@ def write_recipe(path: Path, recipe: Recipe) -> None:
 def is_same_request(text: str, recipe: Recipe) -> bool:
     """Whether `recipe` has the settings in `text`, from `recipe_text` of any version. The model may have moved."""
     try:
-        stored = {name: value for name, value in yaml.safe_load(text).items() if name in _TYPES}
-        asked = with_settings(recipe_as_saved({}), stored)
+        stored = yaml.safe_load(text)
+        defaults = default_recipe(stored.get("format"))
+        asked = with_settings(defaults, {name: value for name, value in stored.items() if name in _TYPES})
     except (yaml.YAMLError, AttributeError, UserError):
         return False
     return recipe_text(replace(asked, model=recipe.model)) == recipe_text(recipe)

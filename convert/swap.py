@@ -35,7 +35,7 @@ from linconvert.convert.licence import licence_warnings, read_licence, write_not
 from linconvert.convert.mixers import new_mixers
 from linconvert.convert.multimodal import processor_template, write_processor
 from linconvert.convert.provenance import SHAPE, save_recipe
-from linconvert.convert.recipe import Recipe, flag, parse_size
+from linconvert.convert.recipe import Recipe, default_recipe, flag, parse_size
 from linconvert.convert.shards import shard_names
 from linconvert.convert.source import PEFT_CONFIG
 from linconvert.convert.targets.fit import export_warnings
@@ -88,7 +88,8 @@ def _method_settings(recipe: Recipe) -> dict[str, Any]:
     """What the recipe says about the layer's shape. A setting that this kind of layer would ignore is refused."""
     options = get_method(recipe.to).options
     for name in SHAPE:
-        if name not in (*options, *_ANY_KIND) and getattr(recipe, name) != getattr(Recipe(), name):
+        defaults = getattr(Recipe(), name), getattr(default_recipe(1), name)
+        if name not in (*options, *_ANY_KIND) and getattr(recipe, name) not in defaults:
             raise UserError(f"{flag(name)} does not apply to --to {recipe.to}. Leave it out.")
     settings = {name: getattr(recipe, name) for name in options}
     return settings | ({"cache": parse_size(recipe.cache)} if recipe.cache else {})

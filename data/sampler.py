@@ -32,7 +32,7 @@ class Sampler:
         fact_share: float = Recipe.fact_share,
         repeat_share: float = Recipe.repeat_share,
         vocab_size: int | None = None,
-        hard_share: float = Recipe.hard_share,
+        hard_share: float = 0.0,
     ) -> None:
         self.corpus, self.seed, self.fact_share, self.repeat_share = corpus, seed, fact_share, repeat_share
         self.hard_share = hard_share

@@ -144,17 +144,7 @@ def budgets_to_choose(recipe: Recipe, spec: Spec, length: int) -> Budgets | None
         if recipe.budgets == "equal":
             raise UserError("This model's budgets are learned, and stay so. Pass --budgets learned, or swap again.")
         return None
-    if recipe.budgets == "equal":
-        return None
-    budgets = method.budgets(spec, length)
-    # As the default, it would only apply where it can.
-    if budgets is None and recipe.budgets != Recipe.budgets:
-        raise UserError(
-            f"--budgets learned has nothing to choose from, on sequences of {length:,} tokens. It needs --to gated or "
-            "loglinear, and a --hold that leaves room for smaller and larger budgets. Pass --budgets equal, another "
-            "--hold or --cache, or a longer --seq-len."
-        )
-    return budgets
+    return None if recipe.budgets == "equal" else method.budgets(spec, length)
 
 
 def make_plan(

@@ -14,7 +14,7 @@ from torch import Tensor
 from linconvert.common.errors import UserError
 from linconvert.common.files import replacing
 from linconvert.convert.folder import STATE, WORK, damaged, read_state, update_state
-from linconvert.convert.recipe import LEARNING_RATES, Recipe, recipe_as_saved
+from linconvert.convert.recipe import LEARNING_RATES, Recipe, default_recipe
 from linconvert.distill.schedule import Schedule
 
 FORMAT = 1
@@ -88,7 +88,7 @@ def decisive_settings(recipe: Recipe) -> dict[str, Any]:
 def check_settings(position: Position, recipe: Recipe) -> None:
     """Refuses to resume with settings that would train another model."""
     # A setting that is newer than the checkpoint had its default then.
-    before = decisive_settings(recipe_as_saved({})) | position.settings
+    before = decisive_settings(default_recipe(1)) | position.settings
     changes = [
         f"{name} was {_spelled(before[name])} and is now {_spelled(value)}"
         for name, value in decisive_settings(recipe).items()

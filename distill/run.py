@@ -239,7 +239,7 @@ def _open_data(
         recipe, tokenizer, work_dir(folder), tokens, writer, length=length, quiet=quiet, vocab_size=size
     )
     return corpus, Sampler(
-        corpus, tokenizer, recipe.seed, recipe.fact_share, recipe.repeat_share, size, recipe.hard_share
+        corpus, tokenizer, recipe.seed, recipe.fact_share, recipe.repeat_share, size, recipe.hard_fraction
     )
 
 

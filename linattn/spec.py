@@ -110,8 +110,6 @@ class Spec:
     """8 or 4 quantises the held tokens' keys and values to that many bits. 16 leaves them in the model's dtype."""
     state: bool = True
     """Whether the hybrid mixer has its linear branch. Without it, a token that is not held is forgotten."""
-    value_floor: float = 0.0
-    """In the retention loss, the fraction of a head's mean squared value that is added to every token's."""
 
     def __post_init__(self) -> None:
         if self.decay not in ("scalar", "key", "constant", "none"):

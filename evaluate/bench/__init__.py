@@ -85,7 +85,10 @@ def bench(
         config.dtype = precision
         asked = models.spec_for_timing(config, with_settings(Recipe(), settings))
         specs = [make_spec(config, asked.kind), asked]
-        labels = [asked.kind, " ".join(f"{flag(key)} {value}" for key, value in settings.items())]
+        labels = [
+            f"{asked.kind} in 16 bits" if specs[0].kind in KINDS else asked.kind,
+            " ".join(f"{flag(key)} {value}" for key, value in settings.items()),
+        ]
     lengths = tuple(sorted(lengths or (GPU_LENGTHS if place.type == "cuda" else CPU_LENGTHS)))
     lengths = _within_positions(lengths, config)
     if compile and (family_of(config).softmax_blocks or any(layer.shared_kv for layer in specs[0].layers)):
@@ -123,7 +126,7 @@ def _subjects(model: str, revision: str | None) -> tuple[str, PreTrainedConfig, 
     folder = Path(model)
     if model.lower() in SHAPES and not folder.is_dir():
         config = LlamaConfig(**SHAPES[model.lower()])
-        return model.lower(), config, [make_spec(config, kind) for kind in KINDS]
+        return model.lower(), config, [models.spec_for_timing(config, Recipe(to=kind)) for kind in KINDS]
     if is_hub_id(model):
         snapshot = find_conversion(model, revision).folder
         return folder.name, teacher_config(snapshot), [read_spec(snapshot)]

@@ -25,10 +25,12 @@ from linconvert.methods.hybrid.budgets import held_token_budgets
 from linconvert.methods.hybrid.retention import RETENTION_LOSS
 
 _OPTIONS = (
-    *("window", "sinks", "hold", "hold_bits", "cache", "max_distance", "priority_slope", "value_floor"),
+    *("window", "sinks", "hold", "hold_bits", "cache", "max_distance", "priority_slope"),
     *("state", "decay", "features", "levels"),
 )
 _QUANTIZER_SEQUENCES = 4
+_LEVELS_BESIDE_QUANTIZED = 2
+"""A level takes the bytes of as many 8-bit tokens as twice the head size, and those buy more quality."""
 _REMEDY = "a larger --hold or --cache, or --keep 0.1"
 
 
@@ -43,8 +45,8 @@ class Hybrid(Method):
             raise ValueError(
                 f"max distance {spec.max_distance} must be at least twice the window plus the sinks, {nearest}"
             )
-        levels = settings.get("levels", levels_for(min(spec.context, LONGEST_TRAINING_TEXT), spec.block))
-        bits = spec.hold_bits if spec.hold else 16
+        bits, reached = spec.hold_bits if spec.hold else 16, levels_for(min(spec.context, LONGEST_TRAINING_TEXT))
+        levels = settings.get("levels", reached if bits == 16 else min(reached, _LEVELS_BESIDE_QUANTIZED))
         return replace(spec, max_distance=max(spec.max_distance, nearest), levels=levels, hold_bits=bits)
 
     def calibration_sequences(self, spec: Spec) -> int:

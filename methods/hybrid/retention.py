@@ -94,9 +94,6 @@ def retention_target(
     k = rotate(k.flatten(0, 1), positions.repeat(batch), rotation).view(k.shape)
 
     value_norms = None if v is None else torch.linalg.vector_norm(v, dim=-1, dtype=torch.float32).square().mT
-    if value_norms is not None and spec.value_floor:
-        # A head rests its attention on tokens whose values are near 0. Without them, that attention goes to others.
-        value_norms = value_norms + spec.value_floor * value_norms.mean(-1, keepdim=True)
     received, given = pool(q, k, queries.positions, queries.weights * queries.stands_for, spec, settings, value_norms)
     if settings.kept:
         # Indexing by a list would copy it to the device, and wait.
