@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,10 +19,9 @@ from filelock import FileLock
 from scale_models import RandomTeacher, make_tokenizer, write_text
 
 from linconvert.common.devices import pick_device
-from linconvert.convert.families import make_spec
 from linconvert.convert.folder import work_dir
 from linconvert.convert.recipe import Recipe
-from linconvert.convert.swap import swap
+from linconvert.convert.swap import student_spec, swap
 from linconvert.data import open_corpus
 from linconvert.data.sampler import Sampler
 from linconvert.distill import run
@@ -73,7 +73,8 @@ def timed_training(setting: Setting, folder: Path, started: run.Run, train: Call
         began = time.time()
         train(folder, started)
     records = [json.loads(line) for line in (work_dir(folder) / run.METRICS).read_text().splitlines()]
-    steps = [record for record in records if record["stage"] == schedule.stages[0].name and "loss" in record]
+    trained = (record for record in records if "loss" in record)
+    steps = list(takewhile(lambda record: record["stage"] == schedule.stages[0].name, trained))
     warm, last = next((record for record in steps if record["step"] >= len(schedule.shapes)), steps[-1]), steps[-1]
     figures: Figures = {
         "stages": ", ".join(stage.name for stage in schedule.stages),
@@ -89,16 +90,16 @@ def timed_training(setting: Setting, folder: Path, started: run.Run, train: Call
 
 
 def in_memory(setting: Setting, name: str, shape: str, layers: int | None, tokens: int, **fields: Any) -> Figures:
-    """Training, by default the layerwise stage alone, on a teacher that is never written to disk."""
+    """Training, by default without the end-to-end stage, on a teacher that is never written to disk."""
     folder = setting.work / name
     recipe = setting.recipe(folder, tokens, **{"layerwise_share": 1} | fields)
     teacher = RandomTeacher(folder, "tiny" if setting.tiny else shape, layers)
-    spec, device, tokenizer = make_spec(teacher.config, recipe.to), pick_device(), make_tokenizer()
+    spec, device, tokenizer = student_spec(teacher.config, recipe), pick_device(), make_tokenizer()
     limit_memory(device, recipe.max_memory)
     plan = check_plan(recipe, teacher.config, spec)
     corpus = open_corpus(recipe, tokenizer, work_dir(folder), plan.schedule.total_tokens, quiet=True)
     student, alone = Student(teacher, spec, recipe.lora_rank, 0, device, plan.dtype), Processes(device)
-    job = run.make_job(student, recipe, plan, Sampler(corpus, tokenizer, 0), alone)
+    job = run.make_job(student, recipe, plan, Sampler(corpus, tokenizer, 0, hard_share=recipe.hard_fraction), alone)
     position = Position({}, [], corpus.fingerprint, "", plan.schedule, History(), [])
     if not name.startswith(_UNTIMED):
         return timed_training(setting, folder, run.Run(job, position, teacher, corpus), run.train)

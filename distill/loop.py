@@ -33,6 +33,10 @@ _REPORT_STEPS = 8  # Reading a loss synchronizes with the GPU, so several steps 
 _MAX_SKIPS = 12
 _PAUSE_AFTER_SAVING = 10  # Times the seconds that saving took.
 _SAVE = 1  # A request to save. Processes take the maximum, so any signal's number overrides it.
+_WITHOUT_STAGE = {
+    "budgets stage": ", or --restart --budgets equal",
+    "end to end stage": ", or --restart --layerwise-share 1",
+}
 
 
 def _make_trainer(job: Job, stage: Stage) -> Trainer:
@@ -176,7 +180,7 @@ def advising(work: str, plan: TrainingPlan) -> Iterator[None]:
         shorter = f"--restart --seq-len {plan.schedule.longest // 2}"
         if work in ("selection stage", "budgets stage", "end to end stage"):
             advice = shorter if plan.placement == "streamed" else f"--placement streamed (slow), or {shorter}"
-            advice += ", or --restart --layerwise-share 1" if work == "end to end stage" else ""
+            advice += _WITHOUT_STAGE.get(work, "")
         else:
             advice = f"--activation-memory 1GB or {shorter}" if plan.streamed else "--placement streamed"
         raise UserError(f"The {work} ran out of memory. Pass {advice}.") from error

@@ -22,7 +22,8 @@ from linconvert.linattn.mixer import mixer_class
 from linconvert.linattn.spec import Spec
 from linconvert.methods import get_method
 
-_HOST_FRACTION = 0.7
+HOST_FRACTION = 0.7
+"""Of the host's memory, that a run plans to use."""
 _FRAGMENTATION = 1.05
 _ADAM_BYTES = 16  # A float32 weight, its gradient and two moments.
 _MUON_BYTES = 14  # One moment less, but a copy in the model's dtype, or its share of the whitening matrix.
@@ -63,7 +64,7 @@ def capacity(device: torch.device, max_memory: str | None, local_processes: int 
     elif device.type == "mps":
         available = torch.mps.recommended_max_memory()
     else:
-        available = _HOST_FRACTION * host_memory() / local_processes
+        available = HOST_FRACTION * host_memory() / local_processes
     return int(min(available, parse_size(max_memory)) if max_memory else available)
 
 

@@ -1,7 +1,7 @@
 """What a run will do and where its weights will be, worked out from the teacher's config alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -13,7 +13,15 @@ from linconvert.common.launcher import local_world_size, world_size
 from linconvert.common.terminal import short_bytes, short_count
 from linconvert.convert.keep_layers import fixed_layers, layers_to_choose
 from linconvert.convert.recipe import Recipe, parse_size
-from linconvert.distill.memory import Checkpointing, Footprint, MicroBatchConfig, capacity, host_memory, runs_kernels
+from linconvert.distill.memory import (
+    HOST_FRACTION,
+    Checkpointing,
+    Footprint,
+    MicroBatchConfig,
+    capacity,
+    host_memory,
+    runs_kernels,
+)
 from linconvert.distill.parallel import launched_with_fsdp
 from linconvert.distill.resume import History
 from linconvert.distill.schedule import Schedule, Stage, make_schedule, step_shapes, training_defaults
@@ -95,9 +103,15 @@ class TrainingPlan:
                 config = self.layerwise_config(batch_size // self.processes, length)
                 peaks.append(self.footprint.layerwise(config.batch_size * length, self.streamed))
             else:
-                config = self.full_model_config(batch_size // self.processes, length)
+                config = self.full_model_config(1 if stage.name == "budgets" else batch_size // self.processes, length)
                 peaks.append(self._full_model_bytes(config.batch_size * length, config.checkpointing))
         return max(peaks)
+
+    def offloaded_bytes(self) -> int:
+        """The blocks' inputs that each process moves to the host, in a pass of one of the longest sequences."""
+        length = self.schedule.longest
+        offloads = self.full_model_config(1, length).checkpointing == Checkpointing.OFFLOAD
+        return offloads * length * self.footprint.hidden * self.footprint.layers
 
     @property
     def working_bytes(self) -> int:
@@ -157,6 +171,42 @@ def make_plan(
     schedule: Schedule | None = None,
 ) -> TrainingPlan:
     """`available` is the device's memory. A resumed run passes its `schedule`, and is only placed anew."""
+    plan = _make_plan(recipe, config, spec, device, available, history, schedule)
+    if schedule or not (stage := next((x for x in plan.schedule.stages if x.name == "budgets"), None)):
+        return plan
+    equal = _make_plan(replace(recipe, budgets="equal"), config, spec, device, available, history, None)
+    if not (obstacle := _obstacle_to_budgets(plan, stage, equal)):
+        return plan
+    note = f"{obstacle}, so every head holds {spec.hold:,} tokens. A lower --seq-len would make room."
+    return replace(equal, notes=(*equal.notes, note))
+
+
+def _obstacle_to_budgets(plan: TrainingPlan, stage: Stage, equal: TrainingPlan) -> str | None:
+    """Why a run must do without its budgets `stage`, if it must. `equal` is its plan without one."""
+    peak, offloaded = max(map(plan.peak, plan.schedule.stages)), plan.offloaded_bytes()
+    if plan.device.type != "cuda":
+        peak, offloaded = max(peak, plan.peak(stage) + offloaded), 0  # The host's memory is the device's.
+    if peak > plan.capacity:
+        return f"Learning budgets would need about {short_bytes(peak, 1000)}"
+    if equal.schedule.ends_end_to_end and not plan.schedule.ends_end_to_end:
+        return "The largest budgets would leave no room for the end-to-end stage"
+    # torch keeps the layerwise stage's pinned buffer for reuse.
+    buffer = plan.streamed * plan.buffer_tokens(plan.schedule.stages[0]) * plan.footprint.hidden
+    on_host = (offloaded + buffer + plan.footprint.trained(plan.footprint.converted, stored=True)) * local_world_size()
+    if offloaded and on_host > HOST_FRACTION * host_memory():
+        return f"Learning budgets would need about {short_bytes(on_host, 1000)} of host memory"
+    return None
+
+
+def _make_plan(
+    recipe: Recipe,
+    config: PreTrainedConfig,
+    spec: Spec,
+    device: torch.device,
+    available: int,
+    history: History,
+    schedule: Schedule | None,
+) -> TrainingPlan:
     dtype, processes = pick_dtype(recipe.dtype, device), world_size()
     if recipe.placement == "sharded" and processes == 1:
         raise UserError("--placement sharded needs several processes. Start them with torchrun or accelerate launch.")
@@ -168,6 +218,8 @@ def make_plan(
         )
     heads, layers, longest = heads_to_choose(recipe, spec), layers_to_choose(recipe, spec), max(n for _, n in shapes)
     budgets = budgets_to_choose(recipe, spec, longest)
+    if schedule and all(stage.name != "budgets" for stage in schedule.stages):
+        budgets = None
     # A layer's memory follows its largest budget, and any layer may get the largest of all.
     footprint = Footprint.of(config, budgets.variants[-1] if budgets else spec, recipe.lora_rank, device, dtype, layers)
     placement = _place_blocks(recipe, footprint, longest, available, processes)

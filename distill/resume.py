@@ -40,7 +40,7 @@ class History:
         return History(
             self.steps + sum(stage.steps for stage in schedule.stages),
             self.tokens + schedule.total_tokens,
-            schedule.stages[-1].name == "end to end",
+            schedule.ends_end_to_end,
         )
 
 

@@ -69,6 +69,10 @@ class Schedule:
     def longest(self) -> int:
         return max(length for _, length in self.shapes)
 
+    @property
+    def ends_end_to_end(self) -> bool:
+        return self.stages[-1].name == "end to end"
+
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Schedule":
         shapes = tuple((batch_size, length) for batch_size, length in stored["shapes"])

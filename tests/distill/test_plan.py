@@ -10,6 +10,7 @@ from transformers import LlamaConfig
 from linconvert.common.errors import UserError
 from linconvert.convert.families import make_spec
 from linconvert.convert.recipe import Recipe
+from linconvert.convert.swap import student_spec
 from linconvert.distill import plan
 from linconvert.distill.dry_run import estimate
 from linconvert.distill.memory import Checkpointing
@@ -20,19 +21,23 @@ from support.tiny import SHAPE, teacher_config
 LLAMA_3_8B = LlamaConfig(
     vocab_size=128256, intermediate_size=14336, num_key_value_heads=8, max_position_embeddings=8192, dtype="bfloat16"
 )
-SPEC = make_spec(LLAMA_3_8B)
+LLAMA_3_70B = LlamaConfig.from_dict(
+    LLAMA_3_8B.to_dict()
+    | {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_hidden_layers": 80}
+)
+SPEC = student_spec(LLAMA_3_8B, Recipe())
 
 
 @pytest.fixture
 def on_a_gpu(monkeypatch):
-    """Plans Llama-3-8B for a GPU of so many GB."""
+    """Plans Llama-3-8B for a GPU of so many GB, in a `host` of so many."""
 
-    def make(gigabytes, processes=1, history=None, **settings):
+    def make(gigabytes, processes=1, config=LLAMA_3_8B, host=256, schedule=None, **settings):
         monkeypatch.setenv("WORLD_SIZE", str(processes))
-        recipe, room = Recipe(dtype="bfloat16", **settings), gigabytes * 10**9
-        return plan.make_plan(
-            recipe, LLAMA_3_8B, make_spec(LLAMA_3_8B, recipe.to), torch.device("cuda"), room, history or History()
-        )
+        monkeypatch.setattr(plan, "host_memory", lambda: host * 10**9)
+        recipe, room = Recipe(dtype="bfloat16", **settings), int(gigabytes * 10**9)
+        spec = student_spec(config, recipe)
+        return plan.make_plan(recipe, config, spec, torch.device("cuda"), room, History(), schedule)
 
     return make
 
@@ -43,39 +48,70 @@ def names(made):
 
 def test_a_large_gpu_holds_everything(on_a_gpu):
     made = on_a_gpu(80, keep=0.1)
-    assert (
-        names(made) == ["layerwise", "selection", "end to end"] and not made.streamed and made.placement == "resident"
-    )
-    assert [stage.first for stage in made.schedule.stages] == [0, 313, 393]
+    assert names(made) == ["layerwise", "selection", "budgets", "end to end"]
+    assert not made.streamed and made.placement == "resident" and not made.notes
+    assert [stage.first for stage in made.schedule.stages] == [0, 313, 393, 425]
     assert made.schedule.tokens(313) == pytest.approx(1.6e6, rel=0.01)
     assert made.footprint.parameters == 8_030_261_248
 
 
 def test_budgets_are_measured_on_the_longest_sequences_and_plan_for_the_largest(on_a_gpu):
-    made, equal = on_a_gpu(80, keep=0.1, budgets="learned"), on_a_gpu(80, keep=0.1)
-    assert names(made) == ["layerwise", "selection", "budgets", "end to end"]
+    made, equal = on_a_gpu(80), on_a_gpu(80, budgets="equal")
+    assert names(equal) == ["layerwise", "end to end"]
     assert made.schedule.total_tokens - equal.schedule.total_tokens == 32 * 8192
     assert 1 < made.footprint.attention / equal.footprint.attention < 1.5
 
 
 def test_blocks_are_not_sharded_before_a_layerwise_stage(on_a_gpu):
-    made = on_a_gpu(80, processes=2, placement="sharded", layerwise_share=1, budgets="learned")
+    made = on_a_gpu(80, processes=2, placement="sharded", layerwise_share=1)
     assert names(made) == ["layerwise", "budgets", "layerwise"] and made.placement == "streamed"
 
 
 def test_24_gb_runs_both_stages_with_checkpointing(on_a_gpu):
     made = on_a_gpu(24)
-    assert names(made) == ["layerwise", "end to end"] and made.placement == "resident"
+    assert names(made) == ["layerwise", "budgets", "end to end"] and made.placement == "resident"
     assert made.full_model_config(2, 2048).checkpointing >= Checkpointing.RECOMPUTE
     assert all(made.peak(stage) < 24e9 for stage in made.schedule.stages)
 
 
 def test_12_gb_streams_and_says_that_it_does_without_the_second_stage(on_a_gpu):
     made = on_a_gpu(12)
-    assert names(made) == ["layerwise"] and made.streamed and made.schedule.total_tokens >= 4e6
+    assert names(made) == ["layerwise", "budgets", "layerwise"] and made.streamed and made.schedule.total_tokens >= 4e6
     assert "does without it" in made.describe()[-1]
-    stage = made.schedule.stages[0]
-    assert made.peak(stage) < 12e9 and made.buffer_tokens(stage) * 4096 * 2 <= 4e9
+    assert max(map(made.peak, made.schedule.stages)) < 12e9
+    assert made.buffer_tokens(made.schedule.stages[0]) * 4096 * 2 <= 4e9
+
+
+def test_budgets_are_left_out_where_their_stage_would_not_fit_the_gpu(on_a_gpu):
+    assert "budgets" in names(on_a_gpu(24, config=LLAMA_3_70B))
+    made = on_a_gpu(15, config=LLAMA_3_70B)
+    assert names(made) == ["layerwise"] and made.peak(made.schedule.stages[0]) < 15e9
+    assert made.schedule == on_a_gpu(15, config=LLAMA_3_70B, budgets="equal").schedule
+    assert made.describe()[-1].startswith("Learning budgets would need about 16.5 GB, so every head holds 704 tokens.")
+    assert on_a_gpu(15, config=LLAMA_3_70B, schedule=made.schedule).footprint == made.footprint
+
+
+def test_budgets_are_left_out_where_the_blocks_inputs_would_not_fit_the_host(on_a_gpu):
+    made = on_a_gpu(24, config=LLAMA_3_70B, host=16)
+    assert names(made) == ["layerwise"] and "GB of host memory, so every head" in made.describe()[-1]
+    # A larger GPU keeps them itself.
+    assert "budgets" in names(on_a_gpu(48, config=LLAMA_3_70B, host=16))
+
+
+def test_on_a_cpu_offloading_makes_no_room_for_budgets():
+    def planned(room):
+        recipe = Recipe(dtype="bfloat16", placement="streamed")
+        return plan.make_plan(recipe, LLAMA_3_8B, SPEC, torch.device("cpu"), room, History())
+
+    roomy = planned(10**11)
+    kept, offloaded = (roomy.footprint.end_to_end(2048, mode, 1) for mode in list(Checkpointing)[1:])
+    assert "budgets" in names(planned(kept)) and "budgets" not in names(planned(offloaded))
+
+
+def test_budgets_never_cost_the_end_to_end_stage(on_a_gpu):
+    needed = on_a_gpu(80, budgets="equal").footprint.end_to_end(8192, Checkpointing.OFFLOAD, 32)
+    made = on_a_gpu(needed / 1e9 + 0.001)
+    assert names(made) == ["layerwise", "end to end"] and "no room for the end-to-end stage" in made.describe()[-1]
 
 
 @pytest.mark.parametrize("kind", ["mamba2", "delta"])
@@ -90,7 +126,7 @@ def test_recurrent_layers_take_all_stages_on_80_gb_and_go_layer_by_layer_on_24(o
 
 def test_several_small_gpus_shard_the_model(on_a_gpu):
     made = on_a_gpu(12, processes=8)
-    assert names(made) == ["layerwise", "end to end"] and made.placement == "sharded"
+    assert names(made) == ["layerwise", "budgets", "end to end"] and made.placement == "sharded"
     assert {rows for rows, _ in made.schedule.shapes} == {8}
 
 
@@ -110,7 +146,7 @@ def test_a_resumed_run_must_be_shared_evenly(on_a_gpu, monkeypatch):
         ("cuda", 1024, {}, [1024]),
         ("cuda", 8192, {"seq_len": 3000}, [3000]),
         ("cuda", 8192, {"lengths": (512, 1024)}, [512, 1024]),
-        ("cpu", 8192, {}, [1024]),
+        ("cpu", 8192, {}, [2048]),
     ],
 )
 def test_lengths_are_mixed_up_to_the_teachers_context(device, context, settings, lengths):
@@ -119,7 +155,7 @@ def test_lengths_are_mixed_up_to_the_teachers_context(device, context, settings,
 
 
 def test_sequences_outgrow_a_large_window():
-    assert step_shapes(Recipe(), replace(SPEC, window=2048), "cpu", 1) == ((1, 4096),)
+    assert step_shapes(Recipe(), replace(SPEC, window=1536), "cpu", 1) == ((1, 4096),)
 
 
 @pytest.mark.parametrize(
@@ -152,14 +188,15 @@ def test_the_rate_warms_up_holds_and_falls():
 
 def test_a_dry_run_needs_only_the_config_and_writes_nothing(tmp_path):
     printed = str(estimate(Recipe(device="cpu"), LLAMA_3_8B, SPEC, tmp_path / "out"))
-    for part in ("Parameters: 8B", "at 131,072 tokens: 17.2 GB -> ", "Disk: 16.3 GB", "layerwise: 47 steps", "Time: "):
+    for part in ("Parameters: 8B", "at 131,072 tokens: 17.2 GB -> ", "Disk: 16.3 GB", "layerwise: 12 steps", "Time: "):
         assert part in printed
     assert not list(tmp_path.iterdir())
 
 
 def test_a_dry_run_plans_for_a_gpu_that_is_not_here(tmp_path):
     def planned(**settings):
-        return estimate(Recipe(device="cuda:99", tokens=4_000_000, **settings), LLAMA_3_8B, SPEC, tmp_path)
+        recipe = Recipe(device="cuda:99", tokens=4_000_000, budgets="equal", **settings)
+        return estimate(recipe, LLAMA_3_8B, SPEC, tmp_path)
 
     small, large = planned(max_memory="12GB"), planned(max_memory="80GB", layerwise_share=1)
     assert "cuda in bfloat16 with Triton kernels" in str(small)
