@@ -24,8 +24,9 @@ from linconvert.convert.folder import (
     teacher_record,
     update_state,
 )
-from linconvert.convert.provenance import require_same_shape, saved_recipe, shape_changes
+from linconvert.convert.provenance import require_same_shape, saved_recipe
 from linconvert.convert.recipe import (
+    FORMAT_1_DEFAULTS,
     Recipe,
     default_recipe,
     is_same_request,
@@ -64,8 +65,10 @@ def make_recipe(settings: Mapping[str, object], source: RecipeSource = None, bas
     """`base`, overridden by `source`, overridden by `settings`, which are spelled as flags' values are."""
     if isinstance(source, Recipe):
         recipe = with_settings(Recipe(), settings_of(source))
+    elif source is None:
+        recipe = base or Recipe()
     else:
-        recipe = base or Recipe() if source is None else read_recipe(user_path(source), base)
+        recipe = read_recipe(user_path(source), base)
     # A recipe's revision belongs to its own model, not to another that the command names.
     if recipe.model and str(settings.get("model") or recipe.model) != recipe.model:
         recipe = replace(recipe, revision=None)
@@ -73,13 +76,14 @@ def make_recipe(settings: Mapping[str, object], source: RecipeSource = None, bas
 
 
 def conversion_recipe(settings: Mapping[str, object], source: RecipeSource) -> Recipe:
-    """A command that resumes a conversion means the defaults of the release that began it."""
+    """`make_recipe`, except that a command which resumes a conversion means the defaults under which that began."""
     recipe = make_recipe(settings, source)
-    out = output_folder(recipe)
-    if not is_converted(out) or is_finished(out) or not shape_changes(out, recipe):
+    out, as_then = output_folder(recipe), _with_absolute_data(make_recipe(settings, source, default_recipe(1)))
+    if not _resumed_recipe(out, as_then):
         return recipe
-    as_then = _with_absolute_data(make_recipe(settings, source, default_recipe(1)))
-    return as_then if not shape_changes(out, as_then) and _resumed_recipe(out, as_then) else recipe
+    # The saved recipe's format says nothing, since every attempt writes it anew.
+    saved = saved_recipe(out)
+    return as_then if all(getattr(saved, name) == getattr(as_then, name) for name in FORMAT_1_DEFAULTS) else recipe
 
 
 def evaluation_recipe(folder: Path, settings: Mapping[str, object], source: RecipeSource) -> Recipe:

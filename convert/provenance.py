@@ -67,19 +67,16 @@ def training_text_is_recorded(folder: Path) -> bool:
 
 def require_same_shape(folder: Path, recipe: Recipe) -> None:
     """Refuses a recipe that describes other layers than those that `folder` was swapped to."""
-    if changes := shape_changes(folder, recipe):
-        raise UserError(
-            f"{folder} was swapped with {'; '.join(changes)}. Swap again with --overwrite or another --out."
-        )
-
-
-def shape_changes(folder: Path, recipe: Recipe) -> list[str]:
     saved = saved_recipe(folder)
-    return [
+    changes = [
         f"{flag(name)} {_spelled(getattr(saved, name))}, not {_spelled(getattr(recipe, name))}"
         for name in SHAPE
         if getattr(saved, name) != getattr(recipe, name)
     ]
+    if changes:
+        raise UserError(
+            f"{folder} was swapped with {'; '.join(changes)}. Swap again with --overwrite or another --out."
+        )
 
 
 def _spelled(value: object) -> object:

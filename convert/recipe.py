@@ -130,7 +130,7 @@ class Recipe:
 
 # These say what one command may do, not what the model is. They are never saved, and never taken from a model's folder.
 UNSAVED = ("out", "teacher", "trust_remote_code", "overwrite", "restart", "dry_run", "push_to_hub", "private")
-_FORMAT_1_DEFAULTS: dict[str, Any] = {"hold": 384, "hold_bits": 16, "budgets": "equal", "hard_share": 0.0}
+FORMAT_1_DEFAULTS: dict[str, Any] = {"hold": 384, "hold_bits": 16, "budgets": "equal", "hard_share": 0.0}
 _HOLD_AND_CACHE = "--hold and --cache both set the number of held tokens. Give only one of them."
 
 _LEAST = {"tokens": 1, "seq_len": 16, "features": 2, "levels": 1, "max_distance": 1}
@@ -235,7 +235,7 @@ def _format_of(entries: Iterable[tuple[str, object, str]]) -> int:
 
 def default_recipe(format: int) -> Recipe:
     """The defaults of the releases that wrote this format."""
-    return Recipe(**_FORMAT_1_DEFAULTS) if format == 1 else Recipe()
+    return Recipe(**FORMAT_1_DEFAULTS) if format == 1 else Recipe()
 
 
 def _read_defaults(path: Path) -> Recipe:

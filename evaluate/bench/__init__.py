@@ -78,17 +78,14 @@ def bench(
     place = pick_device(device)
     precision = pick_dtype(dtype, place)
     name, config, specs = _subjects(model, revision)
-    labels = [spec.kind for spec in specs]
+    students = {spec.kind: spec for spec in specs}
     if settings:
         if model.lower() not in SHAPES or Path(model).is_dir():
             raise UserError(f"{flag(next(iter(settings)))} is for a named shape. {model} is timed as it was converted.")
         config.dtype = precision
         asked = models.spec_for_timing(config, with_settings(Recipe(), settings))
-        specs = [make_spec(config, asked.kind), asked]
-        labels = [
-            f"{asked.kind} in 16 bits" if specs[0].kind in KINDS else asked.kind,
-            " ".join(f"{flag(key)} {value}" for key, value in settings.items()),
-        ]
+        students = {f"{asked.kind} in 16 bits": make_spec(config, asked.kind)} if asked.kind in KINDS else {}
+        students[" ".join(f"{flag(key)} {value}" for key, value in settings.items())] = asked
     lengths = tuple(sorted(lengths or (GPU_LENGTHS if place.type == "cuda" else CPU_LENGTHS)))
     lengths = _within_positions(lengths, config)
     if compile and (family_of(config).softmax_blocks or any(layer.shared_kv for layer in specs[0].layers)):
@@ -111,9 +108,7 @@ def bench(
     with torch.no_grad(), torch.cuda.device(place) if place.type == "cuda" else nullcontext():
         teacher = models.random_teacher(config, place, precision)
         subjects = [_Subject("teacher", teacher, specs[0])]
-        subjects += [
-            _Subject(label, models.student_of(teacher, spec), spec) for label, spec in zip(labels, specs, strict=True)
-        ]
+        subjects += [_Subject(label, models.student_of(teacher, spec), spec) for label, spec in students.items()]
         for measurement in _measure(subjects, lengths, compile):
             results["measurements"].append(measurement)
             write_json(out / "bench.json", results)

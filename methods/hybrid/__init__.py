@@ -45,7 +45,8 @@ class Hybrid(Method):
             raise ValueError(
                 f"max distance {spec.max_distance} must be at least twice the window plus the sinks, {nearest}"
             )
-        bits, reached = spec.hold_bits if spec.hold else 16, levels_for(min(spec.context, LONGEST_TRAINING_TEXT))
+        bits = spec.hold_bits if spec.hold else 16
+        reached = levels_for(min(spec.context, LONGEST_TRAINING_TEXT), spec.block)
         levels = settings.get("levels", reached if bits == 16 else min(reached, _LEVELS_BESIDE_QUANTIZED))
         return replace(spec, max_distance=max(spec.max_distance, nearest), levels=levels, hold_bits=bits)
 
