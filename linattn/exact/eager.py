@@ -1,5 +1,6 @@
 """The sparse softmax branch in plain torch: attention, the selection of held tokens, cache access and decoding."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from linconvert.linattn.common.backend import apply, one_of, wide
 from linconvert.linattn.exact.types import (
     NO_TOKEN,
+    Attended,
     BlockTables,
     BlockView,
     DecodeConstants,
@@ -31,26 +33,26 @@ def _bias(since: Tensor, until: Tensor, window: int, dtype: torch.dtype) -> Tens
     return ((offset < since.unsqueeze(2)) | (offset >= until.unsqueeze(2))).to(dtype).mul_(_MASKED).unsqueeze(3)
 
 
+def _softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights and the log-sum-exp, with one exponential for each score."""
+    weights = scores.softmax(-1)
+    return weights, scores.amax(-1) - weights.amax(-1).log_()
+
+
 class _SoftmaxAttend(torch.autograd.Function):
     """Autograd's own backward would pass over the scores three times as often."""
 
     @staticmethod
     def forward(ctx: Any, scores: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        weights = scores.softmax(-1)
+        weights, lse = _softmax(scores)
         o = weights @ v
         ctx.save_for_backward(weights, v, o)
-        return o, scores.amax(-1) - weights.amax(-1).log()
+        return o, lse
 
     @staticmethod
     def backward(ctx: Any, do: Tensor, dlse: Tensor) -> tuple[Tensor, Tensor]:
         weights, v, o = ctx.saved_tensors
         return (do @ v.mT).sub_(((do * o).sum(-1) - dlse).unsqueeze(-1)).mul_(weights), weights.mT @ do
-
-
-def softmax_attend(scores: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """softmax(scores) @ v, and the log-sum-exp of the scores."""
-    result: tuple[Tensor, Tensor] = apply(_SoftmaxAttend, scores, v)
-    return result
 
 
 def attend_torch(
@@ -84,7 +86,7 @@ def attend_torch(
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
         scores = (scores.unflatten(2, (window, -1)) + _bias(span[0], span[1], window, dtype)).flatten(2, 3)
-        parts.append(softmax_attend(scores, v_part))
+        parts.append(apply(_SoftmaxAttend, scores, v_part))
 
     place = token.new_empty(tokens + 1).scatter_(0, token, torch.arange(len(token), device=q.device))[:tokens]
     o, lse = (torch.cat(x).unflatten(2, (window, -1)).transpose(1, 2).flatten(2, 3) for x in zip(*parts, strict=True))
@@ -184,7 +186,7 @@ def rope_tables(
     return torch.cat([cos, cos, rest], 1), torch.cat([-sin, sin, 0 * rest], 1), torch.cat([second, first, unpaired])
 
 
-class _StepTables(NamedTuple):
+class StepTables(NamedTuple):
     """What all layers share at one position, once its token is written. All are int32."""
 
     now: Tensor
@@ -193,66 +195,72 @@ class _StepTables(NamedTuple):
     """[1, H, sinks]: the positions in the sinks' entries."""
     window: Tensor
     """[1, H, window]: those in the window's."""
+    both: Tensor
+    """[H * (sinks + window)]: both, head after head."""
     nearest: Tensor
     """[entries]: the least distance at which an entry is seen, so that no token counts twice."""
 
 
 @lru_cache(maxsize=64)
-def _step_tables(t: int, heads: int, sizes: tuple[int, int, int], device: torch.device) -> _StepTables:
+def step_tables(t: int, heads: int, sizes: tuple[int, int, int], device: torch.device) -> StepTables:
     sinks, hold, window = sizes
     entry = torch.arange(sum(sizes), dtype=torch.int32, device=device)
     first, near = (x.expand(1, heads, -1) for x in (entry[:sinks], t - (t - entry[:window]) % window))
-    return _StepTables(entry.new_full((), t), first, near, (entry < sinks + hold).int() * window)
+    both = torch.cat([first, near], 2).flatten()
+    return StepTables(entry.new_full((), t), first, near, both, (entry < sinks + hold).int() * window)
 
 
-def _slide(slot: ExactCache, new: Tokens, t: int) -> list[Tensor]:
-    """Writes token t to the window, and returns the key, value and gates that it evicts."""
+def slide(slot: ExactCache, new: Tokens, t: int) -> Evicted:
+    """Writes token t to the window, and returns the one that it evicts."""
     sinks, hold, window = slot.sizes
     ring, evicted = t % window, []
     for table, token, entry in zip(slot, new, (sinks + hold + ring, sinks + hold + ring, ring), strict=False):
         place = table.select(2, entry)
         evicted.append(place.to(token.dtype, copy=True) if t >= window else token.new_zeros(token.shape))
         place.copy_(token)
-    if hold:
+    if slot.priority.shape[2]:
         slot.priority.select(2, hold + ring).copy_(new.priority)
     if t < sinks:
         slot.keys[:, :, t], slot.values[:, :, t] = new.keys, new.values
-    return evicted
+    return Evicted(*evicted)
 
 
-def cached_scores(q: Tensor, keys: Tensor, distance: Tensor, window: int, c: DecodeConstants) -> Tensor:
-    """[H, G, C]: the scores of q [H, G, D] for keys [H, C, D] that are rotated back by `distance` [H, C]."""
-    if c.steps.numel():
-        cos, sin, partner = rope_tables(
-            tuple(c.steps.tolist()), c.rope_scale, q.shape[-1], c.max_age + window, q.device
-        )
+def cached_softmax(
+    q: Tensor, keys: Tensor, distance: Tensor, masked: Tensor, t: int, window: int, c: DecodeConstants
+) -> tuple[Tensor, Tensor]:
+    """The weights [H, G, C] and log-sum-exp [H, G] of q [H, G, D] at position t, for keys [H, C, D] before RoPE.
+
+    `distance` [H, C] is how far back each key stands, and is overwritten. `masked` broadcasts to the weights.
+    """
+    if t >= c.sliding_window:
+        masked = masked | (distance >= c.sliding_window).unsqueeze(1)
+    if steps := tuple(c.steps.tolist()):
+        cos, sin, partner = rope_tables(steps, c.rope_scale, q.shape[-1], c.max_age + window, q.device)
+        distance.clamp_(0, t % window + c.max_age)
         # One product at a time: the second then reuses the first one's memory, which is in the CPU's cache.
         scores = torch.bmm(q, torch.embedding(cos, distance).to(q.dtype).mul_(keys).mT)
         turned = torch.embedding(sin, distance).to(q.dtype).mul_(keys)
         scores.baddbmm_(q.index_select(2, partner), turned.mT, beta=c.scale, alpha=c.scale)
     else:
         scores = torch.bmm(q * c.scale, keys.mT)
-    return c.softcap * torch.tanh(scores / c.softcap) if c.softcap else scores
+    if c.softcap:
+        scores = c.softcap * torch.tanh(scores / c.softcap)
+    return _softmax(scores.masked_fill_(masked, -torch.inf))
 
 
-def _attend_cached(q: Tensor, slot: ExactCache, t: int, c: DecodeConstants) -> tuple[Tensor, Tensor]:
-    """The output [1, Hq, D] and log-sum-exp [1, Hq] of the query q [1, Hq, D] at position t."""
+def attend_cached(q: Tensor, slot: ExactCache, t: int, c: DecodeConstants) -> Attended:
+    """Attention of the query q [1, Hq, D] at position t to its slot."""
     sinks, hold, window = sizes = slot.sizes
     (_, heads, _, size), values = slot.values.shape, slot.values[0]
-    far, ring, tables = sinks + hold, t % window, _step_tables(t, heads, sizes, q.device)
+    far, start, tables = sinks + hold, t - t % window, step_tables(t, heads, sizes, q.device)
     distance = torch.sub(tables.now, torch.cat([tables.sinks, slot.position, tables.window], 2)[0])
     masked = distance < tables.nearest
-    if t >= c.sliding_window:
-        masked |= distance >= c.sliding_window
-    if t - ring < max(far, window):  # Entries that are not yet in use may hold anything.
-        masked[:, t - ring : far], masked[:, far + t + 1 :] = True, True
+    if start < max(far, window):  # Entries that are not yet in use may hold anything.
+        masked[:, start:far], masked[:, far + t + 1 :] = True, True
         values = values.masked_fill(masked.unsqueeze(-1), 0)
     grouped = wide(q).view(heads, -1, size)
-    scores = cached_scores(grouped, wide(slot.keys[0]), distance.clamp_(0, ring + c.max_age), window, c)
-    scores.masked_fill_(masked.unsqueeze(1), -torch.inf)
-    # Any key that is seen gives the log-sum-exp, and a token sees itself. On a CPU this is faster than a reduction.
-    lse = scores.select(2, far + ring) - scores.log_softmax(-1).select(2, far + ring)
-    return torch.bmm(scores.softmax(-1), wide(values)).view_as(q).to(q.dtype), lse.view(1, -1)
+    weights, lse = cached_softmax(grouped, wide(slot.keys[0]), distance, masked.unsqueeze(1), t, window, c)
+    return Attended(torch.bmm(weights, wide(values)).view_as(q).to(q.dtype), lse.view(1, -1))
 
 
 def _reselect(slot: ExactCache, length: int) -> None:
@@ -270,17 +278,10 @@ def _reselect(slot: ExactCache, length: int) -> None:
     slot.position[:] = position[head, best]
 
 
-def _step_slot(q: Tensor, new: Tokens, slot: ExactCache, t: int, c: DecodeConstants) -> DecodeTensors:
-    """Decodes one sequence's token at position t. The first dimension of every tensor is 1."""
-    (_, hold, window), (keys, values, gates) = slot.sizes, _slide(slot, new, t)
-    o, lse = _attend_cached(q, slot, t, c)
-    if hold and (t + 1) % window == 0:
-        _reselect(ExactCache(*(x[0] for x in slot)), t + 1)
-    return o, lse, keys, values, gates
-
-
-def step_torch(q: Tensor, new: Tokens, slots: Tensor, cache: ExactCache, constants: DecodeConstants) -> DecodeTensors:
-    """`exact_step` in torch, one sequence at a time.
+def step_each(
+    step: Callable[[Tensor, Tokens, int, int], DecodeTensors], q: Tensor, new: Tokens, slots: Tensor
+) -> DecodeTensors:
+    """Calls `step` with each sequence's query and token, whose first dimension is 1, and its slot and position.
 
     With the position on the host, slices of a slot replace gathered copies. That matters on a CPU, where the number of
     calls decides the time of a step.
@@ -291,6 +292,21 @@ def step_torch(q: Tensor, new: Tokens, slots: Tensor, cache: ExactCache, constan
         if slot < 0:
             results.append([x.new_zeros(x.shape) for x in (query, wide(query[..., 0]), *token[:3])])
         else:
-            results.append(_step_slot(query, Tokens(*token), ExactCache(*one_of(cache, slot)), t, constants))
+            results.append(step(query, Tokens(*token), slot, t))
     o, lse, k, v, gates = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
     return o, lse, k, v, gates
+
+
+def step_torch(q: Tensor, new: Tokens, slots: Tensor, cache: ExactCache, c: DecodeConstants) -> DecodeTensors:
+    """`exact_step` in torch."""
+    _, hold, window = cache.sizes
+
+    def step(q: Tensor, new: Tokens, slot: int, t: int) -> DecodeTensors:
+        own = ExactCache(*one_of(cache, slot))
+        evicted = slide(own, new, t)
+        attended = attend_cached(q, own, t, c)
+        if hold and (t + 1) % window == 0:
+            _reselect(ExactCache(*(x[0] for x in own)), t + 1)
+        return *attended, *evicted
+
+    return step_each(step, q, new, slots)

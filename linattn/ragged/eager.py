@@ -1,13 +1,13 @@
 """The ragged cache in torch: quantisation, reading and writing it around a prefill, and the decoding step."""
 
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from linconvert.linattn.common.backend import wide
-from linconvert.linattn.exact.eager import cached_scores, softmax_attend, step_torch
+from linconvert.linattn.common.backend import one_of, wide
+from linconvert.linattn.exact.eager import attend_cached, cached_softmax, slide, step_each, step_tables
 from linconvert.linattn.exact.types import (
     Attended,
     BlockTables,
@@ -17,24 +17,55 @@ from linconvert.linattn.exact.types import (
     Tokens,
     rank,
 )
-from linconvert.linattn.ragged.types import SMALLEST_STEP, Budgets, Codes, Quantization, RaggedCache, hadamard_order
+from linconvert.linattn.ragged.types import (
+    SMALLEST_STEP,
+    Budgets,
+    Codes,
+    Quantization,
+    RaggedCache,
+    budgets_on,
+    hadamard_order,
+)
 
 
 @lru_cache(maxsize=8)
-def _halves_basis(size: int, pairs: int, device: torch.device) -> Tensor:
-    """[D, D]: takes a vector to its two halves, each multiplied by S."""
+def _hadamard(order: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         signs = torch.ones(1, 1, dtype=torch.float32, device=device)
-        while len(signs) < hadamard_order(size):
+        while len(signs) < order:
             signs = torch.cat([torch.cat([signs, signs], 1), torch.cat([signs, -signs], 1)])
-        a, a_rest, b, b_rest = torch.block_diag(*[signs] * (size // len(signs))).split([pairs, size // 2 - pairs] * 2)
-        return torch.cat([a, b, a_rest, b_rest])
+        return signs
+
+
+def _spread(x: Tensor) -> Tensor:
+    """x [..., D] with each half multiplied by S."""
+    order = hadamard_order(x.shape[-1])
+    return torch.mm(x.reshape(-1, order), _hadamard(order, x.device)).view_as(x)
+
+
+def _swap_middle(x: Tensor, ends: tuple[int, int]) -> Tensor:
+    """x [..., D] with its second and third parts exchanged. `ends` are the sizes of the first two."""
+    rest = x.shape[-1] // 2 - ends[0]
+    if not rest or not ends[0]:
+        return x
+    a, b, c, d = x.split([*ends, x.shape[-1] // 2 - ends[1], rest], -1)
+    return torch.cat([a, c, b, d], -1)
+
+
+def _levels(codes: Tensor, bits: int) -> Tensor:
+    """[..., D] in float32: the codes less their zero point."""
+    return (torch.cat([codes & 15, codes >> 4], -1) if bits == 4 else codes).float().sub_((2**bits - 1) / 2)
+
+
+def _from_halves(y: Tensor, pairs: int) -> Tensor:
+    """y [..., D] times S, with its dimensions back in the order of a key."""
+    return _swap_middle(_spread(y), (pairs, y.shape[-1] // 2 - pairs))
 
 
 def quantize_torch(x: Tensor, quantization: Quantization) -> Codes:
     """`quantize` in torch."""
     (bits, pairs, center), size = quantization, x.shape[-1]
-    y = (x.float() - center) @ _halves_basis(size, pairs, x.device)
+    y = _spread(_swap_middle(x.float() - center, (pairs, pairs)))
     step = (y.abs().amax(-1, keepdim=True) * (2 / (2**bits - 1))).clamp_min(SMALLEST_STEP)
     codes = (y / step + 2 ** (bits - 1)).clamp_(0, 2**bits - 1).to(torch.uint8)
     along = (y * (codes.float() - (2**bits - 1) / 2)).sum(-1).clamp_min(SMALLEST_STEP)
@@ -46,9 +77,7 @@ def quantize_torch(x: Tensor, quantization: Quantization) -> Codes:
 def dequantize_torch(stored: Codes, quantization: Quantization) -> Tensor:
     """`dequantize` in torch, in float32."""
     bits, pairs, center = quantization
-    codes = torch.cat([stored.codes & 15, stored.codes >> 4], -1) if bits == 4 else stored.codes
-    y = codes.float().sub_((2**bits - 1) / 2) @ _halves_basis(center.shape[-1], pairs, center.device).T
-    return y.mul_(stored.scales.unsqueeze(-1)).add_(center)
+    return torch.addcmul(center, _from_halves(_levels(stored.codes, bits), pairs), stored.scales.unsqueeze(-1))
 
 
 def read_ragged_cache(
@@ -95,27 +124,6 @@ def write_ragged_cache(
         cached[slots] = table.detach()[rows, budgets.head].to(cached.dtype)
 
 
-def _attend_held(q: Tensor, held: RaggedCache, x: Tensor, t: int, window: int, c: DecodeConstants) -> Attended:
-    """Of one head's queries q [G, D] at position t, to its `held` tokens, whose keys and values are x."""
-    distance = t - held.position.clamp_min(t - t % window - c.max_age)
-    scores = cached_scores(q[None], x[None, :, 0], distance[None], window, c)[0]
-    hidden = (held.position > t - window) | (held.position <= t - c.sliding_window)
-    # Finite, since a head may see none of them.
-    return Attended(*softmax_attend(scores.masked_fill_(hidden, -1e30), x[:, 1]))
-
-
-def _reselect_head(held: RaggedCache, used: int, block: RaggedCache) -> None:
-    """Makes one head's `held` tokens, of which `used` are in use, the best of themselves and of `block`."""
-    candidates = RaggedCache(
-        *(torch.cat([old[:used], new.to(old.dtype)]) for old, new in zip(held, block, strict=True))
-    )
-    best = (
-        rank(candidates.priority, candidates.position).topk(min(len(held.position), len(candidates.position))).indices
-    )
-    for cached, table in zip(held, candidates, strict=True):
-        cached[: len(best)] = table[best]
-
-
 def store_torch(keys: Tensor, values: Tensor, quantization: Quantization | None) -> Codes:
     """What the cache stores of keys and values [rows, H, D]."""
     x = torch.stack([keys, values], -2)
@@ -124,35 +132,95 @@ def store_torch(keys: Tensor, values: Tensor, quantization: Quantization | None)
     return quantize_torch(x.detach(), quantization)
 
 
+class _Columns(NamedTuple):
+    """The keys of a step, in one list for all heads: each head's sinks and window, then the held tokens in use."""
+
+    entries: Tensor | None
+    """[held]: the held tokens' entries, or None if those are all."""
+    held_head: Tensor
+    """[held]: their heads."""
+    nearest: Tensor
+    """[columns]: the least distance at which a key is seen."""
+    foreign: Tensor
+    """[Hq, columns]: whether a key is not of the query's KV head."""
+
+
+@lru_cache(maxsize=128)
+def _columns(holds: tuple[int, ...], used: int, sinks: int, window: int, group: int, device: torch.device) -> _Columns:
+    """Where each head uses at most `used` entries."""
+    budgets, heads = budgets_on(holds, device), torch.arange(len(holds), device=device)
+    entries = (budgets.place < used).nonzero().flatten()
+    head = torch.cat([heads.repeat_interleave(sinks + window), budgets.head[entries]])
+    nearest = torch.full_like(head, window, dtype=torch.int32)
+    nearest[: -len(entries)].view(len(holds), -1)[:, sinks:] = 0
+    foreign = head != heads.repeat_interleave(group).unsqueeze(1)
+    return _Columns(entries if used < max(holds) else None, head[-len(entries) :], nearest, foreign)
+
+
+def _attend_with_held(
+    q: Tensor, near: ExactCache, held: RaggedCache, holds: tuple[int, ...], t: int,
+    quantization: Quantization | None, c: DecodeConstants,
+) -> Attended:  # fmt: skip
+    """`attend_cached` once tokens are held. Every query scores every head's keys, which costs less than a loop."""
+    (sinks, _, window), (_, query_heads, size), heads = near.sizes, q.shape, len(holds)
+    columns = _columns(holds, min(t - t % window - sinks, max(holds)), sinks, window, query_heads // heads, q.device)
+    codes, scales, position = (
+        x if columns.entries is None else x.index_select(0, columns.entries)
+        for x in (held.codes, held.scales, held.position)
+    )
+    query, (keys, values) = wide(q), codes.unbind(1)
+    if quantization is not None:
+        (key_scales, value_scales), (key_center, value_center) = scales.unbind(1), quantization.center.unbind(1)
+        center = key_center.index_select(0, columns.held_head)
+        keys = dequantize_torch(Codes(keys, key_scales), quantization._replace(center=center))
+
+    tables = step_tables(t, heads, near.sizes, q.device)
+    distance = torch.sub(tables.now, torch.cat([tables.both, position])).unsqueeze(0)
+    keys = torch.cat([near.keys.view(-1, size), keys]).unsqueeze(0)
+    weights, lse = cached_softmax(query, keys, distance, columns.foreign | (distance < columns.nearest), t, window, c)
+    near_weights, weights = weights[0].split_with_sizes([tables.both.shape[0], position.shape[0]], 1)
+    if quantization is None:
+        far = torch.mm(weights, values.to(query.dtype))
+    else:  # Values are summed as codes, and their sum is dequantised.
+        far = torch.mm((weights * value_scales).float(), _levels(values, quantization.bits))
+        far = _from_halves(far, quantization.pairs).to(query.dtype)
+        far.view(heads, -1, size).addcmul_(value_center.unsqueeze(1), weights.sum(1).view(heads, -1, 1))
+    return Attended(far.addmm_(near_weights, near.values.view(-1, size).to(query.dtype)).view_as(q).to(q.dtype), lse)
+
+
+def _reselect(
+    near: ExactCache, held: RaggedCache, holds: tuple[int, ...], start: int, quantization: Quantization | None
+) -> None:
+    """Makes each head's held tokens the best of themselves and of the block at `start`, which fills the window."""
+    sinks, _, window = near.sizes
+    first, used = max(sinks - start, 0), max(start - sinks, 0)
+    keys, values = (x[0, :, sinks + first :].transpose(0, 1) for x in (near.keys, near.values))
+    codes, scales = store_torch(keys, values, quantization)
+    position = torch.arange(start + first, start + window, device=keys.device)
+    for h, entries in enumerate(zip(*(x.split_with_sizes(holds) for x in held), strict=True)):
+        block = codes[:, h], scales[:, h], near.priority[0, h, first:], position
+        both = RaggedCache(*(torch.cat([x[:used], new.to(x.dtype)]) for x, new in zip(entries, block, strict=True)))
+        best = rank(both.priority, both.position).topk(min(holds[h], len(both.position)), sorted=False).indices
+        for cached, table in zip(entries, both, strict=True):
+            cached[: len(best)] = table.index_select(0, best)
+
+
 def ragged_step_torch(
     q: Tensor, new: Tokens, slots: Tensor, cache: ExactCache, ragged: RaggedCache,
     holds: tuple[int, ...], quantization: Quantization | None, c: DecodeConstants,
 ) -> DecodeTensors:  # fmt: skip
-    """`ragged_step` in torch, one sequence and head at a time."""
-    o, lse, *evicted = step_torch(q, new, slots, cache, c)
-    (sinks, _, window), spans = cache.sizes, [slice(*span) for span in pairwise((0, *accumulate(holds)))]
-    grouped = wide(q).view(len(q), len(holds), -1, q.shape[-1])
-    far = Attended(torch.zeros_like(grouped), torch.full_like(grouped[..., 0], -torch.inf))
-    for i, (slot, t) in enumerate(zip(slots.tolist(), new.position.tolist(), strict=True)):
-        if slot < 0:
-            continue
-        start, heads = t - t % window, [RaggedCache(*(x[slot, span] for x in ragged)) for span in spans]
-        cache.priority[slot, :, t % window] = new.priority[i]
-        for h, entries in enumerate(heads if start > sinks else ()):
-            held = RaggedCache(*(x[: start - sinks] for x in entries))
-            x = held.codes
-            if quantization is not None:
-                x = dequantize_torch(Codes(x, held.scales), quantization._replace(center=quantization.center[h]))
-            far.output[i, h], far.lse[i, h] = _attend_held(grouped[i, h], held, x.to(grouped.dtype), t, window, c)
-        if t % window == window - 1 and t >= sinks:
-            first = max(sinks - start, 0)
-            keys, values = (x[slot, :, sinks + first :].transpose(0, 1) for x in (cache.keys, cache.values))
-            stored, position = (
-                store_torch(keys, values, quantization),
-                torch.arange(start + first, t + 1, device=q.device),
-            )
-            for h, entries in enumerate(heads):
-                block = RaggedCache(stored.codes[:, h], stored.scales[:, h], cache.priority[slot, h, first:], position)
-                _reselect_head(entries, max(start - sinks, 0), block)
-    o, lse = Attended(o, lse).merged(Attended(far.output.view(q.shape), far.lse.view(q.shape[:2])))
-    return o, lse, evicted[0], evicted[1], evicted[2]
+    """`ragged_step` in torch."""
+    sinks, _, window = cache.sizes
+
+    def step(q: Tensor, new: Tokens, slot: int, t: int) -> DecodeTensors:
+        near, held = ExactCache(*one_of(cache, slot)), RaggedCache(*[x[slot] for x in ragged])
+        evicted, start = slide(near, new, t), t - t % window
+        if start > sinks:
+            attended = _attend_with_held(q, near, held, holds, t, quantization, c)
+        else:
+            attended = attend_cached(q, near, t, c)
+        if t == start + window - 1 and t >= sinks:
+            _reselect(near, held, holds, start, quantization)
+        return *attended, *evicted
+
+    return step_each(step, q, new, slots)
