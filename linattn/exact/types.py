@@ -208,9 +208,9 @@ class Attended(NamedTuple):
         """Softmax over the keys of both. `other` may be empty, with an lse of -inf."""
         if other is None:
             return self
-        weight = (other.lse - self.lse).sigmoid().unsqueeze(-1)
-        output = self.output + weight * (other.output - self.output)
-        return Attended(output.to(self.output.dtype), torch.logaddexp(self.lse, other.lse.to(self.lse.dtype)))
+        weight = (other.lse - self.lse).sigmoid().unsqueeze(-1).to(self.output.dtype)
+        output = self.output.lerp(other.output.to(self.output.dtype), weight)
+        return Attended(output, torch.logaddexp(self.lse, other.lse.to(self.lse.dtype)))
 
 
 class Evicted(NamedTuple):
