@@ -140,16 +140,16 @@ def step_attend_kernel(
 @kernel()
 def step_slide_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, new_gates: tl.tensor, new_priority: tl.tensor,
-    positions: tl.tensor, slots: tl.tensor, parts: tl.tensor,
+    positions: tl.tensor, slots: tl.tensor, parts: tl.tensor, other_parts: tl.tensor,
     keys: tl.tensor, values: tl.tensor, gates: tl.tensor, priority: tl.tensor, position: tl.tensor,
     s_keys: tl.tensor, s_values: tl.tensor, s_gates: tl.tensor, s_priority: tl.tensor, s_position: tl.tensor,
     o: tl.tensor, lse: tl.tensor, old_k: tl.tensor, old_v: tl.tensor, old_gates: tl.tensor,
     rope_scale: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, N: tl.constexpr,
     SINKS: tl.constexpr, HOLD: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
-    SPLITS: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr, BS: tl.constexpr,
+    SPLITS: tl.constexpr, OTHERS: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr, BS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Merges `parts` with the new token, which then takes the evicted one's entry. A block's last token reselects."""
+    """Merges all parts with the new token, which then takes the evicted one's entry. A block's last token reselects."""
     FAR: tl.constexpr = SINKS + HOLD
     i_nh = tl.program_id(0).to(tl.int64)
     i_h, slot, t = i_nh % H, tl.load(slots + i_nh // H).to(tl.int64), tl.load(positions + i_nh // H).to(tl.int32)
@@ -170,13 +170,14 @@ def step_slide_kernel(
     b_max, _ = cap_scores(tl.sum(b_own, 1), scale, SOFTCAP)
     b_max, b_sum = b_max * (scale * LOG2E), tl.full([BG], 1, tl.float32)
     b_o = tl.broadcast_to(b_v.to(tl.float32)[None, :], BG, BD)
-    for i_split in tl.static_range(SPLITS):
-        o_part = i_split * tl.num_programs(0) * G + o_q
-        b_part_max = tl.load(parts + o_part * (D + 16) + D, m_g, 0)
+    for i_split in tl.static_range(-OTHERS, SPLITS):
+        part = other_parts if i_split < 0 else parts
+        o_part = (i_split + OTHERS * (i_split < 0)) * tl.num_programs(0) * G + o_q
+        b_part_max = tl.load(part + o_part * (D + 16) + D, m_g, 0)
         b_new_max = tl.maximum(b_max, b_part_max)
         b_rescale, b_weight = tl.exp2(b_max - b_new_max), tl.exp2(b_part_max - b_new_max)
-        b_o = b_o * b_rescale[:, None] + load_tile(parts, o_part, m_g, D + 16, o_d, D) * b_weight[:, None]
-        b_max, b_sum = b_new_max, b_sum * b_rescale + tl.load(parts + o_part * (D + 16) + D + 1, m_g, 0) * b_weight
+        b_o = b_o * b_rescale[:, None] + load_tile(part, o_part, m_g, D + 16, o_d, D) * b_weight[:, None]
+        b_max, b_sum = b_new_max, b_sum * b_rescale + tl.load(part + o_part * (D + 16) + D + 1, m_g, 0) * b_weight
     store_tile(o, o_q, m_g, D, o_d, D, tl.where(active, b_o / b_sum[:, None], 0.0))
     tl.store(lse + o_q, tl.where(active, (b_max + tl.log2(b_sum)) / LOG2E, 0.0), m_g)
     tl.store(old_k + o_new, b_old_k, m_d)
@@ -220,10 +221,10 @@ def launch_step(
             PRECISION=dot_precision(), SPAN=span * tile, BG=padded(group), BK=tile, BD=width, BP=padded(size // 2),
             num_stages=2,
         )  # fmt: skip
-        parts = parts if other_parts is None else torch.cat([parts, other_parts])
         step_slide_kernel[(batch_size * heads,)](
-            q, k, v, gates, priority, positions, slots, parts, *cache, *(x.stride(0) for x in cache), *results,
-            float(c.rope_scale), float(c.scale), **shape, SOFTCAP=c.softcap,
-            SPLITS=len(parts), BG=1 << (group - 1).bit_length(), BD=width, BS=padded(hold + window),
+            q, k, v, gates, priority, positions, slots, parts, other_parts, *cache, *(x.stride(0) for x in cache),
+            *results, float(c.rope_scale), float(c.scale), **shape, SOFTCAP=c.softcap,
+            SPLITS=splits, OTHERS=0 if other_parts is None else len(other_parts),
+            BG=1 << (group - 1).bit_length(), BD=width, BS=padded(hold + window),
         )  # fmt: skip
     return results

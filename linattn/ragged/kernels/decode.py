@@ -31,7 +31,7 @@ _HELD_SPLITS = 16
 """The programs among which a head's tokens are split, unless the batch alone fills the GPU several times."""
 _SMALLEST_SCALE = tl.constexpr(1e-20)
 """A value that equals the center has a scale of 0, whose exponent would make the softmax overflow."""
-RANKED = 1024
+RANKED = 4096
 """The candidates that a program ranks at a time."""
 
 
@@ -161,16 +161,17 @@ def ragged_reselect_kernel(
     position += slot * s_position + first
     free += i_nh * W
 
-    # A rank that `budget` candidates reach, bit by bit from the sign down, until no more than those do. One tile for
-    # any budget would take minutes to compile.
+    # A rank that `budget` candidates reach, bit by bit from the sign down, until no more than those do. The whole step
+    # waits for this search, so the first tile stays in registers. One tile for any budget takes minutes to compile.
+    b_first = _candidate_ranks(priority, position, window_priority, tl.arange(0, BS), budget, start, SINKS, W)[0]
     threshold, bit, reaching = tl.full([], LOWEST_RANK, tl.int64), tl.full([], 63, tl.int64), start + W - SINKS
     while (bit >= 0) & (reaching > budget):
-        trial, b_above = threshold ^ (tl.full([], 1, tl.int64) << bit), tl.zeros([BS], tl.int32)
-        for i_s in range(0, budget + W, BS):
+        trial = threshold ^ (tl.full([], 1, tl.int64) << bit)
+        above = tl.sum((b_first >= trial).to(tl.int32))
+        for i_s in range(BS, budget + W, BS):
             o_s = i_s + tl.arange(0, BS)
             b_rank, m_held = _candidate_ranks(priority, position, window_priority, o_s, budget, start, SINKS, W)
-            b_above += (b_rank >= trial).to(tl.int32)
-        above = tl.sum(b_above)
+            above += tl.sum((b_rank >= trial).to(tl.int32))
         threshold, reaching = tl.where(above >= budget, trial, threshold), tl.where(above >= budget, above, reaching)
         bit -= 1
     found = 0
