@@ -52,9 +52,10 @@ def calibrate(
 ) -> dict[str, Preconditioner]:
     """Lets the method fit its mixers to the teacher's activations. Returns the preconditioners that it sets itself."""
     preconditioners: dict[str, Preconditioner] = {}
-    if not (count := student.method.calibration_sequences(student.spec)):
+    length = min(_CALIBRATION_LENGTH, plan.schedule.longest)
+    if not (count := student.method.calibration_sequences(student.spec, plan.schedule.longest // length)):
         return preconditioners
-    ids, _ = sampler.batch(0, min(_CALIBRATION_LENGTH, plan.schedule.longest), count)
+    ids, _ = sampler.batch(0, length, count)
     for layer, sample in _teacher_samples(student, ids, plan.streamed):
         if (mixer := student.attentions[layer].mixer) is not None:
             found = student.method.calibrate(mixer.to(student.device), sample)

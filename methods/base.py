@@ -115,8 +115,11 @@ class Method:
         """Sets the weights at the swap. `teacher` reads those of the replaced attention, such as "v_proj.weight"."""
         mixer.reset_parameters(generator)
 
-    def calibration_sequences(self, spec: Spec) -> int:
-        """How many sequences `calibrate` sees. With none, it is not called."""
+    def calibration_sequences(self, spec: Spec, fitting: int) -> int:
+        """How many sequences `calibrate` sees. With none, it is not called.
+
+        `fitting` of them have no more tokens than the longest training sequence.
+        """
         return 0
 
     def calibrate(self, mixer: SequenceMixer, sample: TeacherSample) -> dict[str, Preconditioner]:

@@ -50,8 +50,8 @@ class Hybrid(Method):
         levels = settings.get("levels", reached if bits == 16 else min(reached, _LEVELS_BESIDE_QUANTIZED))
         return replace(spec, max_distance=max(spec.max_distance, nearest), levels=levels, hold_bits=bits)
 
-    def calibration_sequences(self, spec: Spec) -> int:
-        return _QUANTIZER_SEQUENCES if spec.hold_bits < 16 else 0
+    def calibration_sequences(self, spec: Spec, fitting: int) -> int:
+        return min(_QUANTIZER_SEQUENCES, fitting) if spec.hold_bits < 16 else 0
 
     @torch.no_grad()
     def calibrate(self, mixer: SequenceMixer, sample: TeacherSample) -> dict[str, Preconditioner]:
@@ -62,6 +62,8 @@ class Hybrid(Method):
             first = max(1, min(mixer.spec.sinks, sample.k.shape[1] // 2))
             heads = list(mixer.spec.mixed_heads(mixer.layer))
             mixer.quantizer.fit(*(x[:, first:, heads].flatten(0, 1) for x in (sample.k, sample.v)))
+            # A step that overflows is skipped, but this would stay.
+            mixer.quantizer.center.nan_to_num_(0, 0, 0)
         return {}
 
     def advice(self, spec: Spec) -> str | None:

@@ -47,7 +47,7 @@ class Recurrent(Method):
     def parameter_group(self, name: str) -> ParameterGroup:
         return ParameterGroup("matrix" if name.startswith(("in_proj", "out_proj")) else "mixer")
 
-    def calibration_sequences(self, spec: Spec) -> int:
+    def calibration_sequences(self, spec: Spec, fitting: int) -> int:
         return 8
 
     @torch.no_grad()
