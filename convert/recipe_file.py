@@ -80,6 +80,8 @@ def _scalar(node: yaml.Node, where: str) -> str | None:
 
 def _toml_entries(path: Path, text: str) -> list[Entry]:
     try:
-        return [Entry(key, value, str(path)) for key, value in tomllib.loads(text).items()]
+        table = tomllib.loads(text)
+        str(table)  # A number in hexadecimal can be too long for Python to spell, as every field's parser does.
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: not valid TOML ({error}).") from None
+    return [Entry(key, value, str(path)) for key, value in table.items()]
