@@ -14,7 +14,7 @@ def test_one_reply_that_continues_another_prompt_is_a_fault(tmp_path):
     rows = random_ids(12, 50).tolist()
     rounded = serving.reference(folder, torch.bfloat16)
     replies = [serving.scored_by(rounded, serving.Reply(row[:30], row[30:], [], 0)) for row in rows]
-    rounding = serving.errors(serving.reference(folder), replies)
+    rounding = serving.errors_in_bfloat16(folder, replies)
     serving.assert_as_close(folder, replies, rounding)
 
     mixed_up = serving.scored_by(rounded, replies[0]._replace(prompt=rows[1][:29] + rows[0][29:30]))

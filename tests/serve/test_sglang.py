@@ -107,7 +107,8 @@ def test_budgets_and_other_shapes(family, variant, config, fields, tmp_path):
 @pytest.mark.parametrize("family", ["mistral3", "qwen3_vl_moe", "qwen3_5_moe"])
 def test_the_weights_of_a_real_export_are_loaded(family, tmp_path):
     # `swap` and `save_pretrained` may name weights and lay out experts differently.
-    folder = swap(Recipe(str(save_teacher(family, tmp_path / "teacher")), **SHAPE), tmp_path / "student")
+    recipe = Recipe(str(save_teacher(family, tmp_path / "teacher")), **SHAPE, hold_bits=16)
+    folder = swap(recipe, tmp_path / "student")
     with sglang_server(folder, tmp_path / "log", FLAGS) as server:
         reply = serving.complete(server.ready(), random_ids(1, 60)[0].tolist(), 4)
     assert_matches(load_student(folder, torch.device("cpu"), torch.float32), [reply])

@@ -49,7 +49,7 @@ def teacher_errors(models, loads):
 
 
 # Here a kept layer is no different from kept heads, and that model has one.
-@pytest.mark.parametrize("name", [*load.KINDS, "kept-heads", "budgets"])
+@pytest.mark.parametrize("name", [*load.KINDS, "kept-heads-16bit", "budgets-4bit"])
 def test_concurrent_requests_are_as_close_to_transformers_as_the_teacher(name, models, servers, loads, teacher_errors):
     load.check_concurrent(name, models[name], loads, teacher_errors)
     assert "cuda graph: True" in servers[name].log.read_text() or not torch.cuda.is_available()

@@ -138,7 +138,8 @@ def test_every_family_matches_transformers_or_is_refused(start, tmp_path, family
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gemma3", "qwen3_vl_moe"])
 def test_the_weights_of_a_real_export_are_loaded(start, tmp_path, family):
     # `swap` and `save_pretrained` may name weights and lay out experts differently.
-    folder = swap(Recipe(str(save_teacher(family, tmp_path / "teacher")), **SHAPE), tmp_path / "student")
+    recipe = Recipe(str(save_teacher(family, tmp_path / "teacher")), **SHAPE, hold_bits=16)
+    folder = swap(recipe, tmp_path / "student")
     student = load_student(folder, torch.device("cpu"), torch.float32)
     assert_agree(student, complete(start(folder, max_logprobs=-1), prompts()[10:12]))
 

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.gpu
 
 # The servers share the GPU. Their blocks are too few for the requests, so that some are preempted.
 FLAGS = "--kv-cache-memory-bytes 2G --gpu-memory-utilization 0.02 --max-num-seqs 64 --enable-prompt-tokens-details"
-BLOCKS = {"teacher": 2000, "gated": 32, "loglinear": 32, "budgets": 32, "kept-layers": 300, "kept-heads": 1000}
+BLOCKS = {"teacher": 2000, "gated": 32, "loglinear": 32, "budgets-4bit": 32}
+BLOCKS |= {"kept-layers": 300, "kept-heads-16bit": 1000}
 
 
 @pytest.fixture(scope="module")

@@ -29,11 +29,11 @@ def serving(model, log, *flags):
 def test_a_real_model_chats_and_streams_as_it_does_in_transformers(tmp_path):
     folder = swap(Recipe("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path / "gated")
     student, tokenizer = load_student(folder, torch.device("cpu"), torch.float32), load_tokenizer(folder)
-    stock = " ".join(f"Shelf {i} holds {i * 7 % 31} jars." for i in range(55))
+    stock = " ".join(f"Shelf {i} holds {i * 7 % 31} jars." for i in range(85))
     messages = [{"role": "user", "content": f"{stock}\n\nWhat is the capital of France?"}]
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     length = inputs["input_ids"].shape[1]
-    assert length > 4 + 128 + 384
+    assert length > Recipe.sinks + Recipe.window + Recipe.hold
     written = student.generate(**inputs, max_new_tokens=16, do_sample=False)[0, length:]
     expected = tokenizer.decode(written, skip_special_tokens=True)
 

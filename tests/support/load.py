@@ -22,25 +22,31 @@ from support import serving
 
 KINDS = ("gated", "loglinear")
 SOAK_SECONDS = 120
-_LADDER = (96, 96, 384, 96, 768, 96, 96, 1536, 96, 384, 96)
+_LADDER = (176, 176, 704, 176, 1408, 176, 176, 2816, 176, 704, 176)
+
+
+def _uneven(spec):
+    """A student that is only swapped has equal budgets."""
+    heads = range(spec.kv_heads)
+    holds = {i: tuple(_LADDER[(3 * i + head) % len(_LADDER)] for head in heads) for i in range(len(spec.layers))}
+    return spec.holding(holds)
 
 
 def _kept_layers(spec):
-    return spec.keeping(dict.fromkeys(range(3, len(spec.layers), 8), tuple(range(spec.kv_heads))))
+    return _uneven(spec).keeping(dict.fromkeys(range(3, len(spec.layers), 8), tuple(range(spec.kv_heads))))
 
 
-def _kept_heads(spec):
-    """Most requests are longer than this context."""
-    return replace(spec.keeping({0: (1,), 1: (0, 2), 3: (0, 1, 2), len(spec.layers) - 2: (2,)}), context=1024)
+def _dense_kept_heads(spec):
+    """The cache is not ragged, and most requests are longer than the context."""
+    dense = replace(spec.holding(dict.fromkeys(range(len(spec.layers)), ())), hold=384, hold_bits=16)
+    return replace(dense.keeping({0: (1,), 1: (0, 2), 3: (0, 1, 2), len(spec.layers) - 2: (2,)}), context=1024)
 
 
-def _budgets(spec):
-    heads = range(spec.kv_heads)
-    holds = {i: tuple(_LADDER[(3 * i + head) % len(_LADDER)] for head in heads) for i in range(len(spec.layers))}
-    return replace(spec.holding(holds), hold_bits=8)
+def _budgets_in_4_bits(spec):
+    return replace(_uneven(spec), hold_bits=4)
 
 
-VARIANTS = {"kept-layers": _kept_layers, "kept-heads": _kept_heads, "budgets": _budgets}
+VARIANTS = {"kept-layers": _kept_layers, "kept-heads-16bit": _dense_kept_heads, "budgets-4bit": _budgets_in_4_bits}
 """Each changes the spec of the gated student."""
 
 
@@ -134,7 +140,9 @@ def check_concurrent(name, model, loads, teacher_errors):
     replies, preemptions = loads[name].concurrent.result()
     hits = sum(reply.cached_tokens > 0 for reply in replies)
     print(f"\n{name}: {preemptions:.0f} preemptions, {hits} prefix hits")
-    serving.assert_as_close(model, replies, teacher_errors)
+    # Rounding that flips a 4-bit code moves a key far more than it moves the teacher's.
+    baseline = serving.errors_in_bfloat16(model, replies) if name.endswith("4bit") else teacher_errors
+    serving.assert_as_close(model, replies, baseline)
     # With kept heads a block may be longer than the shared prefix, and the number of blocks is not tuned to preempt.
     assert name not in KINDS or (preemptions > 0 and hits > 0)
 

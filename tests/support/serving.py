@@ -115,6 +115,11 @@ def errors(model, replies):
     return [(torch.tensor(scored_by(model, reply).logprobs) - torch.tensor(reply.logprobs)).abs() for reply in replies]
 
 
+def errors_in_bfloat16(folder, replies):
+    """The `errors` of transformers itself in bfloat16, on the tokens of `replies`."""
+    return errors(reference(folder), [scored_by(reference(folder, torch.bfloat16), reply) for reply in replies])
+
+
 def rounding_errors(folder, reply):
     """[tokens]: the largest `errors` of transformers itself in bfloat16, over a few roundings of the embeddings.
 
