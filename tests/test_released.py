@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import json
+import signal
 import subprocess
 import sys
 import tarfile
@@ -18,20 +19,25 @@ from typer.main import get_command
 from linconvert import api
 from linconvert.cli import app
 from linconvert.common.errors import UserError
-from linconvert.convert.load import load_student
+from linconvert.common.progress import Progress
+from linconvert.convert.folder import update_state
+from linconvert.convert.load import load_student, read_spec
 from linconvert.convert.provenance import saved_recipe
 from linconvert.convert.recipe import read_recipe
 from linconvert.convert.remote_code import require_whole_code
-from linconvert.convert.swap import swap
+from linconvert.convert.swap import student_spec, swap
 from linconvert.distill import resume
 from linconvert.distill.bench import bench
 from linconvert.distill.evaluate import evaluate
 from linconvert.distill.run import distill
 from linconvert.distill.stages import end_to_end
+from linconvert.workflow import make_recipe
+from support.converting import SHAPE_FLAGS, linconvert, refusal
 from support.hub import running_hub
 from support.numerics import assert_close
 from support.released import flags_of, json_keys, parameters_of
-from support.runs import distance, exported
+from support.runs import distance, exported, prepared
+from support.tiny import teacher_config
 
 KINDS = ["gated", "loglinear"]
 
@@ -106,6 +112,55 @@ def test_an_old_unfinished_run_ends_where_its_own_version_took_it(released, caps
     assert distance({name: ended[name] for name in expected}, expected, start) < 1e-3
     lines = (folder / ".linconvert/metrics.jsonl").read_text().splitlines()
     assert set(released["keys"]["metrics"]) <= json_keys([json.loads(line) for line in lines])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_old_recipe_swaps_to_the_spec_that_it_gave(kind):
+    linconvert("swap", "teacher", "--recipe", f"{kind}/recipe.yaml", "--out", "new")
+    old, new = read_spec(Path(kind)), read_spec(Path("new"))
+    # `distill` chose the old one's kept heads, and only recurrent layers read `norm_eps`.
+    assert new.keeping({i: layer.kept for i, layer in enumerate(old.layers)}) == replace(old, norm_eps=new.norm_eps)
+    assert saved_recipe(Path("new")).budgets == "equal"
+
+
+def test_an_old_recipe_keeps_the_defaults_of_what_it_leaves_out():
+    Path("old.yaml").write_text("format: 1\nto: loglinear")
+    spec = student_spec(teacher_config("llama", max_position_embeddings=8192), make_recipe({}, "old.yaml"))
+    assert (spec.hold, spec.hold_bits, spec.levels) == (384, 16, 7)
+
+
+def test_an_old_recipe_gives_the_steps_and_the_training_mix_that_it_gave():
+    recipe = make_recipe({"model": "teacher", "data": "text.jsonl", "device": "cpu"}, "gated/recipe.yaml")
+    job = prepared(swap(recipe, Path("new")), recipe).job
+    assert job.plan.schedule == resume.read_position(Path("unfinished")).schedule
+    sampler = job.batches.sampler
+    assert (sampler.fact_share, sampler.repeat_share, sampler.hard_share) == (0.375, 0.125, 0)
+
+
+@pytest.mark.parametrize("overwrite", [[], ["--overwrite"]], ids=str)
+def test_the_command_that_began_an_old_run_resumes_it_again_and_again(monkeypatch, overwrite):
+    folder, expected = Path("unfinished"), load_file("resumed.safetensors")
+    start = {name: tensor.clone() for name, tensor in resume.read_tensors(folder, "weights").items()}
+    # What that release's `convert` records, and its `swap` does not.
+    request = (folder / ".linconvert/recipe.yaml").read_text().replace("text.jsonl", str(Path("text.jsonl").absolute()))
+    update_state(folder, request=request, teacher=str(Path("teacher").resolve()))
+    Path("own.yaml").write_text("levels: 3")
+    flags = "--data text.jsonl --tokens 1024 --step-tokens 128 --seq-len 64 --layerwise-share 0.5 --keep 0.25"
+    flags += " --lora-rank 2 --recipe own.yaml --device cpu"
+    command = ["convert", "teacher", "--out", folder, *SHAPE_FLAGS, *flags.split(), *overwrite]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Progress, "update", lambda *_, step, **__: step == 3 and signal.raise_signal(signal.SIGINT))
+        assert "Resuming the end to end stage after step 2" in linconvert(*command, status=130).stderr
+    monkeypatch.setattr("linconvert.distill.run.closing_report", lambda *_: None)
+    assert "Resuming the end to end stage after step 3" in linconvert(*command).stderr
+    ended = {name.removeprefix("base_model.model."): tensor for name, tensor in exported(folder).items()}
+    assert distance({name: ended[name] for name in expected}, expected, start) < 1e-3
+
+
+def test_a_new_run_in_16_bits_is_not_taken_for_an_old_one():
+    linconvert("swap", "teacher", "--out", "new", "--hold", "384", "--hold-bits", "16")
+    assert "was swapped with --hold 384, not 704" in refusal("convert", "teacher", "--out", "new")
 
 
 def test_reports_keep_their_keys(released):

@@ -13,8 +13,8 @@ from linconvert.convert.config import parse_config
 from linconvert.convert.families import family_of, make_spec
 from linconvert.convert.load import load_student, load_teacher, load_tokenizer
 from linconvert.convert.recipe import Recipe
-from linconvert.convert.swap import swap
-from linconvert.distill import run
+from linconvert.convert.swap import student_spec, swap
+from linconvert.distill import run, schedule
 from linconvert.linattn.modeling.attention import attention_modules
 from linconvert.linattn.modeling.cache import cache_bytes, teacher_cache_bytes
 from support.converting import BRIEF, CPU, SHAPE_FLAGS, linconvert, logits, refusal
@@ -32,9 +32,10 @@ def test_every_family_has_a_tiny_teacher():
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family not in DISTINCT])
-def test_a_family_is_swapped_distilled_and_decoded(family, tmp_path):
+def test_a_family_is_swapped_distilled_and_decoded(family, tmp_path, monkeypatch):
     """The default suite's one test of each family on which it does not run the contracts."""
-    folder, recipe = swapped(tmp_path, family, tokens=256)
+    monkeypatch.setitem(schedule.BUDGET_STEPS, "cpu", 1)
+    folder, recipe = swapped(tmp_path, family, tokens=256, budgets="learned")
     teacher, ids = make_teacher(family), random_ids(2, 60)
     with torch.no_grad():
         expected, student = teacher(ids).logits, load_student(folder, CPU, torch.float32)
@@ -58,8 +59,9 @@ def test_a_family_is_swapped_distilled_and_decoded(family, tmp_path):
 
 
 @pytest.mark.parametrize("family", [pytest.param(f, marks=() if f == "gemma4" else pytest.mark.slow) for f in WIRED])
-def test_streaming_blocks_trains_the_same_weights(family, tmp_path):
-    folder, recipe = swapped(tmp_path, family, tokens=512)
+def test_streaming_blocks_trains_the_same_weights(family, tmp_path, monkeypatch):
+    monkeypatch.setitem(schedule.BUDGET_STEPS, "cpu", 1)
+    folder, recipe = swapped(tmp_path, family, tokens=512, budgets="learned")
     start = prepared(folder, recipe).job.student.state()
     assert distance(trained(folder, recipe, placement="streamed"), trained(folder, recipe), start) < 1e-3
 
@@ -87,10 +89,12 @@ def test_layers_are_numbered_by_block_in_a_hybrid():
         make_spec(teacher_config("granitemoehybrid", layer_types=["mamba"] * 4))
 
 
-@pytest.mark.parametrize(("kind", "megabytes", "kept"), [("gated", 108, 0), ("loglinear", 169, 29)])
-def test_gemma_3_4b_keeps_the_sliding_layers_that_are_smaller_than_mixers(kind, megabytes, kept):
+@pytest.mark.parametrize(
+    ("settings", "megabytes", "kept"), [({}, 105, 0), ({"to": "loglinear"}, 141, 0), ({"hold": 1280}, 143, 29)]
+)
+def test_gemma_3_4b_keeps_the_sliding_layers_that_are_smaller_than_mixers(settings, megabytes, kept):
     shape = {"num_hidden_layers": 34, "hidden_size": 2560, "max_position_embeddings": 2**17, "sliding_window": 1024}
-    spec = make_spec(AutoConfig.for_model("gemma3", text_config=shape), kind)
+    spec = student_spec(AutoConfig.for_model("gemma3", text_config=shape), Recipe(**settings))
     assert sum(bool(layer.kept) for layer in spec.layers) == kept
     assert round(cache_bytes(spec, 2**17, torch.bfloat16) / 1e6) == megabytes
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import LlamaConfig
 
 from linconvert import api
 from linconvert.common.errors import UserError
@@ -12,6 +13,7 @@ from linconvert.convert.config import read_spec
 from linconvert.convert.families import make_spec
 from linconvert.convert.provenance import saved_recipe
 from linconvert.convert.recipe import Recipe, is_same_request, parse_size, read_recipe, read_saved_recipe, recipe_text
+from linconvert.convert.swap import student_spec
 from linconvert.linattn.modeling.cache import cache_bytes
 from linconvert.methods.hybrid import window_spec
 from linconvert.workflow import make_recipe
@@ -84,10 +86,20 @@ def test_hold_and_cache_are_one_setting(tmp_path):
     assert is_same_request(path.read_text(), Recipe(cache="1MB"))
 
 
-def test_a_saved_recipe_without_the_keys_has_16_bits_and_equal_budgets(tmp_path):
-    (tmp_path / "recipe.yaml").write_text("format: 1\nhold: 384")
-    recipe = read_saved_recipe(tmp_path / "recipe.yaml")
-    assert (recipe.hold_bits, recipe.budgets) == (16, "equal")
+@pytest.mark.parametrize(
+    ("hidden", "heads", "kv_heads", "layers", "mebibytes"), [(576, 9, 3, 30, 13.2), (2048, 32, 32, 24, 112.3)]
+)
+def test_the_default_cache_of_smollm2_has_the_bytes_of_384_unquantized_tokens(
+    hidden, heads, kv_heads, layers, mebibytes
+):
+    shape = {"hidden_size": hidden, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    config = LlamaConfig(**shape, num_hidden_layers=layers, max_position_embeddings=8192)
+    dense, gated, loglinear = (
+        cache_bytes(student_spec(config, recipe), 8192, torch.bfloat16)
+        for recipe in (Recipe(hold=384, hold_bits=16), Recipe(), Recipe(to="loglinear"))
+    )
+    assert gated == dense and round(gated / 2**20, 1) == mebibytes
+    assert gated < loglinear <= 1.15 * dense
 
 
 def test_the_flags_reach_the_model_its_recipe_and_its_card(here, llama):
@@ -113,7 +125,7 @@ def test_the_flags_reach_the_model_its_recipe_and_its_card(here, llama):
         ("--cache 1MB --to mamba2", "--cache does not apply"),
         ("--cache 1MB --window 0", "--window 0 holds none"),
         ("--no-state --decay key", "do not apply to --no-state"),
-        ("--hold-bits 8 --to delta", "--hold-bits does not apply"),
+        ("--hold-bits 4 --to delta", "--hold-bits does not apply"),
     ],
 )
 def test_bad_flags_are_refused(here, llama, flags, message):

@@ -67,9 +67,10 @@ def test_text_is_not_taken_for_a_number_or_a_truth(tmp_path):
         ("keep: 0,1", "'0,1' is not a number"),
         ("tokens: 64.000", "could mean 64 or 64000"),
         ("to: mamba", "not one of gated, loglinear"),
+        ("fact_share: 0.8\nhard_share: 0.25", "add up to more than 1"),
         ("hold: [1, 2]", "expected one value"),
         ("shape:\n  window: 3", "line 1: a recipe has no sections"),
-        ("novelty: 1\nformat: 2", "line 2: this recipe has format 2"),
+        ("novelty: 1\nformat: 3", "line 2: this recipe has format 3"),
         ("window: [1", "line 1: not valid YAML"),
         ('out: "C:\\U99999999"', "not valid YAML"),
         ("window=3", "line 1: a recipe is made of lines"),
@@ -94,6 +95,23 @@ def test_a_saved_recipe_repeats_the_run_but_not_its_permissions(tmp_path):
 def test_a_recipe_in_a_download_grants_nothing(tmp_path):
     assert read(tmp_path, "trust_remote_code: true\npush_to_hub: a/b\nhold: 8").trust_remote_code
     assert read_saved_recipe(tmp_path / "recipe.yaml") == Recipe(hold=8)
+
+
+@pytest.mark.parametrize(
+    ("content", "fraction"),
+    [
+        ("seed: 0", 0.25),
+        ("fact_share: 0.8", 0.075),
+        ("fact_share: 1\nrepeat_share: 0", 0),
+        ("fact_share: 0", 0),
+        ("fact_share: 0\nhard_share: 0.5", 0.5),
+        ("format: 1\nfact_share: 0.8", 0),
+    ],
+)
+def test_hard_look_ups_take_only_the_room_that_other_sequences_leave(tmp_path, content, fraction):
+    recipe = read(tmp_path, content)
+    assert recipe.hard_fraction == pytest.approx(fraction)
+    assert read(tmp_path, recipe_text(recipe)) == recipe
 
 
 def test_only_given_flags_override():

@@ -33,7 +33,7 @@ def all_holds(spec):
     return [hold for layer in range(len(spec.layers)) for hold in spec.holds(layer)]
 
 
-@pytest.mark.parametrize("hold", [2, 3, 64, 384, 1000, 1334, 4000])
+@pytest.mark.parametrize("hold", [2, 3, 64, 384, 704, 1000, 1334, 4000])
 def test_the_ladder_is_short_and_has_a_floor_and_the_mean(hold):
     sizes = ladder(replace(SPEC, hold=hold), 8192)
     assert len(sizes) <= 5 and hold in sizes
@@ -69,7 +69,7 @@ def test_the_noise_has_the_hessian_of_the_kl():
 def learned(tmp_path_factory):
     """A swapped folder, its recipe, and a copy after a run through all four stages."""
     root = tmp_path_factory.mktemp("learned")
-    folder, recipe = swapped(root, "gpt_neox", keep=0.125, hold_bits=8, **LEARNED)
+    folder, recipe = swapped(root, "gpt_neox", keep=0.125, **LEARNED)
     run.distill(copy_of(folder, root / "finished"), recipe, report=False)
     return folder, recipe, root / "finished"
 
@@ -172,15 +172,15 @@ def test_distilling_further_keeps_the_budgets_and_the_quantizer(learned, tmp_pat
 
 
 @pytest.mark.parametrize(("kind", "shape"), [("mamba2", {}), ("gated", {"hold": 0}), ("gated", {"hold": 60})])
-def test_learned_budgets_are_refused_where_there_is_no_choice(learned, kind, shape):
+def test_learned_budgets_are_left_out_where_there_is_no_choice(learned, kind, shape):
     config = teacher_config("llama")
     spec = make_spec(config, kind, **(SHAPE | shape if shape else {}))
-    with pytest.raises(UserError, match="nothing to choose from"):
-        check_plan(replace(learned[1], keep=0), config, spec)
+    stages = check_plan(replace(learned[1], keep=0), config, spec).schedule.stages
+    assert "budgets" not in [stage.name for stage in stages]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("bits", [16, 4])
+@pytest.mark.parametrize("bits", [16, 8, 4])
 def test_budgets_train_in_cuda_graphs_as_they_do_eagerly(tmp_path, capsys, bits):
     folder, recipe = swapped(tmp_path, device="cuda", dtype="float32", hold_bits=bits, **LEARNED | {"tokens": 2048})
     graphed = trained(folder, recipe)

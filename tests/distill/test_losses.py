@@ -39,15 +39,13 @@ def far_attention(q, k, spec):
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
-@pytest.mark.parametrize(
-    ("family", "kept", "scores", "floor"), [("llama", (), 2**25, 0), ("gemma2", (), 1, 0), ("gpt2", (1,), 2**25, 0.25)]
-)
+@pytest.mark.parametrize(("family", "kept", "scores"), [("llama", (), 2**25), ("gemma2", (), 1), ("gpt2", (1,), 2**25)])
 def test_the_retention_loss_is_a_cross_entropy_over_the_teachers_far_attention(
-    monkeypatch, backend, family, kept, scores, floor
+    monkeypatch, backend, family, kept, scores
 ):
     monkeypatch.setattr(retention, "_SCORES", scores)
     torch.manual_seed(0)
-    spec, length = make_spec(teacher_config(family), **SHAPE, value_floor=floor).keeping({0: kept}), 150
+    spec, length = make_spec(teacher_config(family), **SHAPE).keeping({0: kept}), 150
     mixer, first = Mixer(spec, 0), spec.sinks + spec.window
     torch.nn.init.normal_(mixer.priority.weight)
     x, q = torch.randn(2, length, 64), torch.randn(2, length, spec.query_heads, spec.head_size)
@@ -56,7 +54,7 @@ def test_the_retention_loss_is_a_cross_entropy_over_the_teachers_far_attention(
 
     p = far_attention(q, k, spec) ** 2 * weights[:, None, None, :, None]
     sizes = v.square().sum(-1).mT.unsqueeze(2)
-    p = (p.sum(2) * (sizes + floor * sizes.sum(-1, keepdim=True) / length))[:, list(spec.mixed_heads(0)), first:]
+    p = (p.sum(2) * sizes)[:, list(spec.mixed_heads(0)), first:]
     hidden = (t[first:, None] - t < spec.window) | (t < spec.sinks)
     log_q = mixer.priority(x, 2 * t.expand(2, -1)).mT.unsqueeze(2).masked_fill(hidden, -1e9).log_softmax(-1)
     expected = -(p * log_q).sum((1, 2, 3)) / p.sum((1, 2, 3))

@@ -22,15 +22,15 @@ def free_port():
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
-    """A swapped folder, its recipe, and the folder after one process has run all three stages."""
+    """A swapped folder, its recipe, and the folder after one process has run all four stages."""
     root = tmp_path_factory.mktemp("alone")
-    folder, recipe = swapped(root, keep=0.25, lengths=(32, 64))
+    folder, recipe = swapped(root, keep=0.25, lengths=(32, 64), budgets="learned")
     run.distill(copy_of(folder, root / "finished"), recipe, report=False)
     return folder, recipe, root / "finished"
 
 
 def assert_like_one_process(folder, finished):
-    assert read_spec(folder) == read_spec(finished)
+    assert read_spec(folder) == read_spec(finished) and read_spec(folder).layers[0].holds
     actual, expected = ({n: t for n, t in exported(f).items() if "lora_B" in n} for f in (folder, finished))
     assert distance(actual, expected, dict.fromkeys(expected, 0)) < 1e-3
     assert distance(exported(folder), exported(finished), dict.fromkeys(exported(finished), 0)) < 1e-4
@@ -57,18 +57,6 @@ def test_two_processes_calibrate_select_and_train_mamba2_as_one_does(tmp_path, p
     assert read_spec(folder) == read_spec(tmp_path / "alone")
     expected = exported(tmp_path / "alone")
     assert distance(exported(folder), expected, dict.fromkeys(expected, 0)) < 1e-3
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("placement", ["resident", "sharded"])
-def test_two_processes_choose_the_budgets_that_one_does(tmp_path, placement):
-    folder, recipe = swapped(tmp_path, hold=8, budgets="learned", lengths=(32, 64), placement=placement)
-    run.distill(copy_of(folder, tmp_path / "alone"), replace(recipe, placement="resident"), report=False)
-    port = free_port()
-    processes = [start(one_of_two, folder, recipe, rank, port, placement == "sharded") for rank in range(2)]
-    assert [exit_code(process) for process in processes] == [0, 0]
-    assert read_spec(folder).layers[0].holds
-    assert_like_one_process(folder, tmp_path / "alone")
 
 
 @pytest.mark.parametrize(("visible", "expected"), [(1, 0), (4, 3), (2, None)])

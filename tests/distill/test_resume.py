@@ -39,9 +39,9 @@ def logits_of(folder):
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    """A swapped folder, its recipe, the same folder after all three stages, and the files that this run changed."""
+    """A swapped folder, its recipe, the same folder after all four stages, and the files that this run changed."""
     root = tmp_path_factory.mktemp("unbroken")
-    folder, recipe = swapped(root, keep=0.25, lengths=(32, 64), checkpoint_seconds=0)
+    folder, recipe = swapped(root, keep=0.25, lengths=(32, 64), checkpoint_seconds=0, budgets="learned")
     finished = copy_of(folder, root / "finished")
     assert exit_code(start(distill_until, finished, recipe, "SIGKILL", 0, 0, root / "changes")) == 0
     return folder, recipe, finished, (root / "changes").read_text().split("\n")
@@ -98,7 +98,7 @@ def test_a_run_that_is_killed_while_exporting_does_not_train_again(unbroken, tmp
 def test_a_resumed_fp16_run_keeps_the_loss_scale_that_it_had_found(unbroken, tmp_path, monkeypatch):
     monkeypatch.setattr("linconvert.distill.optimizer._FP16_SCALE", 2.0**22)
     folder = copy_of(unbroken[0], tmp_path / "student")
-    recipe = replace(unbroken[1], dtype="float16", keep=0, layerwise_share=0, checkpoint_seconds=1e6)
+    recipe = replace(unbroken[1], dtype="float16", keep=0, budgets="equal", layerwise_share=0, checkpoint_seconds=1e6)
     expected = trained(folder, recipe)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(loop.Progress, "update", lambda *_, step, **__: step == 6 and signal.raise_signal(signal.SIGINT))
@@ -167,9 +167,9 @@ def test_a_finished_model_goes_on_from_its_weights_on_new_rows(unbroken, tmp_pat
     stored = {name.removeprefix("base_model.model."): tensor for name, tensor in exported(finished).items()}
     state = further.job.student.state()
     assert_same(state, {name: stored[name] for name in state})
-    assert [(stage.name, stage.first) for stage in further.position.schedule.stages] == [("end to end", 16)]
+    assert [(stage.name, stage.first) for stage in further.position.schedule.stages] == [("end to end", 24)]
     run.distill(folder, recipe, report=False)
-    assert resume.read_history(folder).steps == 24
+    assert resume.read_history(folder).steps == 32
     assert not any(torch.equal(logits_of(folder), logits_of(model)) for model in (original, finished))
     with pytest.raises(UserError, match="have rank 16"):
         run.distill(folder, replace(recipe, lora_rank=4))

@@ -11,7 +11,7 @@ from linconvert.convert.checkpoint import Checkpoint
 from linconvert.convert.folder import is_finished
 from linconvert.convert.load import load_student, read_spec
 from linconvert.convert.stack import Stack
-from linconvert.distill import calibration, resume, run
+from linconvert.distill import calibration, resume, run, schedule
 from linconvert.distill.memory import Checkpointing, MicroBatchConfig
 from linconvert.distill.plan import TrainingPlan
 from linconvert.distill.stages import end_to_end, layerwise
@@ -51,8 +51,9 @@ DISTINCT = ("llama", "gpt2", "gpt_neox", "gemma2", "granite", "phi3", "mixtral")
 
 
 @pytest.mark.parametrize("family", [pytest.param(f, marks=[] if f in DISTINCT else pytest.mark.slow) for f in FAMILIES])
-def test_every_family_trains_against_its_true_teacher_and_exports_what_it_trained(tmp_path, family):
-    folder, recipe = swapped(tmp_path, family, tokens=256)
+def test_every_family_trains_against_its_true_teacher_and_exports_what_it_trained(tmp_path, monkeypatch, family):
+    monkeypatch.setitem(schedule.BUDGET_STEPS, "cpu", 1)
+    folder, recipe = swapped(tmp_path, family, tokens=256, budgets="learned")
     started = prepared(folder, recipe)
     run.train(folder, started)
     student = started.job.student
@@ -64,7 +65,7 @@ def test_every_family_trains_against_its_true_teacher_and_exports_what_it_traine
 
 @pytest.mark.parametrize("kind", ["gated", "loglinear"])
 def test_both_stages_learn_and_the_run_ends_with_its_report(tmp_path, capsys, kind):
-    folder, recipe = swapped(tmp_path, to=kind, tokens=8192, step_tokens=256, device=DEVICE)
+    folder, recipe = swapped(tmp_path, to=kind, tokens=8192, step_tokens=256, device=DEVICE, budgets="learned")
     expected = make_teacher("llama")(IDS).logits.log_softmax(-1)
 
     def divergence():
@@ -80,7 +81,7 @@ def test_both_stages_learn_and_the_run_ends_with_its_report(tmp_path, capsys, ki
     assert is_finished(folder) and resume.read_position(folder) is None
 
 
-@pytest.mark.parametrize("settings", [{"window": 0}, {"hold": 0}, {"decay": "key"}])
+@pytest.mark.parametrize("settings", [{"window": 0}, {"hold": 0}, {"decay": "key", "hold_bits": 16}])
 def test_every_shape_of_mixer_trains_all_its_parts(tmp_path, settings):
     folder, recipe = swapped(tmp_path, tokens=512, device=DEVICE, **settings)
     before, after = prepared(folder, recipe).job.student.state(), trained(folder, recipe)
@@ -169,13 +170,17 @@ def test_running_out_of_memory_shrinks_the_micro_batch_then_recomputes_then_offl
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "advice"),
-    [(layerwise, "relative_error", "--placement streamed"), (end_to_end, "backward_kl", "--layerwise-share 1")],
+    ("owner", "name", "budgets", "advice"),
+    [
+        (layerwise, "relative_error", "equal", "--placement streamed"),
+        (end_to_end, "backward_kl", "learned", "--budgets equal"),
+        (end_to_end, "backward_kl", "equal", "--layerwise-share 1"),
+    ],
 )
-def test_running_out_of_memory_for_good_names_a_flag(tiny, monkeypatch, owner, name, advice):
+def test_running_out_of_memory_for_good_names_a_flag(tiny, monkeypatch, owner, name, budgets, advice):
     monkeypatch.setattr(owner, name, lambda *_: torch.empty(2**50))
     with pytest.raises(UserError, match=f"ran out of memory.*{advice}"):
-        trained(*tiny[:2])
+        trained(*tiny[:2], budgets=budgets)
 
 
 @pytest.mark.parametrize("stage", ["layerwise", "end to end"])
@@ -183,7 +188,7 @@ def test_a_loss_that_is_not_finite_never_reaches_the_weights(tiny, monkeypatch, 
     folder, recipe, before, _ = tiny
     recipe = replace(recipe, layerwise_share=float(stage == "layerwise"), restart=True)
     calls, embed = iter(range(100)), Stack.embed
-    monkeypatch.setattr(Stack, "embed", lambda *args: embed(*args) * (torch.nan if next(calls) == 3 else 1))
+    monkeypatch.setattr(Stack, "embed", lambda *args: embed(*args) * (torch.nan if next(calls) == 4 else 1))
     assert all(tensor.isfinite().all() for tensor in trained(folder, recipe).values())
     assert f"Skipped 1 of the {stage} steps up to 3" in capsys.readouterr().err
 
@@ -191,7 +196,8 @@ def test_a_loss_that_is_not_finite_never_reaches_the_weights(tiny, monkeypatch, 
     started = prepared(folder, recipe)
     with pytest.raises(UserError, match="not finite for 8 steps in a row"):
         run.train(folder, started)
-    assert_same(started.job.student.state(), before)
+    unfitted = {name: torch.zeros_like(center) for name, center in before.items() if "quantizer" in name}
+    assert_same(started.job.student.state(), before | unfitted)
 
 
 @pytest.mark.parametrize("placement", ["resident", "streamed"])
@@ -213,8 +219,9 @@ def test_selection_keeps_the_heads_that_the_mixer_serves_worst(tmp_path, monkeyp
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["gated", "loglinear"])
 def test_cuda_graphs_give_the_eager_weights(tmp_path, monkeypatch, capsys, kind):
+    """With a dense cache. test_budgets.py has the ragged one."""
     settings = {"lengths": (32, 64), "tokens": 2048, "keep": 0.25, "device": "cuda", "dtype": "float32"}
-    folder, recipe = swapped(tmp_path, to=kind, **settings)
+    folder, recipe = swapped(tmp_path, to=kind, hold_bits=16, **settings)
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     graphed = trained(folder, recipe)

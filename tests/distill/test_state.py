@@ -53,8 +53,8 @@ def test_no_state_is_refused_where_nothing_would_take_its_place(settings):
 
 
 @pytest.mark.slow
-def test_a_recipe_sets_the_levels_and_the_value_floor(tmp_path):
-    (recipe := tmp_path / "recipe.yaml").write_text("to: loglinear\nlevels: 2\nvalue_floor: 0.25\n")
+def test_a_recipe_sets_the_levels(tmp_path):
+    (recipe := tmp_path / "recipe.yaml").write_text("to: loglinear\nlevels: 3\n")
     spec = read_spec(out := converted(tmp_path, "--recipe", recipe))
-    assert (spec.levels, spec.value_floor) == (2, 0.25)
+    assert spec.levels == 3
     assert_decodes_as_it_prefills(out)

@@ -47,8 +47,8 @@ def test_a_named_shape_is_timed_with_bits_and_uneven_budgets_beside_the_plain_on
     monkeypatch.setitem(SHAPES, "tiny", teacher_config("llama").to_diff_dict())
     results = api.bench("tiny", lengths=[32], device=DEVICE, out=tmp_path, cache="99KB", hold_bits=4, budgets="learned")
     sizes = {m["model"]: m["cache_bytes"] for m in results["measurements"] if m["measure"] == "prefill"}
-    assert list(sizes) == ["teacher", "gated", "--hold-bits 4 --cache 99KB --budgets learned"]
-    assert 90_000 < list(sizes.values())[2] <= 99_000 < sizes["gated"]
+    assert list(sizes) == ["teacher", "gated in 16 bits", "--hold-bits 4 --cache 99KB --budgets learned"]
+    assert 90_000 < list(sizes.values())[2] <= 99_000 < sizes["gated in 16 bits"]
 
 
 @torch.no_grad()
@@ -74,9 +74,9 @@ def test_the_teachers_generate_is_spared_cudnns_planning(monkeypatch):
 
 
 def test_made_up_budgets_use_every_size_within_the_mean():
-    spec = models.spec_for_timing(_subjects("llama-3-8b", None)[1], Recipe(budgets="learned"))
+    spec = models.spec_for_timing(_subjects("llama-3-8b", None)[1], Recipe())
     holds = [hold for layer in range(32) for hold in spec.holds(layer)]
-    assert set(holds) == {96, 384, 768, 1536, 3072} and 380 < sum(holds) / len(holds) <= 384
+    assert set(holds) == {176, 704, 1408, 2816, 3964} and 700 < sum(holds) / len(holds) <= 704
 
 
 def test_the_table_compares_each_model_at_its_best():

@@ -43,9 +43,13 @@ def write_text(path, seed=0):
 
 
 def swapped(root, family="llama", config=None, **settings):
-    """A swapped tiny model in `root`, and a recipe for a few steps of both stages."""
+    """A swapped tiny model in `root`, and a recipe for a few steps of both training stages.
+
+    The budgets stage would take as long again, so tests ask for it.
+    """
     teacher = save_teacher(family, root / "teacher", **(config or {}))
     defaults = {"tokens": 1024, "step_tokens": 128, "seq_len": 64, "layerwise_share": 0.5, "device": "cpu"}
+    defaults |= {"budgets": "equal"}
     recipe = Recipe(str(teacher), data=(str(write_text(root / "text.jsonl")),), **SHAPE | defaults | settings)
     return swap(recipe, root / "student", False), recipe
 
