@@ -1,13 +1,13 @@
 """The sparse softmax branch in plain torch: attention, the selection of held tokens, cache access and decoding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from linconvert.linattn.common.backend import apply, one_of, wide
+from linconvert.linattn.common.backend import apply, one_of, wide, without_autocast
 from linconvert.linattn.exact.types import (
     NO_TOKEN,
     Attended,
@@ -23,74 +23,124 @@ from linconvert.linattn.exact.types import (
 from linconvert.linattn.memory import Memory
 from linconvert.linattn.rotary.eager import cos_sin
 
-_SCORES = {"cpu": 2**20}  # Scores computed at a time. On a CPU, as many as stay in its cache.
+_SCORES = {"cpu": 2**19}  # Scores computed at a time. On a CPU, as many as stay in its cache.
 _MASKED = -1e30  # Finite, so that the queries that pad a block, which may see nothing, give no NaN.
 
 
 def _bias(since: Tensor, until: Tensor, window: int, dtype: torch.dtype) -> Tensor:
-    """[blocks, H, window, 1, columns]: 0 where a query sees a key."""
+    """[N, window, 1, columns] from the spans [N, columns]: 0 where a query sees a key."""
     offset = torch.arange(window, device=since.device, dtype=torch.int32)[:, None]
-    return ((offset < since.unsqueeze(2)) | (offset >= until.unsqueeze(2))).to(dtype).mul_(_MASKED).unsqueeze(3)
+    return ((offset < since.unsqueeze(1)) | (offset >= until.unsqueeze(1))).to(dtype).mul_(_MASKED).unsqueeze(2)
 
 
-def _softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
+def _softmax_with_lse(scores: Tensor) -> tuple[Tensor, Tensor]:
     """The weights and the log-sum-exp, with one exponential for each score."""
     weights = scores.softmax(-1)
     return weights, scores.amax(-1) - weights.amax(-1).log_()
 
 
 class _SoftmaxAttend(torch.autograd.Function):
-    """Autograd's own backward would pass over the scores three times as often."""
+    """Attention of q [N, window * G, D] to k, v [N, C, D], with a `_bias` on the last columns.
+
+    Autograd's own backward would pass over the scores three times as often.
+    """
 
     @staticmethod
-    def forward(ctx: Any, scores: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        weights, lse = _softmax(scores)
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, softcap: float | None
+    ) -> tuple[Tensor, Tensor]:
+        scores, slope = q @ k.mT, None
+        if softcap:
+            capped = scores.div_(softcap).tanh_()
+            scores, slope = softcap * capped, 1 - capped.square()
+        scores.unflatten(1, (bias.shape[1], -1))[..., k.shape[1] - bias.shape[3] :].add_(bias)
+        weights, lse = _softmax_with_lse(scores)
         o = weights @ v
-        ctx.save_for_backward(weights, v, o)
+        ctx.save_for_backward(q, k, v, o, weights, slope)
         return o, lse
 
     @staticmethod
-    def backward(ctx: Any, do: Tensor, dlse: Tensor) -> tuple[Tensor, Tensor]:
-        weights, v, o = ctx.saved_tensors
-        return (do @ v.mT).sub_(((do * o).sum(-1) - dlse).unsqueeze(-1)).mul_(weights), weights.mT @ do
+    def backward(ctx: Any, do: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, o, weights, slope = ctx.saved_tensors
+        ds = (do @ v.mT).sub_(((do * o).sum(-1) - dlse).unsqueeze(-1)).mul_(weights)
+        ds = ds if slope is None else ds.mul_(slope)
+        return ds @ k, ds.mT @ q, weights.mT @ do, None, None
+
+
+class _AttentionTile(NamedTuple):
+    """Pairs of a block and a KV head that attend together."""
+
+    pairs: slice
+    unmasked: int
+    """All their queries see this many leading columns."""
+    width: int
+    """None sees more."""
+
+
+def _plan_tiles(unmasked: list[int], widths: list[int], limit: int) -> list[_AttentionTile]:
+    """Groups pairs, which come widest first, into tiles of at most `limit` columns in all, or of one pair."""
+    tiles, first = [], 0
+    while first < len(widths):
+        width = max(widths[first], 1)
+        last = min(first + max(limit // width, 1), len(widths))
+        while last > first + 1 and 8 * widths[last - 1] < 7 * widths[first]:  # At most an eighth is padding.
+            last -= 1
+        tiles.append(_AttentionTile(slice(first, last), min(unmasked[first:last]), width))
+        first = last
+    return tiles
+
+
+def _gather_tiles(x: Tensor, entries: list[Tensor], heads: int) -> Iterable[Tensor]:
+    """For each of `entries` [N, I], those rows [N, I, ...] of x [rows, ...] as [(rows + 1) * heads, ...].
+
+    The added row is zero and stands in for missing ones, since other rows may hold NaN.
+    """
+    table = torch.nn.functional.pad(x, (0, 0, 0, 0, 0, 1)).reshape((len(x) + 1) * heads, -1)
+    if not table.requires_grad:
+        return (torch.embedding(table, entry) for entry in entries)
+    # All at once, or each tile would get a gradient as large as the table.
+    parts = table.index_select(0, torch.cat([e.flatten() for e in entries])).split([e.numel() for e in entries])
+    return (part.view(*entry.shape, -1) for part, entry in zip(parts, entries, strict=True))
 
 
 def attend_torch(
     q: Tensor, k: Tensor, v: Tensor, view: BlockView, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
-    """`attend` in torch. It takes a few blocks at a time, so time and memory are linear in the length."""
+    """`attend` in torch. It takes a few heads of a few blocks at a time, so time and memory are linear in length."""
     (tokens, query_heads, size), heads, window = q.shape, k.shape[1], view.window
-    dtype = torch.promote_types(q.dtype, torch.float32)
-    queries, rows, since, until = view.queries.long(), view.rows.long(), view.since, view.until
+    group, head, queries = query_heads // heads, torch.arange(heads, device=q.device)[:, None], view.queries.long()
     # On a CPU, reading the tables costs no synchronisation: skip the blocks, offsets and columns that no query uses.
-    if q.device.type == "cpu":
-        used, window = queries[:, 1] < queries[:, 2], int(queries[:, 2].max())
-        queries, rows, since, until = (x[used] for x in (queries, rows, since, until))
-        seen = (since < window).flatten(0, 1).any(0)
-        rows, since, until = (x[..., seen] for x in (rows, since, until))
-
+    window = int(queries[:, 2].max()) if q.is_cpu else window
     offset = torch.arange(window, device=q.device)
     real = (offset >= queries[:, 1:2]) & (offset < queries[:, 2:])
-    token = torch.where(real, queries[:, :1] + offset, tokens).flatten()
-    blocked = torch.nn.functional.pad(q.to(dtype) * scale, (0, 0, 0, 0, 0, 1)).index_select(0, token)
-    blocked = blocked.view(-1, window, heads, query_heads // heads, size).transpose(1, 2).flatten(2, 3)
-    # A row of zeros stands in for the missing keys: other rows may hold NaN, or belong to another sequence.
-    entry = (torch.where(rows < 0, len(k), rows) * heads + torch.arange(heads, device=q.device)[:, None]).flatten()
-    k, v = (torch.nn.functional.pad(x.to(dtype), (0, 0, 0, 0, 0, 1)).flatten(0, 1) for x in (k, v))
-    k, v = (x.index_select(0, entry).view(*rows.shape, size) for x in (k, v))
+    seen = (view.rows >= 0) & (view.since < view.until.clamp_max(window)) & (view.until > 0)
+    # From here on, the first dimension is the pair of a block and a KV head.
+    token = (torch.where(real, queries[:, :1] + offset, tokens).unsqueeze(1) * heads + head).flatten(0, 1)
+    entry = (torch.where(seen, view.rows, len(k)) * heads + head).flatten(0, 1)
+    since, until, seen = (x.flatten(0, 1) for x in (view.since, view.until, seen))
+    unmasked, widths = [0] * len(entry), [entry.shape[1]] * len(entry)
+    if q.is_cpu:
+        used = real.any(1).repeat_interleave(heads).nonzero().flatten()
+        counts, widest_first = seen[used].sum(1).sort(descending=True)
+        pairs = used[widest_first]
+        always = (seen & (since <= 0) & (until >= window))[pairs]
+        columns = (always.byte() + seen[pairs]).argsort(dim=1, descending=True, stable=True)[:, : max(counts[0], 1)]
+        entry, since, until = (x[pairs].gather(1, columns) for x in (entry, since, until))
+        token, unmasked, widths = token[pairs], always.sum(1).tolist(), counts.tolist()
 
-    count = max(1, _SCORES.get(q.device.type, 2**26) // (query_heads * window * rows.shape[-1]))
-    parts = []
-    for q_part, k_part, v_part, *span in zip(*(x.split(count) for x in (blocked, k, v, since, until)), strict=True):
-        scores = q_part @ k_part.mT
-        if softcap:
-            scores = softcap * torch.tanh(scores / softcap)
-        scores = (scores.unflatten(2, (window, -1)) + _bias(span[0], span[1], window, dtype)).flatten(2, 3)
-        parts.append(apply(_SoftmaxAttend, scores, v_part))
+    tiles, parts = _plan_tiles(unmasked, widths, _SCORES.get(q.device.type, 2**26) // (group * window)), []
+    q_tiles = _gather_tiles(wide(q) * scale, [token[tile.pairs] for tile in tiles], heads)
+    k_tiles, v_tiles = (_gather_tiles(wide(x), [entry[t.pairs, : t.width] for t in tiles], heads) for x in (k, v))
+    for tile, q_tile, k_tile, v_tile in zip(tiles, q_tiles, k_tiles, v_tiles, strict=True):
+        masked = tile.pairs, slice(tile.unmasked, tile.width)
+        bias = _bias(since[masked], until[masked], window, q_tile.dtype)
+        with without_autocast(q):
+            parts.append(apply(_SoftmaxAttend, q_tile.view(len(q_tile), -1, size), k_tile, v_tile, bias, softcap))
 
-    place = token.new_empty(tokens + 1).scatter_(0, token, torch.arange(len(token), device=q.device))[:tokens]
-    o, lse = (torch.cat(x).unflatten(2, (window, -1)).transpose(1, 2).flatten(2, 3) for x in zip(*parts, strict=True))
-    return o.flatten(0, 1).index_select(0, place).to(q.dtype), lse.flatten(0, 1).index_select(0, place)
+    place = token.new_empty((tokens + 1) * heads)
+    place = place.scatter_(0, token.flatten(), torch.arange(token.numel(), device=q.device))[:-heads]
+    o, lse = (torch.cat(x).view(token.numel(), -1).index_select(0, place) for x in zip(*parts, strict=True))
+    return o.view(q.shape).to(q.dtype), lse.view(tokens, query_heads)
 
 
 def choose_held_torch(priority: Tensor, tables: BlockTables) -> Tensor:
@@ -123,14 +173,22 @@ def join_rows(sinks: Tensor, held: Tensor, near: Tensor) -> Tensor:
     return torch.cat([next(shared), held, next(shared)], -1)
 
 
-def build_view_torch(tables: BlockTables, held: Tensor, position: Tensor, sliding_window: int) -> BlockView:
-    """`build_view` in torch."""
-    rows = join_rows(tables.sink_rows, held, tables.near)
+def build_view_torch(
+    tables: BlockTables, held: Tensor, position: Tensor, sliding_window: int,
+    max_age: int | None = None, far_shift: int = 0, clamped: bool = False,
+) -> BlockView:  # fmt: skip
+    """`build_view` in torch. The last three arguments are those of `launch_view`."""
+    rows, far = join_rows(tables.sink_rows, held, tables.near), tables.sinks + tables.hold
     key_position, (since, until) = gather_rows(position, rows), tables.spans(sliding_window)
+    if max_age is not None:
+        too_old = key_position < tables.start[:, None, None] - max_age
+        rows.masked_fill_(too_old != clamped, -1)
+        rows[..., :far] += far_shift * (rows[..., :far] >= 0)
     since = (key_position + since).masked_fill_(rows < 0, tables.window)
     counts = rows.new_zeros(*rows.shape[:2], 2, dtype=torch.int32)
-    counts[..., 1].fill_(tables.sinks + tables.hold)
-    return BlockView(tables.queries, rows.int(), since.int(), (key_position + until).int(), counts, tables.window)
+    counts[..., 1].fill_(far)
+    until = (key_position + until).int()
+    return BlockView(tables.queries, rows.int(), since.int(), until, counts, tables.window, near=not clamped)
 
 
 def write_cache_torch(memory: Memory, slots: Tensor, tables: BlockTables, tokens: Tokens, held: Tensor) -> None:
@@ -210,7 +268,7 @@ def step_tables(t: int, heads: int, sizes: tuple[int, int, int], device: torch.d
     return StepTables(entry.new_full((), t), first, near, both, (entry < sinks + hold).int() * window)
 
 
-def slide(slot: ExactCache, new: Tokens, t: int) -> Evicted:
+def slide_window(slot: ExactCache, new: Tokens, t: int) -> Evicted:
     """Writes token t to the window, and returns the one that it evicts."""
     sinks, hold, window = slot.sizes
     ring, evicted = t % window, []
@@ -245,7 +303,7 @@ def cached_softmax(
         scores = torch.bmm(q * c.scale, keys.mT)
     if c.softcap:
         scores = c.softcap * torch.tanh(scores / c.softcap)
-    return _softmax(scores.masked_fill_(masked, -torch.inf))
+    return _softmax_with_lse(scores.masked_fill_(masked, -torch.inf))
 
 
 def attend_cached(q: Tensor, slot: ExactCache, t: int, c: DecodeConstants) -> Attended:
@@ -303,7 +361,7 @@ def step_torch(q: Tensor, new: Tokens, slots: Tensor, cache: ExactCache, c: Deco
 
     def step(q: Tensor, new: Tokens, slot: int, t: int) -> DecodeTensors:
         own = ExactCache(*one_of(cache, slot))
-        evicted = slide(own, new, t)
+        evicted = slide_window(own, new, t)
         attended = attend_cached(q, own, t, c)
         if hold and (t + 1) % window == 0:
             _reselect(ExactCache(*(x[0] for x in own)), t + 1)

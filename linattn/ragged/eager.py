@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from linconvert.linattn.common.backend import one_of, wide
-from linconvert.linattn.exact.eager import attend_cached, cached_softmax, slide, step_each, step_tables
+from linconvert.linattn.exact.eager import attend_cached, cached_softmax, slide_window, step_each, step_tables
 from linconvert.linattn.exact.types import (
     Attended,
     BlockTables,
@@ -52,7 +52,7 @@ def _swap_middle(x: Tensor, ends: tuple[int, int]) -> Tensor:
     return torch.cat([a, c, b, d], -1)
 
 
-def _levels(codes: Tensor, bits: int) -> Tensor:
+def _code_levels(codes: Tensor, bits: int) -> Tensor:
     """[..., D] in float32: the codes less their zero point."""
     return (torch.cat([codes & 15, codes >> 4], -1) if bits == 4 else codes).float().sub_((2**bits - 1) / 2)
 
@@ -77,7 +77,7 @@ def quantize_torch(x: Tensor, quantization: Quantization) -> Codes:
 def dequantize_torch(stored: Codes, quantization: Quantization) -> Tensor:
     """`dequantize` in torch, in float32."""
     bits, pairs, center = quantization
-    return torch.addcmul(center, _from_halves(_levels(stored.codes, bits), pairs), stored.scales.unsqueeze(-1))
+    return torch.addcmul(center, _from_halves(_code_levels(stored.codes, bits), pairs), stored.scales.unsqueeze(-1))
 
 
 def read_ragged_cache(
@@ -132,7 +132,7 @@ def store_torch(keys: Tensor, values: Tensor, quantization: Quantization | None)
     return quantize_torch(x.detach(), quantization)
 
 
-class _Columns(NamedTuple):
+class _StepColumns(NamedTuple):
     """The keys of a step, in one list for all heads: each head's sinks and window, then the held tokens in use."""
 
     entries: Tensor | None
@@ -146,7 +146,9 @@ class _Columns(NamedTuple):
 
 
 @lru_cache(maxsize=128)
-def _columns(holds: tuple[int, ...], used: int, sinks: int, window: int, group: int, device: torch.device) -> _Columns:
+def _step_columns(
+    holds: tuple[int, ...], used: int, sinks: int, window: int, group: int, device: torch.device
+) -> _StepColumns:
     """Where each head uses at most `used` entries."""
     budgets, heads = budgets_on(holds, device), torch.arange(len(holds), device=device)
     entries = (budgets.place < used).nonzero().flatten()
@@ -154,7 +156,7 @@ def _columns(holds: tuple[int, ...], used: int, sinks: int, window: int, group: 
     nearest = torch.full_like(head, window, dtype=torch.int32)
     nearest[: -len(entries)].view(len(holds), -1)[:, sinks:] = 0
     foreign = head != heads.repeat_interleave(group).unsqueeze(1)
-    return _Columns(entries if used < max(holds) else None, head[-len(entries) :], nearest, foreign)
+    return _StepColumns(entries if used < max(holds) else None, head[-len(entries) :], nearest, foreign)
 
 
 def _attend_with_held(
@@ -163,7 +165,9 @@ def _attend_with_held(
 ) -> Attended:  # fmt: skip
     """`attend_cached` once tokens are held. Every query scores every head's keys, which costs less than a loop."""
     (sinks, _, window), (_, query_heads, size), heads = near.sizes, q.shape, len(holds)
-    columns = _columns(holds, min(t - t % window - sinks, max(holds)), sinks, window, query_heads // heads, q.device)
+    columns = _step_columns(
+        holds, min(t - t % window - sinks, max(holds)), sinks, window, query_heads // heads, q.device
+    )
     codes, scales, position = (
         x if columns.entries is None else x.index_select(0, columns.entries)
         for x in (held.codes, held.scales, held.position)
@@ -182,13 +186,13 @@ def _attend_with_held(
     if quantization is None:
         far = torch.mm(weights, values.to(query.dtype))
     else:  # Values are summed as codes, and their sum is dequantised.
-        far = torch.mm((weights * value_scales).float(), _levels(values, quantization.bits))
+        far = torch.mm((weights * value_scales).float(), _code_levels(values, quantization.bits))
         far = _from_halves(far, quantization.pairs).to(query.dtype)
         far.view(heads, -1, size).addcmul_(value_center.unsqueeze(1), weights.sum(1).view(heads, -1, 1))
     return Attended(far.addmm_(near_weights, near.values.view(-1, size).to(query.dtype)).view_as(q).to(q.dtype), lse)
 
 
-def _reselect(
+def _reselect_ragged(
     near: ExactCache, held: RaggedCache, holds: tuple[int, ...], start: int, quantization: Quantization | None
 ) -> None:
     """Makes each head's held tokens the best of themselves and of the block at `start`, which fills the window."""
@@ -214,13 +218,13 @@ def ragged_step_torch(
 
     def step(q: Tensor, new: Tokens, slot: int, t: int) -> DecodeTensors:
         near, held = ExactCache(*one_of(cache, slot)), RaggedCache(*[x[slot] for x in ragged])
-        evicted, start = slide(near, new, t), t - t % window
+        evicted, start = slide_window(near, new, t), t - t % window
         if start > sinks:
             attended = _attend_with_held(q, near, held, holds, t, quantization, c)
         else:
             attended = attend_cached(q, near, t, c)
         if t == start + window - 1 and t >= sinks:
-            _reselect(near, held, holds, start, quantization)
+            _reselect_ragged(near, held, holds, start, quantization)
         return *attended, *evicted
 
     return step_each(step, q, new, slots)

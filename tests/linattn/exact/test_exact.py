@@ -50,6 +50,23 @@ def test_softcap_and_reach(backend):
     check([63, 64], 2, 1, 8, torch.float32, backend, window=16, sinks=2, hold=8, softcap=2.0, reach=40)
 
 
+@pytest.mark.parametrize("scores", [1, 2000])
+def test_the_torch_path_in_several_tiles(monkeypatch, scores):
+    monkeypatch.setattr("linconvert.linattn.exact.eager._SCORES", {torch.device(DEVICE).type: scores})
+    check([70, 0, 5, 33], 3, 2, 8, torch.float32, "torch", window=8, sinks=2, hold=30, softcap=2.0, reach=50)
+
+
+def test_autocast_leaves_the_torch_path_in_float32():
+    q, k, v = (torch.randn(1, 20, heads, 8, device=DEVICE, requires_grad=True) for heads in (2, 1, 1))
+    results = []
+    for enabled in (True, False):
+        with torch.autocast(q.device.type, enabled=enabled):
+            o, lse = exact_attention(q, k, v, k[..., 0], window=8, sinks=1, hold=3, backend="torch")
+        results.append([o, lse, *torch.autograd.grad(o.square().sum() + lse.sum(), (q, k, v))])
+    for name, actual, expected in zip(("o", "lse", "dq", "dk", "dv"), *results, strict=True):
+        assert_close(name, actual, expected, TOLERANCE[torch.float32])
+
+
 def test_no_tokens_give_no_output():
     x = torch.zeros(1, 0, 2, 8, device=DEVICE)
     o, lse = exact_attention(x, x, x, x[..., 0], window=4, sinks=1, hold=2)
