@@ -14,14 +14,13 @@ from linconvert.linattn.batch import Batch
 from linconvert.linattn.common.backend import HAS_TRITON, apply, torch_operator, use_triton
 from linconvert.linattn.exact import (
     attend,
-    build_view,
     choose_held,
-    clamp_rope_distance,
     decode_constants,
     fake_exact_step,
     gather_evicted,
     write_cache,
 )
+from linconvert.linattn.exact.eager import build_view_torch
 from linconvert.linattn.exact.types import (
     UNLIMITED,
     Attended,
@@ -79,7 +78,7 @@ def ragged_prefill(
 
     far_keys, far_values = _far_tokens(tokens, stored, spec.sinks, quantization, triton)
     far = tokens._replace(keys=far_keys, values=far_values)
-    attended = (_attend_in_passes if triton else _attend_to_copies)(q, tokens, far, held, batch, tables, spec, layer)
+    attended = _attend_in_passes(q, tokens, far, held, batch, tables, spec, layer, triton)
     return attended, gather_evicted(tokens, tables, triton) if spec.state else None
 
 
@@ -121,38 +120,29 @@ def _far_tokens(
     )
 
 
-def _attend_to_copies(
-    q: Tensor, near: Tokens, far: Tokens, held: Tensor, batch: Batch, tables: BlockTables, spec: Spec, layer: int
-) -> Attended:
-    """The torch path, which copies each block's keys in any case."""
-    settings = spec.layers[layer]
-    rotation, view = spec.rotations[settings.rotation], build_view(tables, held, near.position, settings.reach, False)
-    k_far, v_far, view = clamp_rope_distance(far, view, tables.start - spec.max_age, rotation, "torch")
-    k, v = torch.cat([rotate(near.keys, near.position, rotation, "torch"), k_far]), torch.cat([near.values, v_far])
-    return attend(rotate(q, batch.positions, rotation, "torch"), k, v, view, settings.scale, settings.softcap, False)
-
-
 def _attend_in_passes(
-    q: Tensor, near: Tokens, far: Tokens, held: Tensor, batch: Batch, tables: BlockTables, spec: Spec, layer: int
-) -> Attended:
-    """The kernels' path. A copy of the far keys for each block would take hold / window times the keys' memory.
+    q: Tensor, near: Tokens, far: Tokens, held: Tensor, batch: Batch, tables: BlockTables,
+    spec: Spec, layer: int, triton: bool,
+) -> Attended:  # fmt: skip
+    """A copy of the far keys for each block would take hold / window times the keys' memory.
 
     Keys whose RoPE distance is clamped all stand at one position, so a second pass rotates the query and not them.
     """
     settings = spec.layers[layer]
+    make_view, backend = (launch_view, "triton") if triton else (build_view_torch, "torch")
     rotation, reach = spec.rotations[settings.rotation], settings.reach or UNLIMITED
     clamps = bool(rotation.frequencies) and batch.may_exceed((spec.max_age // spec.window + 1) * spec.window)
     positions = near.position.repeat(2, 1) if tables.cached_rows else batch.positions.repeat(2)
-    k, v = rotate(torch.cat([near.keys, far.keys]), positions, rotation, "triton"), torch.cat([near.values, far.values])
-    view = launch_view(tables, held, near.position, reach, spec.max_age if clamps else UNLIMITED, len(near.keys))
+    k, v = rotate(torch.cat([near.keys, far.keys]), positions, rotation, backend), torch.cat([near.values, far.values])
+    view = make_view(tables, held, near.position, reach, spec.max_age if clamps else UNLIMITED, len(near.keys))
     attended = attend(
-        rotate(q, batch.positions, rotation, "triton"), k, v, view, settings.scale, settings.softcap, True
+        rotate(q, batch.positions, rotation, backend), k, v, view, settings.scale, settings.softcap, triton
     )
     if not clamps:
         return attended
-    q = rotate(q, batch.positions % spec.window + spec.max_age, replace(rotation, gain=rotation.gain**2), "triton")
-    view = launch_view(tables, held, near.position, reach, spec.max_age, clamped=True)
-    return attended.merged(attend(q, far.keys, far.values, view, settings.scale, settings.softcap, True))
+    q = rotate(q, batch.positions % spec.window + spec.max_age, replace(rotation, gain=rotation.gain**2), backend)
+    view = make_view(tables, held, near.position, reach, spec.max_age, clamped=True)
+    return attended.merged(attend(q, far.keys, far.values, view, settings.scale, settings.softcap, triton))
 
 
 def ragged_step(
