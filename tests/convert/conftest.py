@@ -2,9 +2,18 @@ import shutil
 
 import pytest
 
+from linconvert.distill.schedule import BUDGET_STEPS
 from support.converting import swap_tiny
 from support.hub import running_hub
 from support.tiny import save_teacher
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _brief_budgets():
+    """These conversions have the default settings, and the whole budgets stage would take most of their time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(BUDGET_STEPS, "cpu", 1)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ from support.converting import contents, linconvert, logits, refusal
 from support.runs import assert_same, exported, write_text
 from support.tiny import SHAPE
 
-BRIEF = {"tokens": 512, "seq_len": 64, "step_tokens": 256, "device": "cpu"}
+BRIEF = {"tokens": 512, "seq_len": 64, "step_tokens": 128, "device": "cpu"}
 QUICK = {"seq_len": 64, "texts": "0", "device": "cpu"}
 
 
@@ -45,9 +45,10 @@ def test_convert_returns_its_report_and_tells_the_callback(converted):
     assert result.report == json.loads((result.folder / "evaluation.json").read_text())
     assert result.report["held_out"]
     last = {update.stage: update for update in updates}
-    assert {"export", "layerwise", "evaluating the student"} <= last.keys()
+    assert {"export", "layerwise", "budgets", "evaluating the student"} <= last.keys()
     assert all(update.done == update.total for update in last.values())
-    assert (last["layerwise"].done, last["layerwise"].unit) == (512, "tokens")
+    # Half of the tokens come before the budgets stage, and half after it.
+    assert (last["layerwise"].done, last["layerwise"].unit) == (256, "tokens")
     assert last["layerwise"].metrics["loss"] > 0
 
 
@@ -194,7 +195,7 @@ def test_a_hub_that_does_not_list_a_conversion_leaves_no_half_copy(converted, he
 def test_the_learning_rates_and_the_rank_are_the_users(student, data):
     """Adam's first step moves a weight by its rate, less any damping."""
     before = load_file(student / "model.safetensors")
-    before = {name: tensor.clone() for name, tensor in before.items() if ".mixer." in name}
+    before = {name: tensor.clone() for name, tensor in before.items() if ".mixer." in name and "quantizer" not in name}
     flags = ["--data", data, "--tokens", 64, "--seq-len", 64, "--step-tokens", 64, "--lora-rank", 3]
     twin = shutil.copytree(student, student.with_name("twin"))
     for folder, stage, share in ((student, "layerwise", 1), (twin, "end-to-end", 0)):

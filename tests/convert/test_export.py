@@ -40,7 +40,8 @@ def adapted(folder):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_merged_weights_and_shipped_adapters_give_what_peft_gives(family, tmp_path):
-    folder = swap_tiny(save_teacher(family, tmp_path / "teacher"), tmp_path / "out")
+    # The merge rounds otherwise than peft does, which could flip a quantised token's code.
+    folder = swap_tiny(save_teacher(family, tmp_path / "teacher"), tmp_path / "out", hold_bits=16)
     plain = load_student(shutil.copytree(folder, tmp_path / "plain"), CPU, torch.float32)
     model, adapters = adapted(folder)
     expected = logits(model, 40)

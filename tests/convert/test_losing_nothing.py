@@ -27,7 +27,7 @@ from support.converting import BRIEF, SHAPE_FLAGS, contents, edit_json, linconve
 from support.runs import assert_same, exported, prepared, write_text
 from support.tiny import SHAPE, save_teacher
 
-SETTINGS = {"tokens": 512, "seq_len": 64, "step_tokens": 256, "checkpoint_seconds": 0, "device": "cpu"}
+SETTINGS = {"tokens": 512, "seq_len": 64, "step_tokens": 128, "checkpoint_seconds": 0, "device": "cpu"}
 
 
 @pytest.fixture(scope="module")
