@@ -27,6 +27,9 @@ from linconvert.linattn.ragged.types import (
     hadamard_order,
 )
 
+_JOINT_KEYS = 2**18
+"""Heads decode together while their keys have at most this many elements, and so stay in a CPU's cache."""
+
 
 @lru_cache(maxsize=8)
 def _hadamard(order: int, device: torch.device) -> Tensor:
@@ -145,7 +148,7 @@ class _StepColumns(NamedTuple):
     """[Hq, columns]: whether a key is not of the query's KV head."""
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=512)
 def _step_columns(
     holds: tuple[int, ...], used: int, sinks: int, window: int, group: int, device: torch.device
 ) -> _StepColumns:
@@ -163,11 +166,22 @@ def _attend_with_held(
     q: Tensor, near: ExactCache, held: RaggedCache, holds: tuple[int, ...], t: int,
     quantization: Quantization | None, c: DecodeConstants,
 ) -> Attended:  # fmt: skip
-    """`attend_cached` once tokens are held. Every query scores every head's keys, which costs less than a loop."""
+    """`attend_cached` once tokens are held. Queries also score other heads' keys, which costs less than a loop."""
     (sinks, _, window), (_, query_heads, size), heads = near.sizes, q.shape, len(holds)
-    columns = _step_columns(
-        holds, min(t - t % window - sinks, max(holds)), sinks, window, query_heads // heads, q.device
-    )
+    used, group = min(t - t % window - sinks, max(holds)), query_heads // heads
+    if heads > 1 and sum(sinks + window + min(hold, used) for hold in holds) * size > _JOINT_KEYS:
+        parts, half = [], heads // 2
+        for some in (slice(0, half), slice(half, heads)):
+            part = _attend_with_held(
+                q[:, some.start * group : some.stop * group],
+                ExactCache(*(x[:, some] for x in near)),
+                RaggedCache(*(x[sum(holds[: some.start]) : sum(holds[: some.stop])] for x in held)),
+                holds[some], t, quantization and quantization._replace(center=quantization.center[some]), c,
+            )  # fmt: skip
+            parts.append(part)
+        return Attended(*(torch.cat(x, 1) for x in zip(*parts, strict=True)))
+
+    columns = _step_columns(holds, used, sinks, window, group, q.device)
     codes, scales, position = (
         x if columns.entries is None else x.index_select(0, columns.entries)
         for x in (held.codes, held.scales, held.position)
@@ -180,7 +194,7 @@ def _attend_with_held(
 
     tables = step_tables(t, heads, near.sizes, q.device)
     distance = torch.sub(tables.now, torch.cat([tables.both, position])).unsqueeze(0)
-    keys = torch.cat([near.keys.view(-1, size), keys]).unsqueeze(0)
+    keys = torch.cat([near.keys.view(-1, size), keys]).to(query.dtype).unsqueeze(0)
     weights, lse = cached_softmax(query, keys, distance, columns.foreign | (distance < columns.nearest), t, window, c)
     near_weights, weights = weights[0].split_with_sizes([tables.both.shape[0], position.shape[0]], 1)
     if quantization is None:

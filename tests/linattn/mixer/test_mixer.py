@@ -32,6 +32,7 @@ SPECS = {
     "4 bits, rows that are no whole words": small_spec(hold_bits=4, head_size=20),
     "budgets, more sinks than window": small_spec(window=3, sinks=7, holds=(1, 4), hold_bits=4, rotated=0),
     "budgets, no sinks": small_spec(sinks=0, window=5, holds=(2, 2), max_distance=15, reach=40),
+    "budgets, no rope": small_spec(holds=(30, 3), rotated=0),
     "two levels": small_spec("loglinear", levels=2),
     "pure gated": small_spec(window=0, sinks=0, hold=0),
     "pure loglinear": small_spec("loglinear", window=0, sinks=0, hold=0),
@@ -112,6 +113,17 @@ def test_any_mix_of_passes_and_steps_equals_one_pass(spec, backend):
 def test_steps_alone_equal_one_pass(spec, backend):
     mixer, memory, text = random_mixer(spec, backend), poisoned_memory(spec, 1), random_inputs(spec, 35)
     steps = [mixer.step(*(x[t : t + 1] for x in text), memory, tensor([0]), tensor([t])) for t in range(35)]
+    assert_close("output", torch.cat(steps), mixer_reference(mixer, *text), 1e-5)
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+@torch.no_grad()
+def test_heads_with_many_keys_decode_apart(monkeypatch, bits):
+    """As the text grows, the five heads go from one list of keys to five."""
+    monkeypatch.setattr("linconvert.linattn.ragged.eager._JOINT_KEYS", 900)
+    spec = small_spec(window=4, kv_heads=5, query_heads=10, holds=(3, 50, 9, 45, 20), hold_bits=bits)
+    mixer, memory, text = random_mixer(spec), poisoned_memory(spec, 1), random_inputs(spec, 60)
+    steps = [mixer.step(*(x[t : t + 1] for x in text), memory, tensor([0]), tensor([t])) for t in range(60)]
     assert_close("output", torch.cat(steps), mixer_reference(mixer, *text), 1e-5)
 
 
