@@ -76,7 +76,7 @@ def test_real_models(name, kind, here):
     assert ModelCard.load(out / "README.md").data.license == licence
 
     data = write_text(here / "text.jsonl")
-    linconvert("distill", out, "--data", data, "--tokens", 1536, "--seq-len", 768, "--step-tokens", 768)
+    linconvert("distill", out, "--data", data, "--tokens", 2048, "--seq-len", 1024, "--step-tokens", 1024)
 
     report = json.loads((out / "evaluation.json").read_text())
     assert report["student"]["perplexity"] < 1.2 * report["teacher"]["perplexity"]

@@ -143,7 +143,7 @@ def test_the_full_report_reaches_the_terminal_and_the_card(conversion, capsys):
 
 def test_the_closing_report_reads_the_longest_trained_length_with_recall(conversion, tmp_path, capsys):
     recipe = replace(conversion[1], tokens=576, step_tokens=64, lengths=(64, 512), layerwise_share=1)
-    recipe = replace(recipe, fact_share=0, repeat_share=0, hard_share=1)
+    recipe = replace(recipe, fact_share=0, repeat_share=0, hard_share=1, budgets="equal")
     distill(swap(recipe, tmp_path / "student"), recipe)
     report = json.loads((tmp_path / "student" / REPORT_NAME).read_text())
     assert report["length"] == 512 and report["student"]["recall"]["512"]["texts"] >= 11
