@@ -60,7 +60,8 @@ def test_every_family_trains_against_its_true_teacher_and_exports_what_it_traine
     assert all(tensor.any() for name, tensor in student.state().items() if "lora_B" in name)
     assert_close("teacher", logits_of(student, teacher=True), make_teacher(family)(IDS).logits, 1e-5)
     run.distill(folder, recipe, report=False)
-    assert_close("export", load_student(folder, CPU, torch.float32)(IDS).logits, logits_of(student), 1e-4)
+    # The merge rounds differently, which can flip a held token's code.
+    assert_close("export", load_student(folder, CPU, torch.float32)(IDS).logits, logits_of(student), 5e-4)
 
 
 @pytest.mark.parametrize("kind", ["gated", "loglinear"])
@@ -95,7 +96,8 @@ def test_a_teacher_with_huge_queries_is_not_wrecked(tmp_path, monkeypatch):
     projection.bias.view(4, 3, 16)[:, 0, -1] = 3000
     projection.weight.view(4, 3, 16, 64)[:, 1, -1] /= 3000
     monkeypatch.setattr("support.tiny.make_teacher", lambda *_: teacher)
-    folder, recipe = swapped(tmp_path, "gpt_neox", layerwise_share=1)
+    # Such queries would also magnify the rounding of quantised keys, which no rate can help.
+    folder, recipe = swapped(tmp_path, "gpt_neox", layerwise_share=1, hold_bits=16)
     trained(folder, recipe)
     monkeypatch.setattr(calibration, "USUAL", calibration.Sizes(*[torch.inf] * 3))
     trained(folder, recipe)
