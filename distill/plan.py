@@ -177,7 +177,7 @@ def make_plan(
     equal = _make_plan(replace(recipe, budgets="equal"), config, spec, device, available, history, None)
     if not (obstacle := _obstacle_to_budgets(plan, stage, equal)):
         return plan
-    note = f"{obstacle}, so every head holds {spec.hold:,} tokens. A lower --seq-len would make room."
+    note = f"{obstacle}, so all heads keep equal budgets. A lower --seq-len would make room."
     return replace(equal, notes=(*equal.notes, note))
 
 

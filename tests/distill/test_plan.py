@@ -87,13 +87,13 @@ def test_budgets_are_left_out_where_their_stage_would_not_fit_the_gpu(on_a_gpu):
     made = on_a_gpu(15, config=LLAMA_3_70B)
     assert names(made) == ["layerwise"] and made.peak(made.schedule.stages[0]) < 15e9
     assert made.schedule == on_a_gpu(15, config=LLAMA_3_70B, budgets="equal").schedule
-    assert made.describe()[-1].startswith("Learning budgets would need about 16.5 GB, so every head holds 704 tokens.")
+    assert made.describe()[-1].startswith("Learning budgets would need about 16.5 GB, so all heads keep equal budgets.")
     assert on_a_gpu(15, config=LLAMA_3_70B, schedule=made.schedule).footprint == made.footprint
 
 
 def test_budgets_are_left_out_where_the_blocks_inputs_would_not_fit_the_host(on_a_gpu):
     made = on_a_gpu(24, config=LLAMA_3_70B, host=16)
-    assert names(made) == ["layerwise"] and "GB of host memory, so every head" in made.describe()[-1]
+    assert names(made) == ["layerwise"] and "GB of host memory, so all heads" in made.describe()[-1]
     # A larger GPU keeps them itself.
     assert "budgets" in names(on_a_gpu(48, config=LLAMA_3_70B, host=16))
 
