@@ -115,7 +115,7 @@ def read_ragged_cache(
         table(new.priority, None, held_priority, cache.priority[slot, head, ring]),
         table(new.position, first, held_position, tables.window_before[..., None]),
     )
-    return tokens, Codes(ragged.codes[slot, entry], ragged.scales[slot, entry])
+    return tokens, Codes(_words(ragged.codes)[slot, entry].view(ragged.codes.dtype), ragged.scales[slot, entry])
 
 
 def write_ragged_cache(
@@ -124,7 +124,12 @@ def write_ragged_cache(
     """Writes the rows `held` [sequences, H, hold] of a token table, whose keys and values are `stored`."""
     rows = held[:, budgets.head, budgets.place.clamp_max(held.shape[-1] - 1)]
     for cached, table in zip(ragged, (*stored, tokens.priority, tokens.position), strict=True):
-        cached[slots] = table.detach()[rows, budgets.head].to(cached.dtype)
+        _words(cached)[slots] = _words(table.detach().to(cached.dtype))[rows, budgets.head]
+
+
+def _words(x: Tensor) -> Tensor:
+    """Bytes as 8-byte words, where they fit. On a GPU, indexing takes its time for each element, whatever its size."""
+    return x.view(torch.int64) if x.dtype == torch.uint8 and x.shape[-1] % 8 == 0 else x
 
 
 def store_torch(keys: Tensor, values: Tensor, quantization: Quantization | None) -> Codes:

@@ -199,6 +199,13 @@ def step_slide_kernel(
             )
 
 
+def step_tiles(programs: int, group: int, width: int, q: Tensor) -> tuple[int, int]:
+    """The keys in a tile and the warps. Where there are programs enough, one warp each needs no barriers."""
+    if programs >= 4 * gpu_of(q).processors and group <= 16 and width <= 128 and q.element_size() == 2:
+        return 16, 1
+    return min(64, 16_384 // (width * q.element_size())), 4
+
+
 def launch_step(
     q: Tensor, new: Tokens, slots: Tensor, cache: ExactCache, c: DecodeConstants, other_parts: Tensor | None = None
 ) -> DecodeTensors:
@@ -206,7 +213,7 @@ def launch_step(
     q, k, v, gates, priority, positions, slots = (x.contiguous() for x in (q, *new, slots))
     (batch_size, heads, size), (sinks, hold, window) = k.shape, cache.sizes
     group, width = q.shape[1] // heads, padded(size)
-    tile = min(64, 16_384 // (width * q.element_size()))
+    tile, warps = step_tiles(batch_size * heads, group, width, q)
     tiles = cdiv(sinks + hold + window, tile)
     span = cdiv(tiles, 12) if batch_size * heads < gpu_of(q).processors else tiles
     splits, lse = cdiv(tiles, span), q.new_empty(q.shape[:2], dtype=torch.float32)
@@ -219,7 +226,7 @@ def launch_step(
             q, positions, slots, *read, *(x.stride(0) for x in read), parts,
             c.steps, float(c.rope_scale), float(c.scale), c.sliding_window, c.max_age, **shape, SOFTCAP=c.softcap,
             PRECISION=dot_precision(), SPAN=span * tile, BG=padded(group), BK=tile, BD=width, BP=padded(size // 2),
-            num_stages=2,
+            num_warps=warps, num_stages=2,
         )  # fmt: skip
         step_slide_kernel[(batch_size * heads,)](
             q, k, v, gates, priority, positions, slots, parts, other_parts, *cache, *(x.stride(0) for x in cache),

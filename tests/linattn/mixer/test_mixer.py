@@ -424,3 +424,24 @@ def test_captured_steps_continue_a_prompt_at_full_size(cache, kind, heads, size,
     actual, expected = torch.cat(outputs), mixer_reference(mixer, *text)
     assert_close("prompt", actual[:890], expected[:890], tolerance)
     assert_close("steps", actual[890:], expected[890:], tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "size"), [(6, 64), (8, 128), (32, 32)])
+@pytest.mark.parametrize("cache", ["equal", "8 bits"])
+@torch.no_grad()
+def test_a_batch_that_fills_the_gpu_decodes_in_tiles_of_its_own(cache, heads, size):
+    spec, rows = small_spec(query_heads=heads, head_size=size, **FULL_SIZE, **FULL_CACHES[cache]), 512
+    mixer, memory = random_mixer(spec, "triton"), poisoned_memory(spec, rows, torch.bfloat16)
+    text, slots = random_inputs(spec, 900, 0, torch.bfloat16), torch.arange(rows, device=DEVICE)
+    mixer.priority.weight.zero_()
+    feed(mixer, memory, [text], [0], [0], [890])
+    for stored in memory.tensors().values():
+        stored[1:] = stored[0]
+    steps = [
+        mixer.step(*(x[t].expand(rows, *x.shape[1:]) for x in text), memory, slots, torch.full_like(slots, t))
+        for t in range(890, 900)
+    ]
+    expected = mixer_reference(mixer, *text)[890:]
+    for row in (0, rows - 1):
+        assert_close("steps", torch.stack(steps)[:, row], expected, 2e-2)
