@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.nn.functional import pad
 from linconvert.linattn.batch import Batch
 from linconvert.linattn.exact.types import Attended
 from linconvert.linattn.mixer import SequenceMixer, cache_layout, make_mixer, mixer_class
+from linconvert.linattn.ragged import held_columns
 from linconvert.linattn.rotary.eager import deinterleave
 from linconvert.linattn.spec import Spec
 
@@ -21,6 +21,10 @@ ALIGNMENT = 128
 """Every tensor of a page starts at a multiple of this many bytes, so that kernels can load whole cache lines."""
 PROMPTS_AT_ONCE = 64
 """Prefill works on a copy of each prompt's page, so its memory is bounded by taking no more prompts than this."""
+HELD_AT_ONCE = 40_960
+"""Nor more held tokens than this for each head. In that copy, every head of a ragged cache has the largest budget."""
+_KEY_COPIES = 16
+"""About how many tensors as large as its keys a prefill has at its peak."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Requests:
     prompts: Batch | None
     lengths: Sequence[int] = ()
     """Each prompt's new tokens, on the host. Without them, all prompts are mixed at once."""
+    _groups: dict[int, list[Batch]] = field(default_factory=dict, init=False, repr=False)
+    """By their size. Layers share them, and so their index tables."""
 
     def mix(
         self,
@@ -65,25 +71,44 @@ class Requests:
         rows = slice(0, len(self.slots))
         if rows.stop:
             out[rows] = mixer.step(*inputs(rows), memory, self.slots, self.positions, **options(rows))
-        for batch in self._groups:
+        for batch in self._groups_for(mixer):
             rows = slice(rows.stop, rows.stop + batch.tokens)
             out[rows] = mixer(*inputs(rows), batch, memory, **options(rows))
         if rows.stop < len(out):
             out[rows.stop :] = 0
 
-    @cached_property
-    def _groups(self) -> list[Batch]:
+    def _groups_for(self, mixer: SequenceMixer) -> list[Batch]:
         if (prompts := self.prompts) is None:
             return []
-        if len(self.lengths) <= PROMPTS_AT_ONCE:
+        held = 0 if prompts.starts is None else held_columns(_largest_budget(mixer), prompts)
+        if len(self.lengths) <= (size := _prompts_at_once(held)):
             return [prompts]
+        if size not in self._groups:
+            self._groups[size] = self._split(prompts, size)
+        return self._groups[size]
+
+    def _split(self, prompts: Batch, size: int) -> list[Batch]:
         groups = []
-        for first in range(0, len(self.lengths), PROMPTS_AT_ONCE):
-            own = slice(first, first + PROMPTS_AT_ONCE)
+        for first in range(0, len(self.lengths), size):
+            own = slice(first, first + size)
             offsets, lengths = prompts.offsets[first : own.stop + 1], self.lengths[own]
             starts, slots = None if prompts.starts is None else prompts.before[own].clone(), prompts.places[own].clone()
             groups.append(Batch(offsets - offsets[0], sum(lengths), max(lengths), starts, slots, prompts.end))
         return groups
+
+
+def _largest_budget(mixer: SequenceMixer) -> int:
+    return max(mixer.spec.holds(mixer.layer)) if mixer.replaces == "softmax" else 0
+
+
+def _prompts_at_once(held: int) -> int:
+    return max(1, min(PROMPTS_AT_ONCE, HELD_AT_ONCE // max(held, 1)))
+
+
+def prefill_bytes(spec: Spec, tokens: int, dtype: torch.dtype) -> int:
+    """An estimate of what a mixer needs beside the cache, in a pass of at most that many `tokens`."""
+    rows = tokens + HELD_AT_ONCE + PROMPTS_AT_ONCE * (spec.sinks + spec.window)
+    return _KEY_COPIES * rows * spec.kv_heads * spec.head_size * dtype.itemsize
 
 
 def served_mixer(spec: Spec, layer: int, dtype: torch.dtype) -> SequenceMixer | None:
@@ -107,7 +132,7 @@ def profile(mixer: SequenceMixer, x: Tensor, q: Tensor | None, k: Tensor | None,
 
     That is one long prompt beside as many short ones as are mixed at once. The inputs may hold anything.
     """
-    short = min(PROMPTS_AT_ONCE, len(x)) - 1
+    short = min(_prompts_at_once(_largest_budget(mixer)), len(x)) - 1
     lengths = [*[1] * short, len(x) - short]
     pages = x.new_zeros(1, page_bytes(mixer.spec, mixer.layer, x.dtype), dtype=torch.uint8)
     zeros = x.new_zeros(len(lengths), dtype=torch.long)

@@ -55,7 +55,7 @@ def ragged_prefill(
     """The branch's output for q [T, Hq, D] before RoPE and, for the state, what each of the new `tokens` evicts."""
     holds, triton = spec.holds(layer), use_triton(backend, q.device, q.dtype)
     budgets = budgets_on(holds, q.device)
-    tables = BlockTables.of(batch, spec.window, spec.sinks, _held_columns(max(holds), batch))
+    tables = BlockTables.of(batch, spec.window, spec.sinks, held_columns(max(holds), batch))
     cached = None
     if memory is not None and tables.cached_rows:
         tokens, cached = read_ragged_cache(*_caches(memory), batch.places, tables, budgets, tokens)
@@ -82,7 +82,7 @@ def ragged_prefill(
     return attended, gather_evicted(tokens, tables, triton) if spec.state else None
 
 
-def _held_columns(most: int, batch: Batch) -> int:
+def held_columns(most: int, batch: Batch) -> int:
     """Fewer than `most` for a batch of short sequences, which hold no more. Each width costs a compilation."""
     return next((width for width in (512, 2048) if width < most and not batch.may_exceed(width)), most)
 

@@ -18,7 +18,7 @@ from linconvert.linattn.spec import STUDENT_PREFIX, Spec
 from linconvert.methods.engines import VLLM
 from linconvert.serve.configs import config_class, spec_of, student_types, teacher_config, text_model_fields
 from linconvert.serve.pages import Pages, pack
-from linconvert.serve.runtime import page_bytes
+from linconvert.serve.runtime import page_bytes, prefill_bytes
 from linconvert.serve.teacher import blocks_of, has_plain_experts
 
 OPERATOR = "linconvert_attention"
@@ -33,8 +33,10 @@ _GRAPH_SIZES = (
     "max_decode_cudagraph_capture_requests",
 )
 _RUNNING_FRACTION = 0.85
-"""The part of the memory beside the weights that running requests may fill. Activations take some of the rest, and a
+"""The part of the free memory that running requests may fill. The teacher's activations take some of the rest, and a
 request needs a second set of pages for one step whenever it passes a checkpoint."""
+_GRAPH_BYTES = 2**30
+"""About what the CUDA graphs take."""
 
 logger = logging.getLogger("vllm.linconvert")
 
@@ -148,7 +150,9 @@ def limit_sequences(config: VllmConfig, gpu_bytes: int) -> None:
         with torch.device("meta"):
             parameters = AutoModelForCausalLM.from_config(teacher_of(model.hf_config)).num_parameters()
         weights = parameters * (0.5 if model.quantization else model.dtype.itemsize)
-        free = gpu_bytes * (cache.gpu_memory_utilization or 1) - weights / config.parallel_config.tensor_parallel_size
+        ranks = config.parallel_config.tensor_parallel_size
+        prefill = prefill_bytes(spec_of(model.hf_config), scheduler.max_num_batched_tokens, model.dtype)
+        free = gpu_bytes * (cache.gpu_memory_utilization or 1) - (weights + prefill) / ranks - _GRAPH_BYTES
     request = pages_of(config).request_bytes
     # With no room at all the weights may be offloaded. If not, vLLM's own error is the one to show.
     if 0 < (fitting := int(_RUNNING_FRACTION * free / request)) < scheduler.max_num_seqs:

@@ -121,10 +121,11 @@ def test_heads_that_are_too_wide_for_the_kernels_stay_outside_graphs():
     assert not decodes_in_graphs(small_spec(head_size=512))
 
 
+@pytest.mark.parametrize(("limit", "value"), [("PROMPTS_AT_ONCE", 2), ("HELD_AT_ONCE", 20)])
 @torch.no_grad()
-def test_many_prompts_are_mixed_in_bounded_groups(monkeypatch):
-    monkeypatch.setattr("linconvert.serve.runtime.PROMPTS_AT_ONCE", 2)
-    spec, lengths = small_spec(), [3, 20, 2, 9, 14]
+def test_many_prompts_are_mixed_in_bounded_groups(monkeypatch, limit, value):
+    monkeypatch.setattr(f"linconvert.serve.runtime.{limit}", value)
+    spec, lengths = small_spec(holds=(9, 2)), [3, 20, 2, 9, 14]
     mixer, (_, memory) = random_mixer(spec, "auto"), dirty_pages(spec)
     inputs, offsets, slots = (
         random_inputs(spec, sum(lengths)),

@@ -11,6 +11,7 @@ from linconvert.convert.recipe import Recipe
 from linconvert.convert.swap import swap
 from linconvert.methods.engines import VLLM
 from linconvert.serve.configs import spec_of
+from linconvert.serve.runtime import prefill_bytes
 from support.students import make_student, random_ids, save_student
 from support.tiny import FAMILIES, GEMMA4_EXPERTS, MEDIA_TOKENS, SHAPE, make_teacher, save_teacher
 
@@ -249,7 +250,10 @@ def test_the_number_of_sequences_is_lowered_to_what_fits(tmp_path):
     options = OPTIONS | {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.5, "max_num_seqs": 256}
     config = vllm.EngineArgs(str(folder), **options).create_engine_config()
     weights = 4 * sum(weight.numel() for name, weight in student.named_parameters() if ".mixer." not in name)
-    limit_sequences(config, 2 * (weights + 100 * 3 * pages_of(config).size))
+    scratch = 2**30 + prefill_bytes(
+        spec_of(student.config), config.scheduler_config.max_num_batched_tokens, torch.float32
+    )
+    limit_sequences(config, 2 * (weights + scratch + 100 * 3 * pages_of(config).size))
     assert config.scheduler_config.max_num_seqs == 85
 
 
