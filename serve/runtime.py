@@ -80,8 +80,7 @@ class Requests:
     def _groups_for(self, mixer: SequenceMixer) -> list[Batch]:
         if (prompts := self.prompts) is None:
             return []
-        held = 0 if prompts.starts is None else held_columns(_largest_budget(mixer), prompts)
-        if len(self.lengths) <= (size := _prompts_at_once(held)):
+        if len(self.lengths) <= (size := _prompts_at_once(mixer, prompts)):
             return [prompts]
         if size not in self._groups:
             self._groups[size] = self._split(prompts, size)
@@ -97,11 +96,13 @@ class Requests:
         return groups
 
 
-def _largest_budget(mixer: SequenceMixer) -> int:
-    return max(mixer.spec.holds(mixer.layer)) if mixer.replaces == "softmax" else 0
-
-
-def _prompts_at_once(held: int) -> int:
+def _prompts_at_once(mixer: SequenceMixer, prompts: Batch | None = None) -> int:
+    """The size of a group of these `prompts`, or of long ones that continue."""
+    if mixer.replaces != "softmax" or (prompts is not None and prompts.starts is None):
+        return PROMPTS_AT_ONCE
+    held = max(mixer.spec.holds(mixer.layer))
+    if prompts is not None and mixer.spec.is_ragged(mixer.layer):
+        held = held_columns(held, prompts)
     return max(1, min(PROMPTS_AT_ONCE, HELD_AT_ONCE // max(held, 1)))
 
 
@@ -132,7 +133,7 @@ def profile(mixer: SequenceMixer, x: Tensor, q: Tensor | None, k: Tensor | None,
 
     That is one long prompt beside as many short ones as are mixed at once. The inputs may hold anything.
     """
-    short = min(_prompts_at_once(_largest_budget(mixer)), len(x)) - 1
+    short = min(_prompts_at_once(mixer), len(x)) - 1
     lengths = [*[1] * short, len(x) - short]
     pages = x.new_zeros(1, page_bytes(mixer.spec, mixer.layer, x.dtype), dtype=torch.uint8)
     zeros = x.new_zeros(len(lengths), dtype=torch.long)

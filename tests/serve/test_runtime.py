@@ -121,11 +121,20 @@ def test_heads_that_are_too_wide_for_the_kernels_stay_outside_graphs():
     assert not decodes_in_graphs(small_spec(head_size=512))
 
 
-@pytest.mark.parametrize(("limit", "value"), [("PROMPTS_AT_ONCE", 2), ("HELD_AT_ONCE", 20)])
+@pytest.mark.parametrize(
+    ("fields", "limit", "value"),
+    [
+        ({}, "PROMPTS_AT_ONCE", 2),
+        ({"holds": (9, 2)}, "HELD_AT_ONCE", 20),
+        # Of a ragged cache, short prompts copy only 512 entries for each head. A dense one is copied whole.
+        ({"holds": (1000, 2)}, "HELD_AT_ONCE", 1024),
+        ({"hold": 1000}, "HELD_AT_ONCE", 2000),
+    ],
+)
 @torch.no_grad()
-def test_many_prompts_are_mixed_in_bounded_groups(monkeypatch, limit, value):
+def test_many_prompts_are_mixed_in_bounded_groups(monkeypatch, fields, limit, value):
     monkeypatch.setattr(f"linconvert.serve.runtime.{limit}", value)
-    spec, lengths = small_spec(holds=(9, 2)), [3, 20, 2, 9, 14]
+    spec, lengths = small_spec(**fields), [3, 20, 2, 9, 14]
     mixer, (_, memory) = random_mixer(spec, "auto"), dirty_pages(spec)
     inputs, offsets, slots = (
         random_inputs(spec, sum(lengths)),
