@@ -31,7 +31,8 @@ def _recall(report: Report) -> tuple[str, bool, bool]:
         # At the end of its context a teacher misses the earliest facts, which would flatter a student that holds them.
         depths = [depth for depth, fraction in teacher["by_depth"].items() if fraction >= ANSWERABLE]
         fraction = sum(student["by_depth"][x] for x in depths) / sum(teacher["by_depth"][x] for x in depths)
-        found.append(f"recalls {fraction:.0%} as many facts")
+        where = " at the depths where the teacher finds them" if len(depths) < len(teacher["by_depth"]) else ""
+        found.append(f"recalls {fraction:.0%} as many facts{where}")
         forgets = fraction < RECALL_LIMIT
         beats_window |= student["mean"] > window["mean"]
     if theirs:

@@ -68,4 +68,4 @@ def test_facts_at_a_depth_that_the_teacher_misses_do_not_flatter_the_student():
     given = report((10.1, 0.01, 0.6))
     given["teacher"]["recall"]["8192"] = {"mean": 0.55, "by_depth": {"0.05": 0.1, "0.5": 1.0}}
     given["student"]["recall"]["8192"]["by_depth"] = {"0.05": 0.7, "0.5": 0.5}
-    assert "falls short" in (said := verdict(given, "--more")) and "50% as many facts" in said
+    assert "falls short" in (said := verdict(given, "--more")) and "50% as many facts at the depths where" in said
