@@ -113,8 +113,12 @@ class Startup:
     def verify_and_update_config(vllm_config: VllmConfig) -> None:
         if reason := _refused_option(vllm_config):
             raise ValueError(f"vLLM cannot serve this converted model with {reason}.")
-        if not vllm_config.cache_config.user_specified_block_size:
-            vllm_config.cache_config.block_size = CHECKPOINT_TOKENS
+        if not (cache := vllm_config.cache_config).user_specified_block_size:
+            cache.block_size = CHECKPOINT_TOKENS
+            # With kept heads vLLM chooses one size for both. Without, its CPU platform would change only the
+            # scheduler's, which then stops prompts where no checkpoint is taken.
+            layers = spec_of(vllm_config.model_config.hf_config).layers
+            cache.user_specified_block_size = not any(layer.kept for layer in layers)
         # Like attention, our layers must stay outside the piecewise CUDA graphs, which know nothing of requests.
         if (operator := f"vllm::{OPERATOR}") not in CompilationConfig._attention_ops:
             CompilationConfig._attention_ops.append(operator)
