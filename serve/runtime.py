@@ -13,7 +13,6 @@ from torch.nn.functional import pad
 from linconvert.linattn.batch import Batch
 from linconvert.linattn.exact.types import Attended
 from linconvert.linattn.mixer import SequenceMixer, cache_layout, make_mixer, mixer_class
-from linconvert.linattn.ragged import held_columns
 from linconvert.linattn.rotary.eager import deinterleave
 from linconvert.linattn.spec import Spec
 
@@ -21,8 +20,8 @@ ALIGNMENT = 128
 """Every tensor of a page starts at a multiple of this many bytes, so that kernels can load whole cache lines."""
 PROMPTS_AT_ONCE = 64
 """Prefill works on a copy of each prompt's page, so its memory is bounded by taking no more prompts than this."""
-HELD_AT_ONCE = 40_960
-"""Nor more held tokens than this for each head. In that copy, every head of a ragged cache has the largest budget."""
+COPIED_AT_ONCE = 42_000
+"""Nor more of their `copied_tokens` than this."""
 _KEY_COPIES = 16
 """About how many tensors as large as its keys a prefill has at its peak."""
 
@@ -98,18 +97,12 @@ class Requests:
 
 def _prompts_at_once(mixer: SequenceMixer, prompts: Batch | None = None) -> int:
     """The size of a group of these `prompts`, or of long ones that continue."""
-    if mixer.replaces != "softmax" or (prompts is not None and prompts.starts is None):
-        return PROMPTS_AT_ONCE
-    held = max(mixer.spec.holds(mixer.layer))
-    if prompts is not None and mixer.spec.is_ragged(mixer.layer):
-        held = held_columns(held, prompts)
-    return max(1, min(PROMPTS_AT_ONCE, HELD_AT_ONCE // max(held, 1)))
+    return max(1, min(PROMPTS_AT_ONCE, COPIED_AT_ONCE // max(mixer.copied_tokens(prompts), 1)))
 
 
 def prefill_bytes(spec: Spec, tokens: int, dtype: torch.dtype) -> int:
     """An estimate of what a mixer needs beside the cache, in a pass of at most that many `tokens`."""
-    rows = tokens + HELD_AT_ONCE + PROMPTS_AT_ONCE * (spec.sinks + spec.window)
-    return _KEY_COPIES * rows * spec.kv_heads * spec.head_size * dtype.itemsize
+    return _KEY_COPIES * (tokens + COPIED_AT_ONCE) * spec.kv_heads * spec.head_size * dtype.itemsize
 
 
 def served_mixer(spec: Spec, layer: int, dtype: torch.dtype) -> SequenceMixer | None:

@@ -73,6 +73,10 @@ class SequenceMixer(nn.Module):
         """
         raise NotImplementedError
 
+    def copied_tokens(self, batch: Batch | None = None) -> int:
+        """The cached tokens that `forward` copies for each head and sequence of `batch`, or of any batch at most."""
+        return 0
+
     def narrowed(self, spec: Spec) -> Self:
         """A copy without the heads that `spec` keeps and this mixer's own spec does not."""
         covered = self.spec.mixed_heads(self.layer)

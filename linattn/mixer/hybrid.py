@@ -24,7 +24,7 @@ from linconvert.linattn.mixer.base import SequenceMixer, register_mixer
 from linconvert.linattn.mixer.modules import Gates, GateValues, Merge, RetentionScore
 from linconvert.linattn.mixer.quantizer import Quantizer
 from linconvert.linattn.mixer.state import LinearBranch
-from linconvert.linattn.ragged import ragged_prefill, ragged_step
+from linconvert.linattn.ragged import held_columns, ragged_prefill, ragged_step
 from linconvert.linattn.rotary import rotate
 from linconvert.linattn.spec import Spec
 
@@ -89,6 +89,15 @@ class Mixer(SequenceMixer):
     @classmethod
     def cache_view(cls, tensors: dict[str, Tensor]) -> Memory:
         return Memory(**tensors)
+
+    def copied_tokens(self, batch: Batch | None = None) -> int:
+        """In that copy, every head of a ragged cache has the largest budget."""
+        if batch is not None and batch.starts is None:
+            return 0
+        held = max(self.ragged_holds or (self.spec.hold,))
+        if batch is not None and self.ragged_holds:
+            held = held_columns(held, batch)
+        return self.spec.sinks + held + self.spec.window
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(

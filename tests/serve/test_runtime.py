@@ -28,6 +28,7 @@ SHAPES = {
     "no window": {"window": 0, "sinks": 0, "hold": 0},
 }
 SLOTS = 6
+NEAR = small_spec().sinks + small_spec().window
 
 
 def dirty_pages(spec, dtype=torch.float32):
@@ -125,10 +126,10 @@ def test_heads_that_are_too_wide_for_the_kernels_stay_outside_graphs():
     ("fields", "limit", "value"),
     [
         ({}, "PROMPTS_AT_ONCE", 2),
-        ({"holds": (9, 2)}, "HELD_AT_ONCE", 20),
+        ({"holds": (9, 2)}, "COPIED_AT_ONCE", 2 * (9 + NEAR)),
         # Of a ragged cache, short prompts copy only 512 entries for each head. A dense one is copied whole.
-        ({"holds": (1000, 2)}, "HELD_AT_ONCE", 1024),
-        ({"hold": 1000}, "HELD_AT_ONCE", 2000),
+        ({"holds": (1000, 2)}, "COPIED_AT_ONCE", 2 * (512 + NEAR)),
+        ({"hold": 1000}, "COPIED_AT_ONCE", 2 * (1000 + NEAR)),
     ],
 )
 @torch.no_grad()
