@@ -145,10 +145,17 @@ def choose_held(priority: Tensor, tables: BlockTables, triton: bool) -> Tensor:
 
 
 def build_view(
-    tables: BlockTables, held: Tensor, position: Tensor, sliding_window: int | None, triton: bool
-) -> BlockView:
-    """Every block's keys, given its `held` rows [blocks, H, hold] and each row's `position` [rows, H]."""
-    return (launch_view if triton else build_view_torch)(tables, held, position, sliding_window or UNLIMITED)
+    tables: BlockTables, held: Tensor, position: Tensor, sliding_window: int | None, triton: bool,
+    max_age: int | None = None, far_shift: int = 0, clamped: bool = False,
+) -> BlockView:  # fmt: skip
+    """Every block's keys, given its `held` rows [blocks, H, hold] and each row's `position` [rows, H].
+
+    With `max_age`, it leaves out the keys that stand further than that before their block or, if `clamped`, all the
+    others. The far keys' rows are then moved by `far_shift`.
+    """
+    return (launch_view if triton else build_view_torch)(
+        tables, held, position, sliding_window or UNLIMITED, max_age, far_shift, clamped
+    )
 
 
 def clamp_rope_distance(

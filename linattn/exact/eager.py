@@ -177,7 +177,7 @@ def build_view_torch(
     tables: BlockTables, held: Tensor, position: Tensor, sliding_window: int,
     max_age: int | None = None, far_shift: int = 0, clamped: bool = False,
 ) -> BlockView:  # fmt: skip
-    """`build_view` in torch. The last three arguments are those of `launch_view`."""
+    """`build_view` in torch."""
     rows, far = join_rows(tables.sink_rows, held, tables.near), tables.sinks + tables.hold
     key_position, (since, until) = gather_rows(position, rows), tables.spans(sliding_window)
     if max_age is not None:

@@ -14,13 +14,13 @@ from linconvert.linattn.batch import Batch
 from linconvert.linattn.common.backend import HAS_TRITON, apply, torch_operator, use_triton
 from linconvert.linattn.exact import (
     attend,
+    build_view,
     choose_held,
     decode_constants,
     fake_exact_step,
     gather_evicted,
     write_cache,
 )
-from linconvert.linattn.exact.eager import build_view_torch
 from linconvert.linattn.exact.types import (
     UNLIMITED,
     Attended,
@@ -43,7 +43,6 @@ from linconvert.linattn.rotary import rotate
 from linconvert.linattn.spec import Layer, Spec
 
 if HAS_TRITON:
-    from linconvert.linattn.exact.kernels.select import launch_view
     from linconvert.linattn.ragged.kernels.decode import launch_ragged_step
     from linconvert.linattn.ragged.kernels.quantize import launch_dequantize, launch_quantize
 
@@ -129,19 +128,19 @@ def _attend_in_passes(
     Keys whose RoPE distance is clamped all stand at one position, so a second pass rotates the query and not them.
     """
     settings = spec.layers[layer]
-    make_view, backend = (launch_view, "triton") if triton else (build_view_torch, "torch")
-    rotation, reach = spec.rotations[settings.rotation], settings.reach or UNLIMITED
+    backend = "triton" if triton else "torch"
+    rotation, reach = spec.rotations[settings.rotation], settings.reach
     clamps = bool(rotation.frequencies) and batch.may_exceed((spec.max_age // spec.window + 1) * spec.window)
     positions = near.position.repeat(2, 1) if tables.cached_rows else batch.positions.repeat(2)
     k, v = rotate(torch.cat([near.keys, far.keys]), positions, rotation, backend), torch.cat([near.values, far.values])
-    view = make_view(tables, held, near.position, reach, spec.max_age if clamps else UNLIMITED, len(near.keys))
+    view = build_view(tables, held, near.position, reach, triton, spec.max_age if clamps else UNLIMITED, len(near.keys))
     attended = attend(
         rotate(q, batch.positions, rotation, backend), k, v, view, settings.scale, settings.softcap, triton
     )
     if not clamps:
         return attended
     q = rotate(q, batch.positions % spec.window + spec.max_age, replace(rotation, gain=rotation.gain**2), backend)
-    view = make_view(tables, held, near.position, reach, spec.max_age, clamped=True)
+    view = build_view(tables, held, near.position, reach, triton, spec.max_age, clamped=True)
     return attended.merged(attend(q, far.keys, far.values, view, settings.scale, settings.softcap, triton))
 
 

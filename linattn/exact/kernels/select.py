@@ -241,11 +241,7 @@ def launch_view(
     far_shift: int = 0,
     clamped: bool = False,
 ) -> BlockView:
-    """`build_view` in Triton.
-
-    With `max_age`, it leaves out the keys that stand further than that before their block or, if `clamped`, all the
-    others. The far keys' rows are then moved by `far_shift`.
-    """
+    """`build_view` in Triton."""
     (blocks, heads, hold), sinks, window = held.shape, tables.sinks, tables.window
     rows, since, until = (held.new_empty(blocks, heads, sinks + hold + 2 * window, dtype=torch.int32) for _ in range(3))
     counts, whole = rows.new_empty(blocks, heads, 2), max_age is None
