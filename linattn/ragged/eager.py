@@ -55,9 +55,13 @@ def _swap_middle(x: Tensor, ends: tuple[int, int]) -> Tensor:
     return torch.cat([a, c, b, d], -1)
 
 
+def _zero_point(bits: int) -> float:
+    return ((1 << bits) - 1) / 2
+
+
 def _code_levels(codes: Tensor, bits: int) -> Tensor:
     """[..., D] in float32: the codes less their zero point."""
-    return (torch.cat([codes & 15, codes >> 4], -1) if bits == 4 else codes).float().sub_((2**bits - 1) / 2)
+    return (torch.cat([codes & 15, codes >> 4], -1) if bits == 4 else codes).float().sub_(_zero_point(bits))
 
 
 def _from_halves(y: Tensor, pairs: int) -> Tensor:
@@ -71,7 +75,7 @@ def quantize_torch(x: Tensor, quantization: Quantization) -> Codes:
     y = _spread(_swap_middle(x.float() - center, (pairs, pairs)))
     step = (y.abs().amax(-1, keepdim=True) * (2 / (2**bits - 1))).clamp_min(SMALLEST_STEP)
     codes = (y / step + 2 ** (bits - 1)).clamp_(0, 2**bits - 1).to(torch.uint8)
-    along = (y * (codes.float() - (2**bits - 1) / 2)).sum(-1).clamp_min(SMALLEST_STEP)
+    along = (y * (codes.float() - _zero_point(bits))).sum(-1).clamp_min(SMALLEST_STEP)
     if bits == 4:
         codes = codes[..., : size // 2] | codes[..., size // 2 :] << 4
     return Codes(codes, y.square().sum(-1) / along / hadamard_order(size))

@@ -199,9 +199,14 @@ def step_slide_kernel(
             )
 
 
+def fills_gpu(programs: int, q: Tensor) -> bool:
+    """Whether so many programs fill the GPU of `q` several times."""
+    return programs >= 4 * gpu_of(q).processors
+
+
 def step_tiles(programs: int, group: int, width: int, q: Tensor) -> tuple[int, int]:
     """The keys in a tile and the warps. Where there are programs enough, one warp each needs no barriers."""
-    if programs >= 4 * gpu_of(q).processors and group <= 16 and width <= 128 and q.element_size() == 2:
+    if fills_gpu(programs, q) and group <= 16 and width <= 128 and q.element_size() == 2:
         return 16, 1
     return min(64, 16_384 // (width * q.element_size())), 4
 

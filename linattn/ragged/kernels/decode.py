@@ -8,9 +8,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from linconvert.linattn.common.backend import dot_precision, gpu_of, on_device, padded
+from linconvert.linattn.common.backend import dot_precision, on_device, padded
 from linconvert.linattn.common.kernels import LOG2E, device_function, kernel, read_state
-from linconvert.linattn.exact.kernels.decode import LOWEST_RANK, launch_step, rotate_back
+from linconvert.linattn.exact.kernels.decode import LOWEST_RANK, fills_gpu, launch_step, rotate_back
 from linconvert.linattn.exact.kernels.forward import cap_scores
 from linconvert.linattn.exact.kernels.select import load_rank
 from linconvert.linattn.exact.types import DecodeConstants, DecodeTensors, ExactCache, Tokens
@@ -216,7 +216,7 @@ def launch_ragged_step(
     shared = positions, slots, budgets.bounds, center
     shape = {"H": heads, "D": size, "N": len(c.steps), "SINKS": sinks, "W": window}
     shape |= {"BITS": bits, "ORDER": hadamard_order(size), "BP": padded(size // 2)}
-    group, splits = q.shape[1] // heads, _HELD_SPLITS if batch_size * heads < 4 * gpu_of(q).processors else 1
+    group, splits = q.shape[1] // heads, 1 if fills_gpu(batch_size * heads, q) else _HELD_SPLITS
     # Up to a head size of 32, a half has 16 columns: see `QUANTIZED_ROWS`.
     tile = min(64 if size > 32 else QUANTIZED_ROWS, 16_384 // (padded(size) * q.element_size()))
     parts = q.new_empty(splits, *q.shape[:2], size + 16, dtype=torch.float32)
