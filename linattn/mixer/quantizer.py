@@ -21,6 +21,8 @@ class Quantizer(nn.Module):
     def fit(self, k: Tensor, v: Tensor) -> None:
         """From keys before RoPE and values [T, H, D], without the sinks."""
         self.center.copy_(torch.stack([x.mean(0, dtype=torch.float32) for x in (k, v)], 1))
+        # A training step that overflows is skipped, but a center that overflowed would stay.
+        self.center.nan_to_num_(0, 0, 0)
 
     def forward(self) -> Quantization:
         return Quantization(self.bits, self.pairs, self.center.detach().float())

@@ -62,8 +62,6 @@ class Hybrid(Method):
             first = max(1, min(mixer.spec.sinks, sample.k.shape[1] // 2))
             heads = list(mixer.spec.mixed_heads(mixer.layer))
             mixer.quantizer.fit(*(x[:, first:, heads].flatten(0, 1) for x in (sample.k, sample.v)))
-            # A step that overflows is skipped, but this would stay.
-            mixer.quantizer.center.nan_to_num_(0, 0, 0)
         return {}
 
     def advice(self, spec: Spec) -> str | None:

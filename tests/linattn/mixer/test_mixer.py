@@ -328,6 +328,14 @@ def test_a_step_that_repeats_a_position_writes_only_its_own_slot(monkeypatch):
     assert memory.held_priority[1].isnan().all() and memory.held_priority[0].isfinite().all()
 
 
+def test_a_center_that_overflows_stays_zero():
+    quantizer = Quantizer(small_spec(hold_bits=8), 0)
+    k, v = torch.ones(2, 5, *quantizer.center[:, 0].shape)
+    k[0, 0, :3] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    quantizer.fit(k, v)
+    assert quantizer.center[0, 0, :4].tolist() == [0, 0, 0, 1]
+
+
 def test_a_vector_that_equals_the_center_is_stored_exactly():
     quantization = Quantizer(small_spec(hold_bits=4), 0).to(DEVICE)()
     zeros = torch.zeros(1, 2, 16, device=DEVICE)
