@@ -1,19 +1,21 @@
 """`export --format native` in vLLM and SGLang with no plugin, against the conversion in transformers."""
 
-import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 
 from linconvert import api
 from linconvert.convert.config import read_spec, teacher_config
+from linconvert.convert.load import load_tokenizer
 from linconvert.convert.targets.fit import find_host
 from support.stock import trained_model
 
-ENGINES = [name for name, found in (("vLLM", shutil.which("vllm")), ("SGLang", find_spec("sglang"))) if found]
+ENGINES = [name for name in ("vLLM", "SGLang") if find_spec(name.lower())]
 if not ENGINES:
     pytest.skip("needs vLLM or SGLang", allow_module_level=True)
 
@@ -23,50 +25,79 @@ from support.sglang_server import sglang_server  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 
-KINDS = ("mamba2", "delta")
-# The servers share the GPU.
+# Conversions by name, with their kind and kept layers. SGLang takes only evenly spaced ones for `delta`.
+MODELS = {"mamba2": ("mamba2", "25%"), "delta": ("delta", "3::4"), "delta-uneven": ("delta", "25%")}
+CASES = [(engine, name) for engine in ENGINES for name in MODELS if (engine, name) != ("SGLang", "delta-uneven")]
+# The servers share the GPU. Without graphs and FlashInfer's delta kernel, they have far less to compile.
 FLAGS = {
-    "vLLM": "--kv-cache-memory-bytes 3G --gpu-memory-utilization 0.02 --max-num-seqs 16 --enforce-eager",
-    "SGLang": "--mem-fraction-static 0.95 --max-total-tokens 32000 --max-mamba-cache-size 64"
-    " --disable-decode-cuda-graph --disable-prefill-cuda-graph",
+    "vLLM": "--kv-cache-memory-bytes 3G --gpu-memory-utilization 0.02 --max-num-seqs 16 --enforce-eager"
+    " --gdn-prefill-backend triton",
+    "SGLang": "--mem-fraction-static 0.95 --max-total-tokens 32000 --max-mamba-cache-size 64 --watchdog-timeout 900"
+    " --disable-decode-cuda-graph --disable-prefill-cuda-graph --linear-attn-prefill-backend triton",
 }
+QUESTION = [{"role": "user", "content": "Describe Paris in 1889, in a few sentences."}]
+PROMPT_LENGTHS = (1, 7, 64, 300, 700, 1500, 2000, 3000)
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    return {kind: trained_model(kind, tmp_path_factory.mktemp("models")) for kind in KINDS}
+def cases(request):
+    """Those that were selected to run."""
+    items = [item for item in request.session.items if item.module is request.module]
+    return [(item.callspec.params["engine"], item.callspec.params["name"]) for item in items]
 
 
-@pytest.fixture(scope="module", params=ENGINES)
-def servers(request, models, tmp_path_factory):
-    root, started = tmp_path_factory.mktemp("stock"), {}
+@pytest.fixture(scope="module")
+def models(cases, tmp_path_factory):
+    root, names = tmp_path_factory.mktemp("models"), {name for _, name in cases}
+    return {name: trained_model(name, root, *MODELS[name]) for name in MODELS if name in names}
+
+
+@pytest.fixture(scope="module")
+def servers(cases, models, tmp_path_factory):
+    root, started = tmp_path_factory.mktemp("logs"), {}
     with ExitStack() as stack:
-        for kind, folder in models.items():
-            out, log = api.export(folder, out=root / kind), root / f"{kind}.log"
-            host = find_host(teacher_config(folder), read_spec(folder), False)
-            flags = f"{FLAGS[request.param]} {host.serving_flags()[request.param]}"
-            if request.param == "vLLM":
-                flags += " --gdn-prefill-backend triton"
-                server = Server(["vllm", "serve", out, *flags.split()], log, {"VLLM_PLUGINS": ""})
-            else:
-                server = sglang_server(out, log, f"{flags} --attention-backend triton", SGLANG_PLUGINS="none")
-            started[kind] = stack.enter_context(server)
+        for name, folder in models.items():
+            out = api.export(folder, out=root / name)
+            for engine in (engine for engine in ENGINES if (engine, name) in cases):
+                started[engine, name] = stack.enter_context(start(engine, folder, out, root / f"{engine}-{name}.log"))
         yield started
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_stock_engine_answers_and_agrees_with_transformers_to_rounding(kind, models, servers):
-    server, text = servers[kind].ready(), serving.real_text(servers[kind].ready().model)
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    chat = server.client.chat.completions.create(model=server.model, messages=question, max_tokens=40, temperature=0)
-    with ThreadPoolExecutor() as pool:
-        lengths = (1, 7, 64, 300, 700, 1500, 2000, 3000)
-        replies = list(pool.map(lambda length: serving.complete(server, text[length : 2 * length], 64), lengths))
+def start(engine, folder, out, log):
+    host = find_host(teacher_config(folder), read_spec(folder), False)
+    flags = f"{FLAGS[engine]} {host.serving_flags()[engine]}"
+    if engine == "SGLang":
+        return sglang_server(out, log, flags, SGLANG_PLUGINS="none")
+    return Server([Path(sys.executable).with_name("vllm"), "serve", out, *flags.split()], log, {"VLLM_PLUGINS": ""})
 
-    exact, rounded = (api.load(models[kind], dtype=dtype) for dtype in ("float32", "bfloat16"))
-    engine = torch.cat(serving.errors(exact, replies))
+
+def ask(server, text):
+    """A chat's answer, and replies to prompts of many lengths at once."""
+    server.ready()
+    chat = server.client.chat.completions.create(model=server.model, messages=QUESTION, max_tokens=40, temperature=0)
+    with ThreadPoolExecutor() as pool:
+        return chat, list(pool.map(lambda n: serving.complete(server, text[n : 2 * n], 64), PROMPT_LENGTHS))
+
+
+@pytest.fixture(scope="module")
+def answers(models, servers):
+    """Futures of `ask`. A server compiles its kernels at its first requests, so all are asked at once."""
+    text = serving.real_text(next(iter(models.values())))
+    with ThreadPoolExecutor(len(servers)) as pool:
+        yield {case: pool.submit(ask, server, text) for case, server in servers.items()}
+
+
+@pytest.mark.parametrize(("engine", "name"), CASES)
+def test_a_stock_engine_answers_and_agrees_with_transformers_to_rounding(engine, name, models, answers):
+    exact, rounded = (api.load(models[name], dtype=dtype) for dtype in ("float32", "bfloat16"))
+    chat, replies = answers[engine, name].result()
+    served = torch.cat(serving.errors(exact, replies))
     rounding = torch.cat(serving.errors(exact, [serving.scored_by(rounded, reply) for reply in replies]))
-    print(f"\n{kind}: {chat.choices[0].message.content!r}")
-    print(f"mean error of log-probabilities: {engine.mean():.4f}, and {rounding.mean():.4f} in transformers' bfloat16")
+    print(f"\n{name} in {engine}: {chat.choices[0].message.content!r}")
+    for where, error in ((engine, served), ("transformers' bfloat16", rounding)):
+        print(f"error of log-probabilities in {where}: mean {error.mean():.4f}, max {error.max():.3f}")
+
+    prompt = load_tokenizer(models[name]).apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
+    assert chat.usage.prompt_tokens == len(prompt)
     assert len(chat.choices[0].message.content.split()) > 3
-    assert engine.mean() < 2 * rounding.mean()
+    assert served.mean() < 2 * rounding.mean()

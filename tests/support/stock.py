@@ -56,9 +56,12 @@ def convert_case(case, root, dtype=torch.float32):
     return folder
 
 
-def trained_model(kind, root):
-    """SmolLM2-135M-Instruct, briefly distilled, unless LINCONVERT_TEST_MODELS names a folder with one of this kind."""
+def trained_model(name, root, kind=None, keep="3::4"):
+    """SmolLM2-135M-Instruct, distilled, unless LINCONVERT_TEST_MODELS names a folder that has one under `name`.
+
+    The kind is `name` unless it is given.
+    """
     if prepared := os.environ.get("LINCONVERT_TEST_MODELS"):
-        return Path(prepared, kind)
+        return Path(prepared, name)
     teacher = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    return api.convert(teacher, to=kind, keep_layers="3::4", out=root / kind).folder
+    return api.convert(teacher, to=kind or name, keep_layers=keep, out=root / name).folder
