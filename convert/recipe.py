@@ -207,9 +207,14 @@ def settings_of(recipe: Recipe) -> dict[str, Any]:
 
 def read_settings(path: Path) -> dict[str, Any]:
     """The fields that a YAML, JSON or TOML recipe sets."""
+    return _read_file(path)[1]
+
+
+def _read_file(path: Path) -> tuple[Recipe, dict[str, Any]]:
+    """What the keys that the file lacks stand for, and the fields that it sets."""
     settings: dict[str, Any] = {}
     entries = read_entries(Path(path))
-    _format_of(entries)
+    defaults = default_recipe(_format_of(entries))
     for key, value, where in entries:
         name = _field_name(key)
         if name == "format":
@@ -219,7 +224,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         if name in settings:
             raise UserError(f'{where}: "{name}" is set twice. Keep one.')
         settings[name] = _parse_setting(name, value, f"{where}: {name}")
-    return settings
+    return defaults, settings
 
 
 def _format_of(entries: Iterable[tuple[str, object, str]]) -> int:
@@ -238,20 +243,16 @@ def default_recipe(format: int) -> Recipe:
     return Recipe(**FORMAT_1_DEFAULTS) if format == 1 else Recipe()
 
 
-def _read_defaults(path: Path) -> Recipe:
-    """What the keys that this file lacks stand for."""
-    return default_recipe(_format_of(read_entries(Path(path))))
-
-
 def read_recipe(path: Path, base: Recipe | None = None) -> Recipe:
     """`base`, or else the defaults of the file's format, with what the user's file sets."""
-    return _overridden(base or _read_defaults(path), read_settings(path))
+    defaults, settings = _read_file(path)
+    return _overridden(base or defaults, settings)
 
 
 def read_saved_recipe(path: Path) -> Recipe:
     """The recipe in a model's folder, which a stranger may have written: it cannot run code, overwrite or push."""
-    settings = {name: value for name, value in read_settings(path).items() if name not in UNSAVED}
-    return _overridden(_read_defaults(path), settings)
+    defaults, settings = _read_file(path)
+    return _overridden(defaults, {name: value for name, value in settings.items() if name not in UNSAVED})
 
 
 def recipe_text(recipe: Recipe) -> str:
