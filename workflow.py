@@ -78,12 +78,16 @@ def make_recipe(settings: Mapping[str, object], source: RecipeSource = None, bas
 def conversion_recipe(settings: Mapping[str, object], source: RecipeSource) -> Recipe:
     """`make_recipe`, except that a command which resumes a conversion means the defaults under which that began."""
     recipe = make_recipe(settings, source)
-    out, as_then = output_folder(recipe), _with_absolute_data(make_recipe(settings, source, default_recipe(1)))
-    if not _resumed_recipe(out, as_then):
+    out = output_folder(recipe)
+    if not _holds_unfinished_run(out, recipe):
+        return recipe
+    as_then = _with_absolute_data(make_recipe(settings, source, default_recipe(1)))
+    if as_then == _with_absolute_data(recipe) or _replaces_run(out, as_then):
         return recipe
     # The saved recipe's format says nothing, since every attempt writes it anew.
     saved = saved_recipe(out)
-    return as_then if all(getattr(saved, name) == getattr(as_then, name) for name in FORMAT_1_DEFAULTS) else recipe
+    began_then = all(getattr(saved, name) == getattr(as_then, name) for name in FORMAT_1_DEFAULTS)
+    return as_then if began_then and _resumed_recipe(out, as_then) else recipe
 
 
 def evaluation_recipe(folder: Path, settings: Mapping[str, object], source: RecipeSource) -> Recipe:
@@ -163,15 +167,25 @@ def _require_one_process() -> None:
         raise UserError("Run `linconvert swap` in one process, then start `linconvert distill` with the launcher.")
 
 
-def _resumed_recipe(out: Path, recipe: Recipe) -> Recipe | None:
-    """The recipe to go on with, if `out` is this conversion, stopped part of the way."""
+def _holds_unfinished_run(out: Path, recipe: Recipe) -> bool:
+    """Completes an interrupted export first, except in a dry run."""
     if is_interrupted(out) and not recipe.dry_run:
         with writing(out):
             pass
-    if not is_converted(out) or is_finished(out):
-        return None
-    # With --overwrite the very same command goes on, rather than lose the run that it started.
-    if recipe.overwrite and (recipe.restart or not is_same_request(read_state(out).get("request", ""), recipe)):
+    return is_converted(out) and not is_finished(out)
+
+
+def _replaces_run(out: Path, recipe: Recipe) -> bool:
+    """With --overwrite the very same command goes on, rather than lose the run that it started."""
+    return recipe.overwrite and (recipe.restart or not is_same_request(read_state(out).get("request", ""), recipe))
+
+
+def _resumed_recipe(out: Path, recipe: Recipe) -> Recipe | None:
+    """The recipe to go on with, if `out` is this conversion, stopped part of the way.
+
+    It may ask the Hub, or read the teacher's weights.
+    """
+    if not _holds_unfinished_run(out, recipe) or _replaces_run(out, recipe):
         return None
     model, record, known_path = user_path(str(recipe.model)), teacher_record(out), read_state(out).get("teacher")
     # With --teacher, MODEL may still name the place that the teacher has left.
