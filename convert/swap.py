@@ -86,9 +86,9 @@ def student_spec(config: PreTrainedConfig, recipe: Recipe) -> Spec:
 
 def _method_settings(recipe: Recipe) -> dict[str, Any]:
     """What the recipe says about the layer's shape. A setting that this kind of layer would ignore is refused."""
-    options = get_method(recipe.to).options
+    options, today, format_1 = get_method(recipe.to).options, Recipe(), default_recipe(1)
     for name in SHAPE:
-        defaults = getattr(Recipe(), name), getattr(default_recipe(1), name)
+        defaults = getattr(today, name), getattr(format_1, name)
         if name not in (*options, *_ANY_KIND) and getattr(recipe, name) not in defaults:
             raise UserError(f"{flag(name)} does not apply to --to {recipe.to}. Leave it out.")
     settings = {name: getattr(recipe, name) for name in options}
