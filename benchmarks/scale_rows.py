@@ -99,7 +99,8 @@ def in_memory(setting: Setting, name: str, shape: str, layers: int | None, token
     plan = check_plan(recipe, teacher.config, spec)
     corpus = open_corpus(recipe, tokenizer, work_dir(folder), plan.schedule.total_tokens, quiet=True)
     student, alone = Student(teacher, spec, recipe.lora_rank, 0, device, plan.dtype), Processes(device)
-    job = run.make_job(student, recipe, plan, Sampler(corpus, tokenizer, 0, hard_share=recipe.hard_fraction), alone)
+    sampler = Sampler.from_recipe(recipe, corpus, tokenizer, teacher.config.vocab_size)
+    job = run.make_job(student, recipe, plan, sampler, alone)
     position = Position({}, [], corpus.fingerprint, "", plan.schedule, History(), [])
     if not name.startswith(_UNTIMED):
         return timed_training(setting, folder, run.Run(job, position, teacher, corpus), run.train)

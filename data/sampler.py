@@ -38,6 +38,15 @@ class Sampler:
         self.hard_share = hard_share
         self.writer = HardWriter(Encoder(tokenizer, vocab_size))
 
+    @classmethod
+    def from_recipe(
+        cls, recipe: Recipe, corpus: Corpus, tokenizer: "PreTrainedTokenizerBase", vocab_size: int
+    ) -> "Sampler":
+        """With the recipe's seed and its mix of sequences. `vocab_size` is the teacher's."""
+        return cls(
+            corpus, tokenizer, recipe.seed, recipe.fact_share, recipe.repeat_share, vocab_size, recipe.hard_fraction
+        )
+
     def batch(
         self, step: int, length: int, count: int, indices: range | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:

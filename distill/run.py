@@ -238,9 +238,7 @@ def _open_data(
     corpus = open_corpus(
         recipe, tokenizer, work_dir(folder), tokens, writer, length=length, quiet=quiet, vocab_size=size
     )
-    return corpus, Sampler(
-        corpus, tokenizer, recipe.seed, recipe.fact_share, recipe.repeat_share, size, recipe.hard_fraction
-    )
+    return corpus, Sampler.from_recipe(recipe, corpus, tokenizer, size)
 
 
 def _begin(folder: Path, run: Run, resumed: bool, recorded: bool) -> None:
