@@ -161,6 +161,12 @@ def budgets_to_choose(recipe: Recipe, spec: Spec, length: int) -> Budgets | None
     return None if recipe.budgets == "equal" else method.budgets(spec, length)
 
 
+def _why_no_budgets(recipe: Recipe, spec: Spec, length: int) -> str | None:
+    """Why --budgets learned has nothing to choose from, unless it has chosen already."""
+    method = get_method(spec.kind)
+    return None if recipe.budgets == "equal" or method.describe_budgets(spec) else method.why_no_budgets(spec, length)
+
+
 def make_plan(
     recipe: Recipe,
     config: PreTrainedConfig,
@@ -224,6 +230,8 @@ def _make_plan(
     footprint = Footprint.of(config, budgets.variants[-1] if budgets else spec, recipe.lora_rank, device, dtype, layers)
     placement = _place_blocks(recipe, footprint, longest, available, processes)
     notes = []
+    if cause := _why_no_budgets(recipe, spec, longest):
+        notes.append(f"{cause}, so all heads keep equal budgets.")
     if schedule is None:
         layerwise_share = _layerwise_share(recipe, spec, device, history)
         if (

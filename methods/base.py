@@ -144,6 +144,10 @@ class Method:
         """What `--budgets learned` may choose from, on texts of `length` tokens. None if there is no choice."""
         return None
 
+    def why_no_budgets(self, spec: Spec, length: int) -> str | None:
+        """A clause that says why `budgets` has no choice. None if it has one, or if nobody would expect one."""
+        return None
+
     def describe_budgets(self, spec: Spec) -> str | None:
         """A line about the budgets in `spec`, or None if none have been chosen."""
         return None

@@ -14,14 +14,26 @@ _MULTIPLES = (0.25, 1, 2, 4, 8)
 _DISTINCT = 1.25
 
 
+def why_no_ladder(spec: Spec, length: int) -> str | None:
+    """Why no head can get more or less than `spec.hold`, if none can."""
+    cached = spec.sinks + spec.window + spec.hold
+    if spec.hold <= 1:
+        return "No head can hold fewer than one token"
+    if cached >= MOST_CACHED:
+        return f"Learned budgets end at {MOST_CACHED:,} cached tokens and each head already has {cached:,}"
+    if cached >= length:
+        return f"Sequences of {length:,} tokens are too short to tell budgets apart (a head caches {cached:,})"
+    return None
+
+
 def ladder(spec: Spec, length: int) -> tuple[int, ...]:
     """The budgets that a head may get, as far as texts of `length` tokens can tell them apart.
 
     There are at most five, since the kernels are compiled for each layer's largest budget.
     """
-    top = min(MOST_CACHED, length) - spec.window - spec.sinks
-    if not 1 < spec.hold < top:
+    if why_no_ladder(spec, length):
         return ()
+    top = min(MOST_CACHED, length) - spec.window - spec.sinks
     wanted = (max(1, int(multiple * spec.hold)) for multiple in _MULTIPLES)
     sizes = {size if size <= spec.hold or _DISTINCT * size < top else top for size in wanted}
     return tuple(sorted(sizes if len(sizes) == len(_MULTIPLES) else {*sizes, spec.hold // 2}))

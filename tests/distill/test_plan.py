@@ -98,6 +98,35 @@ def test_budgets_are_left_out_where_the_blocks_inputs_would_not_fit_the_host(on_
     assert "budgets" in names(on_a_gpu(48, config=LLAMA_3_70B, host=16))
 
 
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"seq_len": 836}, "Sequences of 836 tokens are too short to tell budgets apart (a head caches 836)"),
+        ({"hold": 3964}, "Learned budgets end at 4,096 cached tokens and each head already has 4,096"),
+        ({"hold": 5000, "seq_len": 512}, "Learned budgets end at 4,096 cached tokens and each head already has 5,132"),
+        ({"hold": 1, "to": "loglinear"}, "No head can hold fewer than one token"),
+    ],
+)
+def test_the_plan_says_why_there_are_no_budgets_to_choose_from(on_a_gpu, settings, cause):
+    made = on_a_gpu(80, **settings)
+    assert "budgets" not in names(made)
+    assert made.describe()[1 + len(names(made)) :] == [f"{cause}, so all heads keep equal budgets."]
+    assert not on_a_gpu(80, **settings, budgets="equal").notes
+
+
+@pytest.mark.parametrize("settings", [{"hold": 0}, {"window": 0}, {"to": "mamba2"}, {"to": "delta"}], ids=str)
+def test_a_plan_without_held_tokens_says_nothing_of_budgets(on_a_gpu, settings):
+    assert "budgets" not in "".join(on_a_gpu(80, seq_len=512, **settings).describe())
+
+
+def test_budgets_that_can_be_or_have_been_learned_need_no_note(on_a_gpu):
+    made = on_a_gpu(80, seq_len=837)
+    assert "budgets" in names(made) and not made.notes
+    learned = SPEC.holding({0: (176, 1232) * 4})
+    recipe = Recipe(dtype="bfloat16", seq_len=512)
+    assert not plan.make_plan(recipe, LLAMA_3_8B, learned, torch.device("cuda"), 80 * 10**9, History()).notes
+
+
 def test_on_a_cpu_offloading_makes_no_room_for_budgets():
     def planned(room):
         recipe = Recipe(dtype="bfloat16", placement="streamed")
