@@ -48,13 +48,19 @@ def cases(request):
 
 @pytest.fixture(scope="module")
 def models(cases, tmp_path_factory):
-    root, names = tmp_path_factory.mktemp("models"), {name for _, name in cases}
-    return {name: trained_model(name, root, *MODELS[name]) for name in MODELS if name in names}
+    folder, names = tmp_path_factory.mktemp("models"), {name for _, name in cases}
+    return {name: trained_model(name, folder, *MODELS[name]) for name in MODELS if name in names}
 
 
 @pytest.fixture(scope="module")
-def servers(cases, models, tmp_path_factory):
-    root, started = tmp_path_factory.mktemp("logs"), {}
+def root(tmp_path_factory):
+    """Holds each model's export under its name, and the servers' logs."""
+    return tmp_path_factory.mktemp("logs")
+
+
+@pytest.fixture(scope="module")
+def servers(cases, models, root):
+    started = {}
     with ExitStack() as stack:
         for name, folder in models.items():
             out = api.export(folder, out=root / name)
@@ -80,9 +86,9 @@ def ask(server, text):
 
 
 @pytest.fixture(scope="module")
-def answers(models, servers):
+def answers(models, servers, root):
     """Futures of `ask`. A server compiles its kernels at its first requests, so all are asked at once."""
-    text = serving.real_text(next(iter(models.values())))
+    text = serving.real_text(root / next(iter(models)))
     with ThreadPoolExecutor(len(servers)) as pool:
         yield {case: pool.submit(ask, server, text) for case, server in servers.items()}
 
