@@ -1,6 +1,7 @@
 """Conversions that a stock architecture can hold."""
 
 import os
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from linconvert import api
+from linconvert.convert.folder import WORK
 from linconvert.convert.recipe import Recipe
 from linconvert.convert.swap import swap
 from support.tiny import save_teacher
@@ -62,6 +64,7 @@ def trained_model(name, root, kind=None, keep="3::4"):
     The kind is `name` unless it is given.
     """
     if prepared := os.environ.get("LINCONVERT_TEST_MODELS"):
-        return Path(prepared, name)
+        # A copy, since an export locks its folder and the tests of several engines may run at once.
+        return shutil.copytree(Path(prepared, name), root / name, ignore=shutil.ignore_patterns(WORK))
     teacher = "HuggingFaceTB/SmolLM2-135M-Instruct"
     return api.convert(teacher, to=kind or name, keep_layers=keep, out=root / name).folder
