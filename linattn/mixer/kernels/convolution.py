@@ -1,4 +1,8 @@
-"""The short causal convolution and its SiLU in Triton, over packed sequences. Tensors are [tokens, channels]."""
+"""The short causal convolution and its SiLU in Triton, over packed sequences. Tensors are [tokens, channels].
+
+A thread takes a few channels through BT tokens, with their weights and latest inputs in registers. So it loads each
+once, and sums the weights' gradients without another thread.
+"""
 
 from typing import Any
 
@@ -8,75 +12,106 @@ from torch import Tensor
 
 from linconvert.linattn.common.backend import apply, on_device, torch_operator
 from linconvert.linattn.common.chunks import cdiv
-from linconvert.linattn.common.kernels import device_function, kernel, load_tile, store_tile
+from linconvert.linattn.common.kernels import device_function, kernel
 
 _CONV_TOKENS, _CONV_CHANNELS, _CONV_STEP_CHANNELS = 32, 128, 256
 
 
 @device_function
-def load_lagged(
-    x: tl.tensor, history: tl.tensor, b_sequence: tl.tensor, b_index: tl.tensor, o_t: tl.tensor, m_t: tl.tensor,
-    o_c: tl.tensor, LAG: tl.constexpr, C: tl.constexpr, W: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The inputs LAG tokens earlier. `b_index` counts from the sequence's first token here; `history` precedes it."""
-    b_x = load_tile(x, o_t - LAG, m_t & (b_index >= LAG), C, o_c, C).to(tl.float32)
-    if history is not None:
-        o_row = (b_sequence + 1) * (W - 1) + b_index - LAG
-        b_x += load_tile(history, o_row, m_t & (b_index < LAG), C, o_c, C).to(tl.float32)
-    return b_x
+def _load_channels(x: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(x, mask, 0).to(tl.float32)
+
+
+@device_function
+def _begin_convolution(
+    p: tl.tuple, start: tl.tensor, o_c: tl.tensor, m_c: tl.tensor, C: tl.constexpr, W: tl.constexpr
+) -> Any:
+    """The weights by lag, the bias, and the W - 1 inputs before token `start`, the latest first."""
+    x, weight, bias = p[0], p[1], p[2]
+    taps = ()  # type: Any
+    window = ()  # type: Any
+    for lag in tl.static_range(W):
+        taps += (_load_channels(weight + o_c * W + (W - 1 - lag), m_c),)
+        if lag > 0:
+            window += (_load_channels(x + (start - lag) * C + o_c, m_c & (start >= lag)),)
+    return taps, tl.zeros_like(taps[0]) if bias is None else _load_channels(bias + o_c, m_c), window
+
+
+@device_function
+def _convolve_token(
+    p: tl.tuple, taps: tl.tuple, b_sum: tl.tensor, window: tl.tuple, i_t: tl.tensor, exists: tl.tensor,
+    o_c: tl.tensor, m_c: tl.tensor, C: tl.constexpr, W: tl.constexpr,
+) -> Any:  # fmt: skip
+    """The sum before the SiLU, its inputs by lag, and how many tokens of its sequence precede this one in x."""
+    x, history, owners, offsets = p[0], p[3], p[4], p[5]
+    i_sequence = tl.load(owners + i_t, exists, 0).to(tl.int64)
+    index = tl.where(exists, i_t - tl.load(offsets + i_sequence), 0).to(tl.int32)
+    inputs = (_load_channels(x + i_t * C + o_c, m_c & exists),)  # type: Any
+    for lag in tl.static_range(1, W):
+        b_earlier = tl.zeros_like(b_sum)
+        if history is not None:
+            i_row = (i_sequence + 1) * (W - 1) + index - lag
+            b_earlier = _load_channels(history + i_row * C + o_c, m_c & exists & (index < lag))
+        inputs += (tl.where(index >= lag, window[lag - 1], b_earlier),)
+    for lag in tl.static_range(W):
+        b_sum += taps[lag] * inputs[lag]
+    return b_sum, inputs, index
 
 
 @kernel("tokens")
 def convolution_kernel(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, history: tl.tensor, owners: tl.tensor, offsets: tl.tensor,
-    y: tl.tensor, d_sum: tl.tensor, d_weights: tl.tensor, tokens: tl.tensor, first: tl.tensor,
+    p: tl.tuple, y: tl.tensor, tokens: tl.tensor, first: tl.tensor,
     SIZE: tl.constexpr, C: tl.constexpr, W: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes y [tokens, SIZE] for the channels from `first` on.
-
-    Given `d_sum`, it reads y's gradient from `y` instead. It then writes the gradient of the sum before the SiLU, and
-    this tile's part of the weights' and the bias's to d_weights [tiles, W + 1, C].
-    """
-    i_t = tl.program_id(0).to(tl.int64)
-    o_t, o_y = i_t * BT + tl.arange(0, BT), tl.program_id(1) * BC + tl.arange(0, BC)
-    m_t, m_c, o_c = o_t < tokens, o_y < SIZE, first + o_y
-    b_sequence = tl.load(owners + o_t, m_t, 0)
-    b_index = o_t - tl.load(offsets + b_sequence)
-
-    b_sum = tl.zeros([BT, BC], tl.float32)
-    if bias is not None:
-        b_sum += tl.load(bias + o_c, m_c, 0).to(tl.float32)[None, :]
-    for lag in tl.static_range(W):
-        b_w = tl.load(weight + o_c * W + (W - 1 - lag), m_c, 0).to(tl.float32)
-        b_sum += b_w[None, :] * load_lagged(x, history, b_sequence, b_index, o_t, m_t, o_c, lag, C, W)
-    b_sigmoid = tl.sigmoid(b_sum)
-
-    if d_sum is None:
-        store_tile(y, o_t, m_t, SIZE, o_y, SIZE, b_sum * b_sigmoid)
-    else:
-        b_d = load_tile(y, o_t, m_t, SIZE, o_y, SIZE).to(tl.float32) * b_sigmoid * (1 + b_sum * (1 - b_sigmoid))
-        store_tile(d_sum + first, o_t, m_t, C, o_y, SIZE, b_d)
-        d_weights += i_t * (W + 1) * C
-        for lag in tl.static_range(W):
-            b_x = load_lagged(x, history, b_sequence, b_index, o_t, m_t, o_c, lag, C, W)
-            tl.store(d_weights + (W - 1 - lag) * C + o_c, tl.sum(b_d * b_x, 0), m_c)
-        tl.store(d_weights + W * C + o_c, tl.sum(b_d, 0), m_c)
+    """Writes y [tokens, SIZE] for the channels from `first` on. `p` is x, weight, bias, history, owners and offsets."""
+    start, o_y = tl.program_id(0).to(tl.int64) * BT, tl.program_id(1) * BC + tl.arange(0, BC)
+    m_c, o_c = o_y < SIZE, first + o_y
+    taps, b_bias, window = _begin_convolution(p, start, o_c, m_c, C, W)
+    for step in tl.range(BT, num_stages=4):
+        i_t = start + step
+        b_sum, inputs, _index = _convolve_token(p, taps, b_bias, window, i_t, i_t < tokens, o_c, m_c, C, W)
+        tl.store(y + i_t * SIZE + o_y, (b_sum * tl.sigmoid(b_sum)).to(y.dtype.element_ty), m_c & (i_t < tokens))
+        window = inputs[: W - 1]
 
 
 @kernel("tokens")
-def convolution_dx_kernel(
-    d_sum: tl.tensor, weight: tl.tensor, owners: tl.tensor, offsets: tl.tensor, dx: tl.tensor, tokens: tl.tensor,
-    C: tl.constexpr, W: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr,
+def convolution_backward_kernel(
+    p: tl.tuple, dy: tl.tensor, dx: tl.tensor, d_weights: tl.tensor, tokens: tl.tensor, first: tl.tensor,
+    SIZE: tl.constexpr, C: tl.constexpr, W: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The transposed convolution: a token's gradient comes from itself and the next W - 1 of its sequence."""
-    o_t, o_c = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT), tl.program_id(1) * BC + tl.arange(0, BC)
-    m_t = o_t < tokens
-    b_end = tl.load(offsets + tl.load(owners + o_t, m_t, 0) + 1)
-    b_dx = tl.zeros([BT, BC], tl.float32)
+    """Writes dx, and these tokens' part of the weights' and the bias's gradients to d_weights [tiles, W + 1, C].
+
+    A token's dx is complete W - 1 steps after its own, so a program goes that far into the next one's tokens.
+    """
+    i_tile, o_y = tl.program_id(0).to(tl.int64), tl.program_id(1) * BC + tl.arange(0, BC)
+    start, m_c, o_c = i_tile * BT, o_y < SIZE, first + o_y
+    taps, b_bias, window = _begin_convolution(p, start, o_c, m_c, C, W)
+    b_d_bias = tl.zeros_like(b_bias)
+    d_taps = ()  # type: Any
+    for _ in tl.static_range(W):
+        d_taps += (b_d_bias,)
+    pending = d_taps[1:]
+    for step in tl.range(BT + W - 1, num_stages=4):
+        i_t = start + step
+        b_sum, inputs, index = _convolve_token(p, taps, b_bias, window, i_t, i_t < tokens, o_c, m_c, C, W)
+        b_sigmoid = tl.sigmoid(b_sum)
+        b_d = _load_channels(dy + i_t * SIZE + o_y, m_c & (i_t < tokens)) * b_sigmoid * (1 + b_sum * (1 - b_sigmoid))
+        b_own = tl.where(step < BT, b_d, 0.0)
+        b_d_bias += b_own
+        d_inputs = (b_d * taps[0],)  # type: Any
+        summed = (d_taps[0] + b_own * inputs[0],)  # type: Any
+        for lag in tl.static_range(1, W):
+            d_inputs += (pending[lag - 1] + tl.where(index >= lag, b_d * taps[lag], 0.0),)
+            summed += (d_taps[lag] + b_own * inputs[lag],)
+        i_done = i_t - (W - 1)
+        m_done = m_c & (i_done >= start) & (i_done < tokens)
+        tl.store(dx + i_done * C + o_c, d_inputs[W - 1].to(dx.dtype.element_ty), m_done)
+        window, pending, d_taps = inputs[: W - 1], d_inputs[: W - 1], summed
+
+    d_weights += i_tile * (W + 1) * C + o_c
     for lag in tl.static_range(W):
-        b_w = tl.load(weight + o_c * W + (W - 1 - lag), o_c < C, 0).to(tl.float32)
-        b_dx += b_w[None, :] * load_tile(d_sum, o_t + lag, m_t & (o_t + lag < b_end), C, o_c, C).to(tl.float32)
-    store_tile(dx, o_t, m_t, C, o_c, C, b_dx)
+        tl.store(d_weights + (W - 1 - lag) * C, d_taps[lag], m_c)
+    tl.store(d_weights + W * C, b_d_bias, m_c)
 
 
 @kernel()
@@ -107,14 +142,14 @@ def convolution_step_kernel(
     tl.store(y + i_n * C + o_c, (b_sum * tl.sigmoid(b_sum)).to(y.dtype.element_ty), m_c)
 
 
-def _launch_convolution(inputs: tuple[Any, ...], parts: list[Tensor], gradients: tuple[Any, Any]) -> None:
+def _launch_convolution(function: Any, inputs: tuple[Any, ...], parts: list[Tensor], *gradients: Tensor) -> None:
     """One launch for each of the `parts`, so that each is a contiguous tensor."""
     x, weight, first = inputs[0], inputs[1], 0
     with on_device(x):
         for part in parts:
-            convolution_kernel[(cdiv(len(x), _CONV_TOKENS), cdiv(part.shape[1], _CONV_CHANNELS))](
-                *inputs, part, *gradients, len(x), first,
-                SIZE=part.shape[1], C=x.shape[1], W=weight.shape[2], BT=_CONV_TOKENS, BC=_CONV_CHANNELS, num_warps=8,
+            function[(cdiv(len(x), _CONV_TOKENS), cdiv(part.shape[1], _CONV_CHANNELS))](
+                inputs, part, *gradients, len(x), first,
+                SIZE=part.shape[1], C=x.shape[1], W=weight.shape[2], BT=_CONV_TOKENS, BC=_CONV_CHANNELS, num_warps=1,
             )  # fmt: skip
             first += part.shape[1]
 
@@ -124,22 +159,15 @@ class _Convolution(torch.autograd.Function):
     def forward(ctx: Any, sizes: tuple[int, ...], x: Tensor, *others: Tensor | None) -> tuple[Tensor, ...]:
         ctx.save_for_backward(x, *others)
         parts = [x.new_empty(len(x), size) for size in sizes]
-        _launch_convolution((x, *others), parts, (None, None))
+        _launch_convolution(convolution_kernel, (x, *others), parts)
         return tuple(parts)
 
     @staticmethod
     def backward(ctx: Any, *d_parts: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, _, owners, offsets = inputs = ctx.saved_tensors
-        (tokens, channels), width, tiles = x.shape, weight.shape[2], cdiv(len(x), _CONV_TOKENS)
-        d_sum, dx = torch.empty_like(x), torch.empty_like(x)
-        d_weights = x.new_empty(tiles, width + 1, channels, dtype=torch.float32)
-        _launch_convolution(inputs, [d.contiguous() for d in d_parts], (d_sum, d_weights))
-        with on_device(x):
-            # Without `maxnreg`, ptxas settles for 48 registers on sm80, and spills.
-            convolution_dx_kernel[(tiles, cdiv(channels, _CONV_CHANNELS))](
-                d_sum, weight, owners, offsets, dx, tokens,
-                C=channels, W=width, BT=_CONV_TOKENS, BC=_CONV_CHANNELS, num_warps=8, maxnreg=128,
-            )  # fmt: skip
+        x, weight, bias, *_ = inputs = ctx.saved_tensors
+        width, dx = weight.shape[2], torch.empty_like(x)
+        d_weights = x.new_empty(cdiv(len(x), _CONV_TOKENS), width + 1, x.shape[1], dtype=torch.float32)
+        _launch_convolution(convolution_backward_kernel, inputs, [d.contiguous() for d in d_parts], dx, d_weights)
         d_weights = d_weights.sum(0)
         return None, dx, d_weights[:width].T.unsqueeze(1), None if bias is None else d_weights[width], None, None, None
 

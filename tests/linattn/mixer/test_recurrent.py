@@ -128,10 +128,10 @@ def assert_backends_agree(module, run, inputs, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("bias", [True, False])
-def test_the_convolution_kernels_equal_their_torch_twins(dtype, bias):
-    module = randomized(ShortConvolution((136, 24), 4, bias))
-    stored = torch.randn(6, 2, 3, 160, device=DEVICE).to(dtype)
+@pytest.mark.parametrize(("bias", "width"), [(True, 4), (False, 4), (True, 2)])
+def test_the_convolution_kernels_equal_their_torch_twins(dtype, bias, width):
+    module = randomized(ShortConvolution((136, 24), width, bias))
+    stored = torch.randn(6, 2, width - 1, 160, device=DEVICE).to(dtype)
     offsets, starts, slots = (torch.tensor(x, device=DEVICE) for x in ([0, 2, 2, 37, 45], [5, 1, 0, 2], [4, 0, 2, 5]))
 
     def run(module, backend, x):
