@@ -253,8 +253,12 @@ def test_the_number_of_sequences_is_lowered_to_what_fits(tmp_path):
     scratch = 2**30 + prefill_bytes(
         spec_of(student.config), config.scheduler_config.max_num_batched_tokens, torch.float32
     )
-    limit_sequences(config, 2 * (weights + scratch + 100 * 3 * pages_of(config).size))
-    assert config.scheduler_config.max_num_seqs == 85
+    request = 3 * pages_of(config).size
+    gpu = 2 * (weights + scratch + 100 * request)
+    # Another program counts only once it takes more than the half that is not ours.
+    for used, fitting in ((0, 85), (gpu // 2, 85), (gpu // 2 + 60 * request, 34)):
+        limit_sequences(config, gpu, used)
+        assert config.scheduler_config.max_num_seqs == fitting
 
 
 def test_a_cache_that_vllm_drops_is_freed(start, tmp_path):
