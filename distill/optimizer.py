@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from linconvert.distill.muon import muon
-from linconvert.methods.base import Preconditioner
+from linconvert.methods.base import Preconditioner, Rates
 
 BETAS = (0.9, 0.95)
 LOSS_SCALE = "loss_scale"
@@ -18,22 +18,6 @@ MUON_BATCH = 2**27
 """The most weights in one batch of Muon, unless a single matrix has more."""
 _MOMENTS = ("mean", "square", "count")
 _FP16_SCALE = 2.0**12
-
-
-class Rates(NamedTuple):
-    """Peak learning rates, by parameter group. "matrix" trains with Muon, and the others with Adam."""
-
-    mixer: float
-    auxiliary: float
-    lora: float
-    matrix: float
-
-    def overridden(self, mixer: float | None, lora: float | None) -> "Rates":
-        """With the rates that a recipe sets. The auxiliary and matrix rates keep their ratios to the mixers'."""
-        ratio = 1.0 if mixer is None else mixer / self.mixer
-        return Rates(
-            ratio * self.mixer, ratio * self.auxiliary, self.lora if lora is None else lora, ratio * self.matrix
-        )
 
 
 def loss_scale(dtype: torch.dtype) -> Tensor:

@@ -46,6 +46,22 @@ class TeacherSample(NamedTuple):
     """[B, T, hidden]"""
 
 
+class Rates(NamedTuple):
+    """Peak learning rates, by parameter group. "matrix" trains with Muon, and the others with Adam."""
+
+    mixer: float
+    auxiliary: float
+    lora: float
+    matrix: float
+
+    def overridden(self, mixer: float | None, lora: float | None) -> "Rates":
+        """With the rates that a recipe sets. The auxiliary and matrix rates keep their ratios to the mixers'."""
+        ratio = 1.0 if mixer is None else mixer / self.mixer
+        return Rates(
+            ratio * self.mixer, ratio * self.auxiliary, self.lora if lora is None else lora, ratio * self.matrix
+        )
+
+
 class TrainingDefaults(NamedTuple):
     """How a kind of layer trains where the recipe is silent. The first four hold on a GPU only."""
 
@@ -57,6 +73,7 @@ class TrainingDefaults(NamedTuple):
     """The fraction of the layers that `distill` chooses to keep."""
     adapts_mlp: bool = False
     """Whether the end-to-end stage also trains LoRA on the MLPs."""
+    end_to_end_rates: Rates = Rates(mixer=2e-3, auxiliary=2e-3, lora=5e-4, matrix=1e-4)
 
 
 class AuxiliaryLoss(NamedTuple):

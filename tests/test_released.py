@@ -30,7 +30,7 @@ from linconvert.distill import resume
 from linconvert.distill.bench import bench
 from linconvert.distill.evaluate import evaluate
 from linconvert.distill.run import distill
-from linconvert.distill.stages import end_to_end
+from linconvert.methods.base import TrainingDefaults
 from linconvert.workflow import make_recipe
 from support.converting import SHAPE_FLAGS, linconvert, refusal
 from support.hub import running_hub
@@ -98,7 +98,7 @@ def test_an_old_export_can_be_distilled_further():
     after = exported(folder)
     # Adam's first step moves a weight by its rate.
     largest_move = max((after[name] - tensor).abs().max() for name, tensor in before.items())
-    assert largest_move == pytest.approx(max(end_to_end.RATES), rel=0.01)
+    assert largest_move == pytest.approx(max(TrainingDefaults().end_to_end_rates), rel=0.01)
     assert len(list(folder.glob("*.py"))) == 4
 
 

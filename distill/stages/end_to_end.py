@@ -17,11 +17,10 @@ from linconvert.distill.batches import TrainingBatch
 from linconvert.distill.losses import Divergence, backward_kl, kl
 from linconvert.distill.memory import Checkpointing, MicroBatchConfig
 from linconvert.distill.microbatch import ForwardBackward, GradientAccumulator
-from linconvert.distill.optimizer import Optimizer, Rates
+from linconvert.distill.optimizer import Optimizer
 from linconvert.distill.schedule import Stage
 from linconvert.distill.stages import Job, Trainer
 
-RATES = Rates(mixer=2e-3, auxiliary=2e-3, lora=5e-4, matrix=1e-4)
 CLIP = 1.0
 
 
@@ -29,7 +28,8 @@ class EndToEnd(Trainer):
     def __init__(self, job: Job, stage: Stage) -> None:
         super().__init__(job, stage)
         load_full_model(job)
-        rates = RATES.overridden(job.recipe.end_to_end_lr, job.recipe.end_to_end_lora_lr)
+        usual = self.student.method.training.end_to_end_rates
+        rates = usual.overridden(job.recipe.end_to_end_lr, job.recipe.end_to_end_lora_lr)
         self._optimizer = Optimizer(
             self.student.trainable(), self.student.rate_group, rates, job.preconditioners, self.student.dtype, CLIP
         )

@@ -16,10 +16,10 @@ from linconvert.distill.batches import TrainingBatch
 from linconvert.distill.losses import relative_error
 from linconvert.distill.memory import Checkpointing, MicroBatchConfig
 from linconvert.distill.microbatch import GradientAccumulator
-from linconvert.distill.optimizer import Optimizer, Rates
+from linconvert.distill.optimizer import Optimizer
 from linconvert.distill.schedule import Stage
 from linconvert.distill.stages import Job, Trainer
-from linconvert.methods.base import TeacherSample
+from linconvert.methods.base import Rates, TeacherSample
 
 RATES = Rates(mixer=1e-2, auxiliary=1e-2, lora=3e-4, matrix=2e-3)
 FIRST_TOKEN_WEIGHT = 0.01

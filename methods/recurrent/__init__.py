@@ -10,7 +10,7 @@ from torch import Tensor
 from linconvert.linattn.mixer import SequenceMixer
 from linconvert.linattn.mixer.recurrent import Projection, RecurrentMixer
 from linconvert.linattn.spec import Spec
-from linconvert.methods.base import Method, ParameterGroup, Preconditioner, TeacherSample, TrainingDefaults
+from linconvert.methods.base import Method, ParameterGroup, Preconditioner, Rates, TeacherSample, TrainingDefaults
 from linconvert.methods.recurrent.calibration import fit_output, output_size, whitening
 
 _CONV_SIZE = 4
@@ -30,6 +30,8 @@ class Recurrent(Method):
         layerwise_share=0.5,
         keep_layers=0.25,
         adapts_mlp=True,
+        # At the default mixer's rates, the loss first rises.
+        end_to_end_rates=Rates(mixer=4e-4, auxiliary=4e-4, lora=2e-4, matrix=7e-5),
     )
 
     def configure(self, teacher: Spec, settings: Mapping[str, Any]) -> Spec:

@@ -7,11 +7,11 @@ import torch
 from linconvert.convert.families import make_spec
 from linconvert.distill import losses
 from linconvert.distill.losses_kernels import kl_triton
-from linconvert.distill.optimizer import Optimizer, Rates
+from linconvert.distill.optimizer import Optimizer
 from linconvert.distill.stages.head_selection import project
 from linconvert.linattn.mixer.hybrid import Mixer
 from linconvert.linattn.rotary import rotate
-from linconvert.methods.base import Preconditioner
+from linconvert.methods.base import Preconditioner, Rates
 from linconvert.methods.hybrid import retention
 from linconvert.methods.hybrid.kernels import pool_triton
 from linconvert.methods.hybrid.retention import (

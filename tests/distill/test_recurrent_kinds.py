@@ -15,11 +15,11 @@ from linconvert.convert.recipe import Recipe, read_recipe, with_settings, write_
 from linconvert.convert.swap import swap
 from linconvert.distill import loop, resume, run
 from linconvert.distill.muon import orthogonalize
-from linconvert.distill.optimizer import Optimizer, Rates
+from linconvert.distill.optimizer import Optimizer
 from linconvert.evaluate import evaluate
 from linconvert.evaluate.bench import bench
 from linconvert.linattn.mixer.recurrent import RecurrentMixer
-from linconvert.methods.base import Preconditioner
+from linconvert.methods.base import Preconditioner, Rates
 from support.numerics import DEVICE, assert_close
 from support.runs import assert_same, copy_of, distance, exported, prepared, swapped, trained
 from support.tiny import FAMILIES, SHAPE, make_teacher, save_teacher, teacher_config
