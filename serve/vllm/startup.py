@@ -123,7 +123,7 @@ class Startup:
         if (operator := f"vllm::{OPERATOR}") not in CompilationConfig._attention_ops:
             CompilationConfig._attention_ops.append(operator)
         if current_platform.is_cuda_alike():
-            limit_sequences(vllm_config, current_platform.get_device_total_memory(), _used_by_others())
+            limit_sequences(vllm_config, current_platform.get_device_total_memory())
             capture_every_batch(vllm_config)
 
 
@@ -143,16 +143,8 @@ def _refused_option(config: VllmConfig) -> str | None:
     return next((option for option, used in options.items() if used), None)
 
 
-def _used_by_others() -> int:
-    """The GPU's memory in use, in bytes. No worker has started yet, and NVML answers without a CUDA context."""
-    try:
-        return torch.cuda.device_memory_used(0)
-    except Exception:  # NVML may be missing, and has its own errors for a GPU that shares the host's memory.
-        return 0
-
-
-def limit_sequences(config: VllmConfig, gpu_bytes: int, used: int = 0) -> None:
-    """Lowers --max-num-seqs to the requests whose pages will fit beside the `used` bytes of other programs.
+def limit_sequences(config: VllmConfig, gpu_bytes: int) -> None:
+    """Lowers --max-num-seqs to the requests whose pages will fit.
 
     More would preempt each other. vLLM also allocates pages for that many while it measures its CUDA graphs.
     """
@@ -164,13 +156,14 @@ def limit_sequences(config: VllmConfig, gpu_bytes: int, used: int = 0) -> None:
         weights = parameters * (0.5 if model.quantization else model.dtype.itemsize)
         ranks = config.parallel_config.tensor_parallel_size
         prefill = prefill_bytes(spec_of(model.hf_config), scheduler.max_num_batched_tokens, model.dtype)
-        usable = min(gpu_bytes * (cache.gpu_memory_utilization or 1), gpu_bytes - used)
-        free = usable - (weights + prefill) / ranks - _GRAPH_BYTES
+        free = gpu_bytes * (cache.gpu_memory_utilization or 1) - (weights + prefill) / ranks - _GRAPH_BYTES
     request = pages_of(config).request_bytes
     # With no room at all the weights may be offloaded. If not, vLLM's own error is the one to show.
     if 0 < (fitting := int(_RUNNING_FRACTION * free / request)) < scheduler.max_num_seqs:
         logger.info("A request takes %.1f MiB of cache, so max_num_seqs is %d.", request / 2**20, fitting)
         scheduler.max_num_seqs = fitting
+        if scheduler.max_num_active_seqs:
+            scheduler.max_num_active_seqs = min(scheduler.max_num_active_seqs, fitting)
 
 
 def capture_every_batch(config: VllmConfig) -> None:

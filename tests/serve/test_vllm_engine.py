@@ -248,17 +248,13 @@ def test_the_number_of_sequences_is_lowered_to_what_fits(tmp_path):
 
     student, folder = converted(tmp_path, "llama")
     options = OPTIONS | {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.5, "max_num_seqs": 256}
-    config = vllm.EngineArgs(str(folder), **options).create_engine_config()
+    config = vllm.EngineArgs(str(folder), max_num_active_seqs=200, **options).create_engine_config()
     weights = 4 * sum(weight.numel() for name, weight in student.named_parameters() if ".mixer." not in name)
     scratch = 2**30 + prefill_bytes(
         spec_of(student.config), config.scheduler_config.max_num_batched_tokens, torch.float32
     )
-    request = 3 * pages_of(config).size
-    gpu = 2 * (weights + scratch + 100 * request)
-    # Another program counts only once it takes more than the half that is not ours.
-    for used, fitting in ((0, 85), (gpu // 2, 85), (gpu // 2 + 60 * request, 34)):
-        limit_sequences(config, gpu, used)
-        assert config.scheduler_config.max_num_seqs == fitting
+    limit_sequences(config, 2 * (weights + scratch + 100 * 3 * pages_of(config).size))
+    assert config.scheduler_config.max_num_seqs == config.scheduler_config.max_num_active_seqs == 85
 
 
 def test_a_cache_that_vllm_drops_is_freed(start, tmp_path):
