@@ -58,6 +58,17 @@ def finished(tmp_path_factory):
     return folder, recipe, root / "finished"
 
 
+def test_the_end_to_end_stage_takes_the_rates_of_these_kinds(tmp_path):
+    folder, recipe = recurrent(tmp_path, keep_layers=(1,), tokens=1, layerwise_share=0)
+    started = prepared(folder, recipe)
+    run.train(folder, started)
+    weights = started.job.student.state()
+    # Adam's first step moves a weight by its rate, and these begin at 0.
+    for ending, rate in (("conv1d.bias", 4e-4), ("down_proj.lora_B.weight", 2e-4)):
+        moved = max(weight.abs().max().item() for name, weight in weights.items() if name.endswith(ending))
+        assert moved == pytest.approx(rate, rel=0.01)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_weight_trains_and_the_export_is_what_was_trained(tmp_path, kind):
     folder, recipe = recurrent(tmp_path, kind, tokens=512)
