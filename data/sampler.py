@@ -11,6 +11,7 @@ from linconvert.convert.recipe import Recipe
 from linconvert.data.corpus import Corpus
 from linconvert.data.synthetic.hard import HardWriter
 from linconvert.data.tokens import Encoder
+from linconvert.methods import get_method
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -43,9 +44,8 @@ class Sampler:
         cls, recipe: Recipe, corpus: Corpus, tokenizer: "PreTrainedTokenizerBase", vocab_size: int
     ) -> "Sampler":
         """With the recipe's seed and its mix of sequences. `vocab_size` is the teacher's."""
-        return cls(
-            corpus, tokenizer, recipe.seed, recipe.fact_share, recipe.repeat_share, vocab_size, recipe.hard_fraction
-        )
+        hard = recipe.hard_fraction if get_method(recipe.to).training.hard_look_ups else recipe.hard_share or 0.0
+        return cls(corpus, tokenizer, recipe.seed, recipe.fact_share, recipe.repeat_share, vocab_size, hard)
 
     def batch(
         self, step: int, length: int, count: int, indices: range | None = None

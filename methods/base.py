@@ -73,6 +73,8 @@ class TrainingDefaults(NamedTuple):
     """The fraction of the layers that `distill` chooses to keep."""
     adapts_mlp: bool = False
     """Whether the end-to-end stage also trains LoRA on the MLPs."""
+    hard_look_ups: bool = True
+    """Whether some sequences have them, unless the recipe sets `hard_share`."""
     end_to_end_rates: Rates = Rates(mixer=2e-3, auxiliary=2e-3, lora=5e-4, matrix=1e-4)
 
 

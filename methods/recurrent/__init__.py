@@ -30,6 +30,7 @@ class Recurrent(Method):
         layerwise_share=0.5,
         keep_layers=0.25,
         adapts_mlp=True,
+        hard_look_ups=False,  # They teach a retention score, and here they cost perplexity.
         # At the default mixer's rates, the loss first rises.
         end_to_end_rates=Rates(mixer=4e-4, auxiliary=4e-4, lora=2e-4, matrix=7e-5),
     )

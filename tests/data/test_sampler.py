@@ -9,6 +9,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from linconvert.convert.recipe import Recipe
 from linconvert.data import Corpus
 from linconvert.data.sampler import ANSWER_WEIGHT, Sampler
 from linconvert.data.synthetic import facts, hard, wordings
@@ -55,6 +56,15 @@ def test_a_row_depends_on_seed_step_and_number_alone(setting):
     for field in range(2):
         assert torch.equal(whole[field], torch.cat([part[field] for part in parts]))
     assert not torch.equal(whole[0], Sampler(*setting, seed=4).batch(2, 256, 8)[0])
+
+
+@pytest.mark.parametrize(
+    ("to", "given", "share"), [("gated", None, 0.25), ("mamba2", None, 0), ("delta", 0.125, 0.125)]
+)
+def test_mamba2_and_delta_layers_get_hard_look_ups_only_if_asked(setting, to, given, share):
+    sampler = Sampler.from_recipe(Recipe(to=to, hard_share=given), *setting, len(setting[1]))
+    kinds = Counter(sampler.kind(step, 0, 1) for step in range(400))
+    assert kinds["hard"] == pytest.approx(400 * share, rel=0.05)
 
 
 @pytest.mark.parametrize("count", [1, 2, 8])
