@@ -151,20 +151,14 @@ def heads_to_choose(recipe: Recipe, spec: Spec) -> int:
     return max(0, wanted - sum(len(layer.kept) for layer in layers))
 
 
-def budgets_to_choose(recipe: Recipe, spec: Spec, length: int) -> Budgets | None:
-    """What a run on sequences of up to `length` tokens chooses from. Budgets that have been chosen stay."""
+def budgets_to_choose(recipe: Recipe, spec: Spec, length: int) -> Budgets | str | None:
+    """What a run on sequences of up to `length` tokens chooses from, or why it cannot. Chosen budgets stay."""
     method = get_method(spec.kind)
     if method.describe_budgets(spec):
         if recipe.budgets == "equal":
             raise UserError("This model's budgets are learned, and stay so. Pass --budgets learned, or swap again.")
         return None
-    return None if recipe.budgets == "equal" else method.budgets(spec, length)
-
-
-def _why_no_budgets(recipe: Recipe, spec: Spec, length: int) -> str | None:
-    """Why --budgets learned has nothing to choose from, unless it has chosen already."""
-    method = get_method(spec.kind)
-    return None if recipe.budgets == "equal" or method.describe_budgets(spec) else method.why_no_budgets(spec, length)
+    return None if recipe.budgets == "equal" else method.budgets_or_cause(spec, length)
 
 
 def make_plan(
@@ -223,15 +217,15 @@ def _make_plan(
             "Start as many as before, or pass --restart."
         )
     heads, layers, longest = heads_to_choose(recipe, spec), layers_to_choose(recipe, spec), max(n for _, n in shapes)
-    budgets = budgets_to_choose(recipe, spec, longest)
+    budgets, notes = budgets_to_choose(recipe, spec, longest), []
+    if isinstance(budgets, str):
+        notes.append(f"{budgets}, so all heads keep equal budgets.")
+        budgets = None
     if schedule and all(stage.name != "budgets" for stage in schedule.stages):
         budgets = None
     # A layer's memory follows its largest budget, and any layer may get the largest of all.
     footprint = Footprint.of(config, budgets.variants[-1] if budgets else spec, recipe.lora_rank, device, dtype, layers)
     placement = _place_blocks(recipe, footprint, longest, available, processes)
-    notes = []
-    if cause := _why_no_budgets(recipe, spec, longest):
-        notes.append(f"{cause}, so all heads keep equal budgets.")
     if schedule is None:
         layerwise_share = _layerwise_share(recipe, spec, device, history)
         if (

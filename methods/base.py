@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, final
 
 import numpy as np
 import torch
@@ -159,13 +159,18 @@ class Method:
     def auxiliary_loss(self, spec: Spec) -> AuxiliaryLoss | None:
         return None
 
-    def budgets(self, spec: Spec, length: int) -> Budgets | None:
-        """What `--budgets learned` may choose from, on texts of `length` tokens. None if there is no choice."""
+    def budgets_or_cause(self, spec: Spec, length: int) -> Budgets | str | None:
+        """What `--budgets learned` may choose from, on texts of `length` tokens.
+
+        If there is no choice: a clause that says why, or None where nobody would expect one.
+        """
         return None
 
-    def why_no_budgets(self, spec: Spec, length: int) -> str | None:
-        """A clause that says why `budgets` has no choice. None if it has one, or if nobody would expect one."""
-        return None
+    @final
+    def budgets(self, spec: Spec, length: int) -> Budgets | None:
+        """`budgets_or_cause`, with None for a cause."""
+        found = self.budgets_or_cause(spec, length)
+        return found if isinstance(found, Budgets) else None
 
     def describe_budgets(self, spec: Spec) -> str | None:
         """A line about the budgets in `spec`, or None if none have been chosen."""

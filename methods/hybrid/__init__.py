@@ -21,7 +21,7 @@ from linconvert.methods.base import (
     Preconditioner,
     TeacherSample,
 )
-from linconvert.methods.hybrid.budgets import held_token_budgets, why_no_ladder
+from linconvert.methods.hybrid.budgets import held_token_budgets
 from linconvert.methods.hybrid.retention import RETENTION_LOSS
 
 _OPTIONS = (
@@ -78,11 +78,8 @@ class Hybrid(Method):
     def auxiliary_loss(self, spec: Spec) -> AuxiliaryLoss | None:
         return RETENTION_LOSS if spec.hold else None
 
-    def budgets(self, spec: Spec, length: int) -> Budgets | None:
-        return held_token_budgets(spec, length)
-
-    def why_no_budgets(self, spec: Spec, length: int) -> str | None:
-        return why_no_ladder(spec, length) if spec.hold else None
+    def budgets_or_cause(self, spec: Spec, length: int) -> Budgets | str | None:
+        return held_token_budgets(spec, length) if spec.hold else None
 
     def describe_budgets(self, spec: Spec) -> str | None:
         if spec == _equal_budgets(spec):

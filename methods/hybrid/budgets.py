@@ -14,8 +14,8 @@ _MULTIPLES = (0.25, 1, 2, 4, 8)
 _DISTINCT = 1.25
 
 
-def why_no_ladder(spec: Spec, length: int) -> str | None:
-    """Why no head can get more or less than `spec.hold`, if none can."""
+def held_token_budgets(spec: Spec, length: int) -> Budgets | str:
+    """The budgets to choose from, or why no head can get more or less than `spec.hold`."""
     cached = spec.sinks + spec.window + spec.hold
     if spec.hold <= 1:
         return "No head can hold fewer than one token"
@@ -23,7 +23,9 @@ def why_no_ladder(spec: Spec, length: int) -> str | None:
         return f"Learned budgets end at {MOST_CACHED:,} cached tokens and each head already has {cached:,}"
     if cached >= length:
         return f"Sequences of {length:,} tokens are too short to tell budgets apart (a head caches {cached:,})"
-    return None
+    sizes, layers = ladder(spec, length), range(len(spec.layers))
+    variants = tuple(spec.holding(dict.fromkeys(layers, (size,) * spec.kv_heads)) for size in sizes)
+    return Budgets(variants, partial(_share_out, spec, sizes))
 
 
 def ladder(spec: Spec, length: int) -> tuple[int, ...]:
@@ -31,20 +33,10 @@ def ladder(spec: Spec, length: int) -> tuple[int, ...]:
 
     There are at most five, since the kernels are compiled for each layer's largest budget.
     """
-    if why_no_ladder(spec, length):
-        return ()
     top = min(MOST_CACHED, length) - spec.window - spec.sinks
     wanted = (max(1, int(multiple * spec.hold)) for multiple in _MULTIPLES)
     sizes = {size if size <= spec.hold or _DISTINCT * size < top else top for size in wanted}
     return tuple(sorted(sizes if len(sizes) == len(_MULTIPLES) else {*sizes, spec.hold // 2}))
-
-
-def held_token_budgets(spec: Spec, length: int) -> Budgets | None:
-    if not (sizes := ladder(spec, length)):
-        return None
-    layers = range(len(spec.layers))
-    variants = tuple(spec.holding(dict.fromkeys(layers, (size,) * spec.kv_heads)) for size in sizes)
-    return Budgets(variants, partial(_share_out, spec, sizes))
 
 
 def _share_out(spec: Spec, sizes: tuple[int, ...], costs: Tensor) -> Spec:

@@ -42,7 +42,7 @@ def test_the_ladder_is_short_and_has_a_floor_and_the_mean(hold):
 
 def test_the_ladder_ends_where_the_text_does():
     assert ladder(replace(SPEC, hold=8), 64) == (2, 8, 16, 32, 54)
-    assert ladder(replace(SPEC, hold=54), 64) == ladder(replace(SPEC, hold=0), 64) == ()
+    assert [get_method("gated").budgets(replace(SPEC, hold=hold), 64) for hold in (54, 0)] == [None, None]
 
 
 def test_tokens_go_where_they_save_most_even_if_the_first_ones_save_nothing():
