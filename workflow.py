@@ -87,7 +87,7 @@ def conversion_recipe(settings: Mapping[str, object], source: RecipeSource) -> R
     # The saved recipe's format says nothing, since every attempt writes it anew.
     saved = saved_recipe(out)
     began_then = all(getattr(saved, name) == getattr(as_then, name) for name in FORMAT_1_DEFAULTS)
-    return as_then if began_then and _resumed_recipe(out, as_then) else recipe
+    return as_then if began_then and _if_same_teacher(out, as_then) else recipe
 
 
 def evaluation_recipe(folder: Path, settings: Mapping[str, object], source: RecipeSource) -> Recipe:
@@ -181,12 +181,17 @@ def _replaces_run(out: Path, recipe: Recipe) -> bool:
 
 
 def _resumed_recipe(out: Path, recipe: Recipe) -> Recipe | None:
-    """The recipe to go on with, if `out` is this conversion, stopped part of the way.
+    """The recipe to go on with, if `out` is this conversion, stopped part of the way."""
+    if not _holds_unfinished_run(out, recipe) or _replaces_run(out, recipe):
+        return None
+    return _if_same_teacher(out, recipe)
+
+
+def _if_same_teacher(out: Path, recipe: Recipe) -> Recipe | None:
+    """`recipe`, if it names the teacher of `out`, with that teacher's new place if it has moved.
 
     It may ask the Hub, or read the teacher's weights.
     """
-    if not _holds_unfinished_run(out, recipe) or _replaces_run(out, recipe):
-        return None
     model, record, known_path = user_path(str(recipe.model)), teacher_record(out), read_state(out).get("teacher")
     # With --teacher, MODEL may still name the place that the teacher has left.
     if str(model.resolve()) in (known_path, recipe.teacher and saved_recipe(out).model):
