@@ -20,7 +20,7 @@ if not ENGINES:
     pytest.skip("needs vLLM or SGLang", allow_module_level=True)
 
 from linconvert.serve.server import Server  # noqa: E402
-from support import serving  # noqa: E402
+from support import load, serving  # noqa: E402
 from support.sglang_server import sglang_server  # noqa: E402
 
 pytestmark = pytest.mark.gpu
@@ -41,9 +41,7 @@ PROMPT_LENGTHS = (1, 7, 64, 300, 700, 1500, 2000, 3000)
 
 @pytest.fixture(scope="module")
 def cases(request):
-    """Those that were selected to run."""
-    items = [item for item in request.session.items if item.module is request.module]
-    return [(item.callspec.params["engine"], item.callspec.params["name"]) for item in items]
+    return list(zip(load.selected(request, "test_", "engine"), load.selected(request, "test_"), strict=True))
 
 
 @pytest.fixture(scope="module")

@@ -50,10 +50,10 @@ VARIANTS = {"kept-layers": _kept_layers, "kept-heads-16bit": _dense_kept_heads, 
 """Each changes the spec of the gated student."""
 
 
-def selected(request, test):
-    """The models for which the test whose name begins with `test` was selected."""
+def selected(request, test, parameter="name"):
+    """The values of `parameter`, by default the models, for which tests whose names begin with `test` were selected."""
     items = (item for item in request.session.items if item.module is request.module and item.name.startswith(test))
-    return [item.callspec.params["name"] for item in items]
+    return [item.callspec.params[parameter] for item in items]
 
 
 def make_models(folder, names):
