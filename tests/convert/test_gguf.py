@@ -187,7 +187,10 @@ def test_docker_model_runners_command_answers_a_chat_request(exported):
 
 
 @needs_llama_cpp
-@pytest.mark.gpu
+@pytest.mark.skipif(
+    not (torch.cuda.is_available() or os.environ.get("LINCONVERT_TEST_MODELS")),
+    reason="needs a CUDA GPU to distil on, or distilled models in LINCONVERT_TEST_MODELS",
+)
 @pytest.mark.parametrize("kind", ["mamba2", "delta"])
 def test_a_trained_model_answers_and_loses_under_a_percent_in_q8_0(kind, tmp_path):
     folder = trained_model(kind, tmp_path)
