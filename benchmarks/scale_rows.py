@@ -29,6 +29,7 @@ from linconvert.distill.memory import limit_memory
 from linconvert.distill.parallel import Processes
 from linconvert.distill.plan import check_plan
 from linconvert.distill.resume import History, Position
+from linconvert.distill.schedule import SELECTION_STEPS
 from linconvert.distill.student import Student
 
 Figures = dict[str, Any]
@@ -96,7 +97,9 @@ def in_memory(setting: Setting, name: str, shape: str, layers: int | None, token
     teacher = RandomTeacher(folder, "tiny" if setting.tiny else shape, layers)
     spec, device, tokenizer = student_spec(teacher.config, recipe), pick_device(), make_tokenizer()
     limit_memory(device, recipe.max_memory)
-    plan = check_plan(recipe, teacher.config, spec)
+    # Every step of choosing layers takes the same memory, and as long as 16 passes of the teacher.
+    with mock.patch.dict(SELECTION_STEPS, layers={"cuda": 2, "cpu": 2}):
+        plan = check_plan(recipe, teacher.config, spec)
     corpus = open_corpus(recipe, tokenizer, work_dir(folder), plan.schedule.total_tokens, quiet=True)
     student, alone = Student(teacher, spec, recipe.lora_rank, 0, device, plan.dtype), Processes(device)
     sampler = Sampler.from_recipe(recipe, corpus, tokenizer, teacher.config.vocab_size)

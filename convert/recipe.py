@@ -103,6 +103,8 @@ class Recipe:
 
     hard_share: float | None = None
     """The fraction of training sequences with many look-ups: in like records, along chains, or in their own prose."""
+    noise_share: float | None = None
+    """The fraction of training sequences, of any kind, in which some tokens are replaced by random ones."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -118,14 +120,8 @@ class Recipe:
             raise UserError("--decay and features describe the state, so they do not apply to --no-state.")
         if self.cache and not self.window:
             raise UserError("--cache sets the number of held tokens, and --window 0 holds none. Leave one out.")
-        if self.fact_share + self.repeat_share + self.hard_fraction > 1 + 1e-9:
+        if self.fact_share + self.repeat_share + (self.hard_share or 0) > 1 + 1e-9:
             raise UserError("fact_share, hard_share and repeat_share add up to more than 1.")
-
-    @property
-    def hard_fraction(self) -> float:
-        """`hard_share`, or else two such sequences for every three with needles, as far as plain text leaves room."""
-        plain = max(0.0, 1 - self.fact_share - self.repeat_share)
-        return min(2 * self.fact_share / 3, plain) if self.hard_share is None else self.hard_share
 
 
 # These say what one command may do, not what the model is. They are never saved, and never taken from a model's folder.
@@ -140,7 +136,8 @@ LONGEST_SEQUENCE = 2**20
 MOST_TOKENS_CACHED = 2**17
 # Far beyond any use, but short of sizes that could only end in a failed allocation.
 _MOST = {
-    **dict.fromkeys(("keep", "layerwise_share", "fact_share", "hard_share", "repeat_share", *LEARNING_RATES), 1),
+    **dict.fromkeys(("keep", "layerwise_share", *LEARNING_RATES), 1),
+    **dict.fromkeys(("fact_share", "hard_share", "repeat_share", "noise_share"), 1),
     **dict.fromkeys(("window", "sinks", "hold"), MOST_TOKENS_CACHED),
     **dict.fromkeys(("seq_len", "lengths"), LONGEST_SEQUENCE),
     **dict.fromkeys(("features", "lora_rank"), 1024),

@@ -10,6 +10,7 @@ import torch
 from linconvert.convert.recipe import Recipe
 from linconvert.data.corpus import Corpus
 from linconvert.data.synthetic.hard import HardWriter
+from linconvert.data.synthetic.noise import NoiseWriter
 from linconvert.data.tokens import Encoder
 from linconvert.methods import get_method
 
@@ -23,7 +24,10 @@ _GROUP = 4
 
 
 class Sampler:
-    """Slices of a corpus. Some get needles, some a hard look-up puzzle, and some end in quotes of their own text."""
+    """Slices of a corpus. Some get needles, some a hard look-up puzzle, and some end in quotes of their own text.
+
+    Before that, a slice of any kind may get noise.
+    """
 
     def __init__(
         self,
@@ -34,18 +38,22 @@ class Sampler:
         repeat_share: float = Recipe.repeat_share,
         vocab_size: int | None = None,
         hard_share: float = 0.0,
+        noise_share: float = 0.0,
     ) -> None:
         self.corpus, self.seed, self.fact_share, self.repeat_share = corpus, seed, fact_share, repeat_share
-        self.hard_share = hard_share
-        self.writer = HardWriter(Encoder(tokenizer, vocab_size))
+        self.hard_share, self.noise_share = hard_share, noise_share
+        encoder = Encoder(tokenizer, vocab_size)
+        self.writer, self._noise = HardWriter(encoder), NoiseWriter(encoder)
 
     @classmethod
     def from_recipe(
         cls, recipe: Recipe, corpus: Corpus, tokenizer: "PreTrainedTokenizerBase", vocab_size: int
     ) -> "Sampler":
         """With the recipe's seed and its mix of sequences. `vocab_size` is the teacher's."""
-        hard = recipe.hard_fraction if get_method(recipe.to).training.hard_look_ups else recipe.hard_share or 0.0
-        return cls(corpus, tokenizer, recipe.seed, recipe.fact_share, recipe.repeat_share, vocab_size, hard)
+        usual, plain = get_method(recipe.to).training, max(0.0, 1 - recipe.fact_share - recipe.repeat_share)
+        hard = min(usual.hard_per_fact * recipe.fact_share, plain) if recipe.hard_share is None else recipe.hard_share
+        noise = usual.noise_share if recipe.noise_share is None else recipe.noise_share
+        return cls(corpus, tokenizer, recipe.seed, recipe.fact_share, recipe.repeat_share, vocab_size, hard, noise)
 
     def batch(
         self, step: int, length: int, count: int, indices: range | None = None
@@ -58,7 +66,7 @@ class Sampler:
         ids, weights = np.empty((len(indices), length), np.int64), np.ones((len(indices), length), np.float32)
         opening = list(self.corpus.opening)
         for place, index in enumerate(indices):
-            text = self.corpus.read(self._start(step, index, length, count), length - len(opening)).tolist()
+            text = self._text(step, index, length, count)
             rng, answers = random.Random(f"{self.seed} row {step} {index}"), list[range]()
             if (kind := self.kind(step, index, count)) == "facts":
                 text, answers = self.writer.with_facts(text, rng)
@@ -82,6 +90,12 @@ class Sampler:
         if draw < self.fact_share + self.hard_share:
             return "facts" if draw < self.fact_share else "hard"
         return "repeat" if draw >= 1 - self.repeat_share else "text"
+
+    def _text(self, step: int, index: int, length: int, count: int) -> list[int]:
+        text = self.corpus.read(self._start(step, index, length, count), length - len(self.corpus.opening))
+        rng = np.random.default_rng(random.Random(f"{self.seed} noise {step} {index}").getrandbits(64))
+        tokens: list[int] = (self._noise.with_noise(text, rng) if rng.random() < self.noise_share else text).tolist()
+        return tokens
 
     def _start(self, step: int, index: int, length: int, count: int) -> int:
         """A step's sequences lie evenly around the corpus. Steps of one shape visit every slice before any twice."""

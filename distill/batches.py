@@ -59,7 +59,7 @@ class Batches:
 
     def get(self, stage: Stage, step: int) -> TrainingBatch:
         """This process's part of a step's batch."""
-        (batch_size, seq_len), global_step = self.schedule.shape(step), stage.first + step
+        (batch_size, seq_len), global_step = self.schedule.of(stage).shape(step), stage.first + step
         indices = self.processes.local_indices(batch_size)
         ids, weights = self.sampler.batch(global_step, seq_len, batch_size, indices)
         weights, prepared = weights.float(), []

@@ -121,7 +121,8 @@ class TrainingPlan:
     def describe(self) -> list[str]:
         path = "Triton kernels" if runs_kernels(self.device, self.dtype) else "the torch path"
         processes = f", {self.processes} processes" if self.processes > 1 else ""
-        lengths = ", ".join(str(length) for length in sorted({length for _, length in self.schedule.shapes}))
+        shapes = (shape for stage in self.schedule.stages for shape in self.schedule.of(stage).shapes)
+        lengths = ", ".join(str(length) for length in sorted({length for _, length in shapes}))
         dtype = str(self.dtype).removeprefix("torch.")
         lines = [f"Training on {self.device.type} in {dtype} with {path}{processes}, on sequences of {lengths} tokens:"]
         for stage in self.schedule.stages:

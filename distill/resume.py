@@ -22,7 +22,7 @@ NAME = "checkpoint.safetensors"
 
 # The settings that decide what is learned. The others say where and how fast, and may change.
 _DECISIVE = (
-    *("keep", "text_field", "fact_share", "hard_share", "repeat_share", "tokens", "seq_len", "seed"),
+    *("keep", "text_field", "fact_share", "hard_share", "repeat_share", "noise_share", "tokens", "seq_len", "seed"),
     *("step_tokens", "lengths", "layerwise_share", "lora_rank", "budgets"),
     *LEARNING_RATES,
 )

@@ -1,7 +1,7 @@
 """The stages of a run, and the shape and learning rate of each step."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from linconvert.common.errors import UserError
@@ -16,6 +16,7 @@ CPU_DEFAULTS = TrainingDefaults(tokens=48_000, step_tokens=1024, seq_len=1024, l
 SELECTION_STEPS = {"heads": {"cuda": 80, "cpu": 16}, "layers": {"cuda": 8, "cpu": 2}}
 BUDGET_STEPS = {"cuda": 32, "cpu": 8}
 SHORTEST = 2048
+SHORT_LENGTH, LONG_PER_SHORT = 64, 6
 WARM_UP = 0.05
 
 
@@ -36,11 +37,17 @@ class Schedule:
     shapes: tuple[tuple[int, int], ...]
     """Pairs of batch size and sequence length. The steps of each stage cycle through them."""
     stages: tuple[Stage, ...]
+    short_batch: int = 0
+    """The batch size of the end-to-end stage's steps of short sequences. With 0 it has none."""
 
     def of(self, stage: Stage) -> "Schedule":
         """With the shapes that `stage` cycles through. Budgets are measured on the longest sequences alone."""
-        longest = max(self.shapes, key=lambda shape: shape[1])
-        return replace(self, shapes=(longest,)) if stage.name == "budgets" else self
+        if stage.name == "budgets":
+            return Schedule((max(self.shapes, key=lambda shape: shape[1]),), self.stages)
+        if stage.name == "end to end" and self.short_batch:
+            long = self.shapes * math.ceil(LONG_PER_SHORT / len(self.shapes))
+            return Schedule((*long, (self.short_batch, SHORT_LENGTH)), self.stages)
+        return self
 
     def stage_tokens(self, stage: Stage) -> int:
         return self.of(stage).tokens(stage.steps)
@@ -76,7 +83,7 @@ class Schedule:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Schedule":
         shapes = tuple((batch_size, length) for batch_size, length in stored["shapes"])
-        return cls(shapes, tuple(Stage(**stage) for stage in stored["stages"]))
+        return cls(shapes, tuple(Stage(**stage) for stage in stored["stages"]), stored.get("short_batch", 0))
 
 
 def step_shapes(recipe: Recipe, spec: Spec, device_type: str, processes: int) -> tuple[tuple[int, int], ...]:
@@ -125,7 +132,9 @@ def make_schedule(
         if steps:
             stages.append(Stage(name, first, steps))
             first += steps
-    return Schedule(shapes, tuple(stages))
+    batch_size, length = shapes[0]
+    short = training_defaults(spec, device_type).short_steps and not recipe.lengths and length > SHORT_LENGTH
+    return Schedule(shapes, tuple(stages), batch_size * (length // SHORT_LENGTH) if short else 0)
 
 
 def training_defaults(spec: Spec, device_type: str) -> TrainingDefaults:

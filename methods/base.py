@@ -63,18 +63,21 @@ class Rates(NamedTuple):
 
 
 class TrainingDefaults(NamedTuple):
-    """How a kind of layer trains where the recipe is silent. The first four hold on a GPU only."""
+    """How a kind of layer trains where the recipe is silent. The first five hold on a GPU only."""
 
     tokens: int = 4_000_000
     step_tokens: int = 4096
     seq_len: int = LONGEST_TRAINING_TEXT
     layerwise_share: float = 0.4
+    short_steps: bool = False
+    """Whether some end-to-end steps take many short sequences, unless the recipe sets `lengths`."""
     keep_layers: float = 0.0
     """The fraction of the layers that `distill` chooses to keep."""
     adapts_mlp: bool = False
     """Whether the end-to-end stage also trains LoRA on the MLPs."""
-    hard_look_ups: bool = True
-    """Whether some sequences have them, unless the recipe sets `hard_share`."""
+    hard_per_fact: float = 2 / 3
+    """Sequences with hard look-ups for each one with needles, as far as plain text leaves room."""
+    noise_share: float = 0.0
     end_to_end_rates: Rates = Rates(mixer=2e-3, auxiliary=2e-3, lora=5e-4, matrix=1e-4)
 
 

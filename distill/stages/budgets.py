@@ -6,7 +6,6 @@ KL's Hessian (the Fisher information). So one backward pass prices every head at
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -35,7 +34,7 @@ class BudgetSelection(Trainer):
         spec, device = self.student.spec, self.student.device
         budgets = self.student.method.budgets(spec, job.plan.schedule.longest)
         assert budgets is not None
-        self._budgets, self._batches = budgets, replace(job.batches, schedule=job.plan.schedule.of(stage))
+        self._budgets = budgets
         self._mixers = [attention.mixer for attention in self.student.attentions if attention.mixer is not None]
         self._heads = [len(spec.mixed_heads(mixer.layer)) for mixer in self._mixers]
         self._costs = torch.zeros(sum(self._heads), len(budgets.variants), device=device)
@@ -55,7 +54,7 @@ class BudgetSelection(Trainer):
 
     def advance(self, steps: range, on_progress: Callable[[float], None]) -> Tensor:
         self._seed = self.job.recipe.seed + self.stage.first + steps.start
-        losses = self._accumulator(self._batches.get(self.stage, steps.start), self._zero_grad)
+        losses = self._accumulator(self.job.batches.get(self.stage, steps.start), self._zero_grad)
         self.job.processes.all_reduce_sum([losses, self._step_costs])
         finite = (self._step_costs.sum() + losses.sum()).isfinite()
         self._costs += (self._step_costs / self._scale).where(finite, 0)

@@ -28,9 +28,13 @@ class Recurrent(Method):
         step_tokens=8192,
         seq_len=4096,
         layerwise_share=0.5,
+        # Kept layers need the first token to become an attention sink. After the layerwise stage the layers' small
+        # errors add up and some first tokens do not, which ruins the whole text. Long sequences have too few of them.
+        short_steps=True,
         keep_layers=0.25,
         adapts_mlp=True,
-        hard_look_ups=False,  # They teach a retention score, and here they cost perplexity.
+        hard_per_fact=0.0,  # They teach a retention score, and here they cost perplexity.
+        noise_share=0.5,
         # At the default mixer's rates, the loss first rises.
         end_to_end_rates=Rates(mixer=4e-4, auxiliary=4e-4, lora=2e-4, matrix=7e-5),
     )

@@ -2,6 +2,7 @@ import json
 from dataclasses import fields, replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,6 +19,9 @@ from linconvert.convert.recipe import (
     with_settings,
     write_recipe,
 )
+from linconvert.data import Corpus
+from linconvert.data.sampler import Sampler
+from support.tiny import make_tokenizer
 
 CLEAN = "to: loglinear\nseq_len: 2048\nkeep: 0.1\nkeep_layers: [3, 17]\ndata:\n  - café.txt\n"
 MEANT = Recipe(to="loglinear", seq_len=2048, keep=0.1, keep_layers=(3, 17), data=("café.txt",))
@@ -110,7 +114,8 @@ def test_a_recipe_in_a_download_grants_nothing(tmp_path):
 )
 def test_hard_look_ups_take_only_the_room_that_other_sequences_leave(tmp_path, content, fraction):
     recipe = read(tmp_path, content)
-    assert recipe.hard_fraction == pytest.approx(fraction)
+    sampler = Sampler.from_recipe(recipe, Corpus(np.empty(0, np.int32)), make_tokenizer(), 512)
+    assert sampler.hard_share == pytest.approx(fraction)
     assert read(tmp_path, recipe_text(recipe)) == recipe
 
 

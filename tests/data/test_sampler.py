@@ -67,6 +67,26 @@ def test_mamba2_and_delta_layers_get_hard_look_ups_only_if_asked(setting, to, gi
     assert kinds["hard"] == pytest.approx(400 * share, rel=0.05)
 
 
+@pytest.mark.parametrize(("to", "given", "share"), [("gated", None, 0), ("delta", None, 0.5), ("gated", 1, 1)])
+def test_noise_replaces_the_first_token_and_a_few_others_in_its_share_of_sequences(setting, to, given, share):
+    corpus, tokenizer = setting
+    recipe, first = Recipe(to=to, fact_share=0, repeat_share=0, noise_share=given), len(corpus.opening)
+    clean, _ = Sampler(*setting, 0, 0, 0).batch(0, 1000, 200)
+    noisy, _ = Sampler.from_recipe(recipe, *setting, 200).batch(0, 1000, 200)
+    changed = noisy != clean
+    assert changed.any(1).float().mean() == pytest.approx(share, abs=0.08)
+    assert changed[:, first].float().mean() == pytest.approx(share, abs=0.08) and not changed[:, :first].any()
+    assert changed.float().mean() == pytest.approx(0.05 * share, rel=0.2) and changed.float().mean(1).max() < 0.14
+    drawn = set(noisy[changed].tolist())
+    assert drawn == (set(range(200)) - set(Encoder(tokenizer).special) if share else set())
+
+
+def test_noise_leaves_the_ends_of_documents_alone(setting, tmp_path):
+    end = setting[1].eos_token_id
+    ids, _ = Sampler(corpus_of([end], tmp_path), setting[1], 0, 0, 0, noise_share=1).batch(0, 500, 8)
+    assert (ids == end).all()
+
+
 @pytest.mark.parametrize("count", [1, 2, 8])
 def test_a_share_of_a_quarter_gives_one_row_in_every_four_facts(setting, count):
     sampler = Sampler(*setting, seed=0, fact_share=0.25)

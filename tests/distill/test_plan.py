@@ -1,6 +1,7 @@
+import json
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from linconvert.distill import plan
 from linconvert.distill.dry_run import estimate
 from linconvert.distill.memory import Checkpointing
 from linconvert.distill.resume import History
-from linconvert.distill.schedule import Stage, step_shapes
+from linconvert.distill.schedule import Schedule, Stage, step_shapes
 from support.tiny import SHAPE, teacher_config
 
 LLAMA_3_8B = LlamaConfig(
@@ -151,6 +152,17 @@ def test_recurrent_layers_take_all_stages_on_80_gb_and_go_layer_by_layer_on_24(o
     for made in (large, small):
         assert all(made.peak(stage) < made.capacity for stage in made.schedule.stages)
         assert made.schedule.total_tokens <= 20e6
+
+
+def test_every_seventh_end_to_end_step_of_recurrent_layers_takes_short_sequences(on_a_gpu):
+    schedule = on_a_gpu(80, processes=2, to="mamba2").schedule
+    layerwise, *_, end_to_end = schedule.stages
+    assert schedule.of(layerwise).shapes == ((2, 4096), (4, 2048))
+    assert schedule.of(end_to_end).shapes == (*3 * schedule.shapes, (128, 64))
+    assert Schedule.from_dict(json.loads(json.dumps(asdict(schedule)))) == schedule
+    for settings in ({}, {"to": "mamba2", "lengths": (4096,)}):
+        other = on_a_gpu(80, **settings).schedule
+        assert other.of(other.stages[-1]).shapes == other.shapes
 
 
 def test_several_small_gpus_shard_the_model(on_a_gpu):

@@ -13,7 +13,7 @@ from linconvert.convert.keep_layers import layers_to_choose
 from linconvert.convert.load import load_student, read_spec
 from linconvert.convert.recipe import Recipe, read_recipe, with_settings, write_recipe
 from linconvert.convert.swap import swap
-from linconvert.distill import loop, resume, run
+from linconvert.distill import loop, resume, run, schedule
 from linconvert.distill.muon import orthogonalize
 from linconvert.distill.optimizer import Optimizer
 from linconvert.evaluate import evaluate
@@ -67,6 +67,17 @@ def test_the_end_to_end_stage_takes_the_rates_of_these_kinds(tmp_path):
     for ending, rate in (("conv1d.bias", 4e-4), ("down_proj.lora_B.weight", 2e-4)):
         moved = max(weight.abs().max().item() for name, weight in weights.items() if name.endswith(ending))
         assert moved == pytest.approx(rate, rel=0.01)
+
+
+def test_only_the_end_to_end_stage_trains_on_short_sequences(tmp_path, monkeypatch):
+    monkeypatch.setattr(schedule, "CPU_DEFAULTS", schedule.CPU_DEFAULTS._replace(short_steps=True))
+    settings = {"lengths": (), "seq_len": 128, "step_tokens": 128, "tokens": 14 * 128, "layerwise_share": 0.5}
+    folder, recipe = recurrent(tmp_path, keep_layers=(1,), **settings)
+    started, shapes = prepared(folder, recipe), []
+    batch = started.job.batches.sampler.batch
+    monkeypatch.setattr(started.job.batches.sampler, "batch", lambda *given: shapes.append(given[1:3]) or batch(*given))
+    run.train(folder, started)
+    assert shapes == 13 * [(128, 1)] + [(64, 2)]
 
 
 @pytest.mark.parametrize("kind", KINDS)
