@@ -78,9 +78,11 @@ class TrainingPlan:
             list(Checkpointing) if self.placement == "resident" else [Checkpointing.RECOMPUTE, Checkpointing.OFFLOAD]
         )
         available = _USABLE * self.capacity
-        fitting = (mode for mode in modes if self._full_model_bytes(length, mode) <= available)
+        # Where memory is tight, a short step's many sequences would otherwise take a pass each, and save next to none.
+        least = max(length, min(usual for _, usual in self.schedule.shapes))
+        fitting = (mode for mode in modes if self._full_model_bytes(least, mode) <= available)
         checkpointing = next(fitting, Checkpointing.OFFLOAD)
-        while batch_size > 1 and self._full_model_bytes(batch_size * length, checkpointing) > available:
+        while batch_size * length > least and self._full_model_bytes(batch_size * length, checkpointing) > available:
             batch_size = math.ceil(batch_size / 2)
         fits_graph = (
             checkpointing == Checkpointing.NONE

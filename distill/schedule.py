@@ -113,11 +113,13 @@ def make_schedule(
     learns_budgets: bool = False,
 ) -> Schedule:
     """`layerwise_share` of the tokens go to the layerwise stage. Selection and budgets come on top."""
-    cycle = Schedule(shapes, ())
+    batch_size, length = shapes[0]
+    short = training_defaults(spec, device_type).short_steps and not recipe.lengths and length > SHORT_LENGTH
+    cycle = Schedule(shapes, (), batch_size * (length // SHORT_LENGTH) if short else 0)
     tokens = recipe.tokens or training_defaults(spec, device_type).tokens
     layerwise = cycle.steps(tokens * layerwise_share)
     hardware, most = "cuda" if device_type == "cuda" else "cpu", max(8, cycle.steps(tokens))
-    end_to_end = cycle.steps(tokens * (1 - layerwise_share))
+    end_to_end = cycle.of(Stage("end to end", first, 0)).steps(tokens * (1 - layerwise_share))
     # A head's state and adapters fit its budget. Training must go on once that has changed, or even a larger one hurts.
     again = layerwise // 2 if learns_budgets and not end_to_end else 0
     counts: list[tuple[StageName, int]] = [
@@ -132,9 +134,7 @@ def make_schedule(
         if steps:
             stages.append(Stage(name, first, steps))
             first += steps
-    batch_size, length = shapes[0]
-    short = training_defaults(spec, device_type).short_steps and not recipe.lengths and length > SHORT_LENGTH
-    return Schedule(shapes, tuple(stages), batch_size * (length // SHORT_LENGTH) if short else 0)
+    return Schedule(shapes, tuple(stages), cycle.short_batch)
 
 
 def training_defaults(spec: Spec, device_type: str) -> TrainingDefaults:

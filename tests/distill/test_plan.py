@@ -165,6 +165,19 @@ def test_every_seventh_end_to_end_step_of_recurrent_layers_takes_short_sequences
         assert other.of(other.stages[-1]).shapes == other.shapes
 
 
+@pytest.mark.parametrize("gigabytes", [80, 85, 140])
+def test_short_sequences_pass_in_as_many_tokens_at_once_as_the_shortest_usual_ones(on_a_gpu, gigabytes):
+    made = on_a_gpu(gigabytes, to="mamba2")
+    usual = made.full_model_config(4, 2048)
+    assert made.full_model_config(128, 64) == usual._replace(batch_size=32 * usual.batch_size)
+
+
+@pytest.mark.parametrize("settings", [{}, {"step_tokens": 2048}, {"seq_len": 5000}, {"seq_len": 100}], ids=str)
+def test_short_steps_count_towards_the_tokens(on_a_gpu, settings):
+    schedule = on_a_gpu(140, to="mamba2", tokens=2_000_000, **settings).schedule
+    assert 1_000_000 <= schedule.stage_tokens(schedule.stages[-1]) < 1_010_000
+
+
 def test_several_small_gpus_shard_the_model(on_a_gpu):
     made = on_a_gpu(12, processes=8)
     assert names(made) == ["layerwise", "budgets", "end to end"] and made.placement == "sharded"
