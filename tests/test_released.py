@@ -1,14 +1,13 @@
 """What released versions wrote, and programs written against them, go on working. See tests/fixtures/make.py."""
 
-import importlib
 import inspect
 import json
 import signal
 import subprocess
 import sys
 import tarfile
+from contextlib import contextmanager
 from dataclasses import replace
-from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -21,7 +20,7 @@ from linconvert.cli import app
 from linconvert.common.errors import UserError
 from linconvert.common.progress import Progress
 from linconvert.convert.folder import update_state
-from linconvert.convert.load import load_student, read_spec
+from linconvert.convert.load import read_spec
 from linconvert.convert.provenance import saved_recipe
 from linconvert.convert.recipe import read_recipe
 from linconvert.convert.remote_code import require_whole_code
@@ -35,30 +34,35 @@ from linconvert.workflow import make_recipe
 from support.converting import SHAPE_FLAGS, linconvert, refusal
 from support.hub import running_hub
 from support.numerics import assert_close
-from support.released import flags_of, json_keys, parameters_of
+from support.released import LOGITS_TOLERANCE, find, flags_of, json_keys, logits_of, parameters_of, weights_of
 from support.runs import distance, exported, prepared
 from support.tiny import teacher_config
 
-KINDS = ["gated", "loglinear"]
+HYBRID, RECURRENT = ["gated", "loglinear"], ["mamba2", "loglinear-mamba2", "delta"]
+KINDS = {1: HYBRID, 2: HYBRID + RECURRENT}
+RUNS = {1: ["unfinished"], 2: ["unfinished", "unfinished-mamba2"]}
+
+format_1_only = pytest.mark.parametrize("released", [1], indirect=True, ids="format-{}".format)
 
 
-@pytest.fixture(params=["format-1-whole"], autouse=True)
+def for_each(argument, by_format):
+    cases = [pytest.param(n, value, id=f"format-{n}-{value}") for n, values in by_format.items() for value in values]
+    return pytest.mark.parametrize(("released", argument), cases, indirect=["released"])
+
+
+@pytest.fixture(params=KINDS, ids="format-{}".format, autouse=True)
 def released(request, tmp_path, monkeypatch):
-    """Unpacks a release's files into the current folder. Returns its names, flags and JSON keys."""
-    with tarfile.open(Path(__file__).parent / f"fixtures/{request.param}.tar.xz") as archive:
+    """Unpacks a release's files into the current folder. Returns its format, names, flags and JSON keys."""
+    with tarfile.open(Path(__file__).parent / f"fixtures/format-{request.param}-whole.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    return json.loads(Path("interface.json").read_text())
+    return json.loads(Path("interface.json").read_text()) | {"format": request.param}
 
 
-def logits_of(folder):
-    model = load_student(Path(folder), torch.device("cpu"), torch.float32)
-    return model(load_file("expected.safetensors")["ids"]).logits[0, ::10, :64]
-
-
-@pytest.mark.parametrize("kind", KINDS)
+@for_each("kind", KINDS)
 def test_an_old_export_gives_the_logits_that_it_gave(kind):
-    assert_close("logits", logits_of(kind), load_file("expected.safetensors")[kind], 1e-4)
+    expected = load_file("expected.safetensors")
+    assert_close("logits", logits_of(kind, expected["ids"]), expected[kind], LOGITS_TOLERANCE)
 
 
 SIDE_BY_SIDE = """
@@ -77,70 +81,100 @@ torch.save(logits, "logits.pt")
 """
 
 
-def test_old_exports_run_their_own_code_beside_a_new_one(monkeypatch):
-    """One is loaded before the new export and one after, since the last to load registers the attention function."""
-    assert len(list(Path("gated").glob("*.py"))) == 69
+def test_old_exports_run_their_own_code_beside_a_new_one(released, monkeypatch):
+    """One is loaded before the new export and the rest after, since the last one registers the attention function."""
     swap(replace(read_recipe(Path("gated/recipe.yaml")), model="teacher"), Path("new"))
     monkeypatch.setenv("HF_MODULES_CACHE", "modules")
-    subprocess.run([sys.executable, "-c", SIDE_BY_SIDE, "gated", "new", "loglinear"], check=True)
-    expected = load_file("expected.safetensors") | {"new": logits_of("new")}
+    first, *rest = KINDS[released["format"]]
+    folders = [first, "new", *rest]
+    subprocess.run([sys.executable, "-c", SIDE_BY_SIDE, *folders], check=True)
+    expected = load_file("expected.safetensors")
+    expected["new"] = logits_of("new", expected["ids"])
     results = torch.load("logits.pt")
-    assert len(results) == 6
+    assert [name for name, _ in results] == [name for i in range(len(folders)) for name in folders[: i + 1]]
     for name, logits in results:
-        assert_close(name, logits, expected[name], 1e-4)
+        assert_close(name, logits, expected[name], LOGITS_TOLERANCE)
 
 
-def test_an_old_export_can_be_distilled_further():
-    folder = Path("gated")
+def distil_one_step(folder):
+    """Returns the largest move of a mixer's weight."""
     before = {name: tensor.clone() for name, tensor in exported(folder).items() if ".mixer." in name}
     recipe = replace(saved_recipe(folder), data=("text.jsonl",), tokens=128, layerwise_share=0, device="cpu")
     distill(folder, recipe, "teacher", report=False)
     after = exported(folder)
+    return max((after[name] - tensor).abs().max() for name, tensor in before.items())
+
+
+@pytest.mark.parametrize("kind", HYBRID)
+def test_an_old_export_can_be_distilled_further(kind):
     # Adam's first step moves a weight by its rate.
-    largest_move = max((after[name] - tensor).abs().max() for name, tensor in before.items())
-    assert largest_move == pytest.approx(max(TrainingDefaults().end_to_end_rates), rel=0.01)
-    assert len(list(folder.glob("*.py"))) == 4
+    assert distil_one_step(Path(kind)) == pytest.approx(max(TrainingDefaults().end_to_end_rates), rel=0.01)
 
 
-def test_an_old_unfinished_run_ends_where_its_own_version_took_it(released, capsys):
-    folder, expected = Path("unfinished"), load_file("resumed.safetensors")
+@for_each("kind", {2: RECURRENT})
+def test_old_recurrent_layers_are_distilled_further_and_not_fitted_again(kind):
+    assert 0 < distil_one_step(Path(kind)) < 0.01
+
+
+@format_1_only
+def test_distilling_further_replaces_the_files_of_the_old_code():
+    assert len(list(Path("gated").glob("*.py"))) == 69
+    distil_one_step(Path("gated"))
+    assert len(list(Path("gated").glob("*.py"))) == 4
+
+
+@contextmanager
+def ending_as_released(folder):
+    """The run in `folder` must end within the block, at the weights that its own version reached."""
+    expected = load_file(f"{folder.name.replace('unfinished', 'resumed')}.safetensors")
     start = {name: tensor.clone() for name, tensor in resume.read_tensors(folder, "weights").items()}
-    distill(folder, saved_recipe(folder), report=False)
-    assert "Resuming the end to end stage after step 2" in capsys.readouterr().err
+    yield
     assert resume.read_position(folder) is None
-    ended = {name.removeprefix("base_model.model."): tensor for name, tensor in exported(folder).items()}
+    ended = weights_of(folder)
     assert distance({name: ended[name] for name in expected}, expected, start) < 1e-3
+
+
+@for_each("run", RUNS)
+def test_an_old_unfinished_run_ends_where_its_own_version_took_it(released, run, capsys):
+    folder = Path(run)
+    with ending_as_released(folder):
+        distill(folder, saved_recipe(folder), report=False)
+    assert "Resuming the end to end stage after step 2" in capsys.readouterr().err
     lines = (folder / ".linconvert/metrics.jsonl").read_text().splitlines()
     assert set(released["keys"]["metrics"]) <= json_keys([json.loads(line) for line in lines])
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_an_old_recipe_swaps_to_the_spec_that_it_gave(kind):
+@for_each("kind", KINDS)
+def test_an_old_recipe_swaps_to_the_spec_that_it_gave(released, kind):
     linconvert("swap", "teacher", "--recipe", f"{kind}/recipe.yaml", "--out", "new")
     old, new = read_spec(Path(kind)), read_spec(Path("new"))
-    # `distill` chose the old one's kept heads, and only recurrent layers read `norm_eps`.
-    assert new.keeping({i: layer.kept for i, layer in enumerate(old.layers)}) == replace(old, norm_eps=new.norm_eps)
-    assert saved_recipe(Path("new")).budgets == "equal"
+    # `distill` chose the old one's kept heads and budgets.
+    new = new.keeping({i: layer.kept for i, layer in enumerate(old.layers)})
+    new = new.holding({i: layer.holds for i, layer in enumerate(old.layers)})
+    # Format 1 stored no `norm_eps`, which only recurrent layers read.
+    assert new == (replace(old, norm_eps=new.norm_eps) if released["format"] == 1 else old)
+    assert saved_recipe(Path("new")).budgets == {1: "equal", 2: "learned"}[released["format"]]
 
 
+@format_1_only
 def test_an_old_recipe_keeps_the_defaults_of_what_it_leaves_out():
     Path("old.yaml").write_text("format: 1\nto: loglinear")
     spec = student_spec(teacher_config("llama", max_position_embeddings=8192), make_recipe({}, "old.yaml"))
     assert (spec.hold, spec.hold_bits, spec.levels) == (384, 16, 7)
 
 
-def test_an_old_recipe_gives_the_steps_and_the_training_mix_that_it_gave():
+def test_an_old_recipe_gives_the_steps_and_the_training_mix_that_it_gave(released):
     recipe = make_recipe({"model": "teacher", "data": "text.jsonl", "device": "cpu"}, "gated/recipe.yaml")
     job = prepared(swap(recipe, Path("new")), recipe).job
     assert job.plan.schedule == resume.read_position(Path("unfinished")).schedule
     sampler = job.batches.sampler
-    assert (sampler.fact_share, sampler.repeat_share, sampler.hard_share) == (0.375, 0.125, 0)
+    mix = {1: (0.375, 0.125, 0), 2: (0.375, 0.125, 0.25)}[released["format"]]
+    assert (sampler.fact_share, sampler.repeat_share, sampler.hard_share) == mix
 
 
 @pytest.mark.parametrize("overwrite", [[], ["--overwrite"]], ids=str)
 def test_the_command_that_began_an_old_run_resumes_it_again_and_again(monkeypatch, overwrite):
-    folder, expected = Path("unfinished"), load_file("resumed.safetensors")
-    start = {name: tensor.clone() for name, tensor in resume.read_tensors(folder, "weights").items()}
+    folder = Path("unfinished")
     # What that release's `convert` records, and its `swap` does not.
     request = (folder / ".linconvert/recipe.yaml").read_text().replace("text.jsonl", str(Path("text.jsonl").absolute()))
     update_state(folder, request=request, teacher=str(Path("teacher").resolve()))
@@ -149,15 +183,15 @@ def test_the_command_that_began_an_old_run_resumes_it_again_and_again(monkeypatc
     flags += " --lora-rank 2 --recipe own.yaml --device cpu"
     command = ["convert", "teacher", "--out", folder, *SHAPE_FLAGS, *flags.split(), *overwrite]
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Progress, "update", lambda *_, step, **__: step == 3 and signal.raise_signal(signal.SIGINT))
-        assert "Resuming the end to end stage after step 2" in linconvert(*command, status=130).stderr
-    monkeypatch.setattr("linconvert.distill.run.closing_report", lambda *_: None)
-    assert "Resuming the end to end stage after step 3" in linconvert(*command).stderr
-    ended = {name.removeprefix("base_model.model."): tensor for name, tensor in exported(folder).items()}
-    assert distance({name: ended[name] for name in expected}, expected, start) < 1e-3
+    with ending_as_released(folder):
+        with monkeypatch.context() as patch:
+            patch.setattr(Progress, "update", lambda *_, step, **__: step == 3 and signal.raise_signal(signal.SIGINT))
+            assert "Resuming the end to end stage after step 2" in linconvert(*command, status=130).stderr
+        monkeypatch.setattr("linconvert.distill.run.closing_report", lambda *_: None)
+        assert "Resuming the end to end stage after step 3" in linconvert(*command).stderr
 
 
+@format_1_only
 def test_a_new_run_in_16_bits_is_not_taken_for_an_old_one():
     linconvert("swap", "teacher", "--out", "new", "--hold", "384", "--hold-bits", "16")
     assert "was swapped with --hold 384, not 704" in refusal("convert", "teacher", "--out", "new")
@@ -180,8 +214,7 @@ def test_commands_keep_their_flags(released):
 def test_released_calls_still_fit(released):
     """Old parameters keep their names, places and defaults, and new ones have defaults."""
     for path, old in released["names"].items():
-        module, name = path.split(":")
-        found = attrgetter(name)(importlib.import_module(module))
+        found = find(path)
         if old is None:
             continue
         new = parameters_of(found)
@@ -192,10 +225,12 @@ def test_released_calls_still_fit(released):
         assert required[1] <= required[0], path
 
 
-def test_a_released_export_passes_the_checks_before_a_push(tmp_path):
+@for_each("module", {1: ["mixer_gates.py"], 2: ["linconvert_torch.py"]})
+def test_a_released_export_passes_the_checks_before_a_push(released, module, tmp_path):
     with running_hub(tmp_path / "hub-home") as hub:
-        api.push("gated", "someone/old")
-        assert "mixer_gates.py" in hub.repos["someone/old"].files
-    Path("gated/mixer_gates.py").unlink()
-    with pytest.raises(UserError, match=r"mixer_gates\.py .* is missing"):
+        for kind in KINDS[released["format"]]:
+            api.push(kind, f"someone/{kind}")
+            assert module in hub.repos[f"someone/{kind}"].files
+    Path("gated", module).unlink()
+    with pytest.raises(UserError, match=rf"{module} .* is missing"):
         require_whole_code(Path("gated"))

@@ -1,6 +1,34 @@
-"""Describes an interface in the form that tests/fixtures stores it."""
+"""Describes models and interfaces in the form that tests/fixtures stores them."""
 
+import importlib
 import inspect
+from operator import attrgetter
+from pathlib import Path
+
+import torch
+
+from linconvert.convert.load import load_student
+from support.runs import exported
+
+LOGITS_TOLERANCE = 1e-4
+"""Tight enough to notice a cache that is not quantised. make.py checks that the stored ids leave room for rounding."""
+SAMPLED = (0, slice(None, None, 10), slice(64))
+"""The logits that are stored."""
+
+
+def logits_of(folder, ids):
+    return load_student(Path(folder), torch.device("cpu"), torch.float32)(ids).logits[SAMPLED]
+
+
+def weights_of(folder):
+    """An export's weights and adapters, under the names that a checkpoint gives them."""
+    return {name.removeprefix("base_model.model."): weight for name, weight in exported(folder).items()}
+
+
+def find(path):
+    """The object at "module:name"."""
+    module, name = path.split(":")
+    return attrgetter(name)(importlib.import_module(module))
 
 
 def parameters_of(function):
