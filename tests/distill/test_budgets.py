@@ -83,7 +83,7 @@ def test_the_estimate_is_the_kl_that_a_small_budget_really_costs(tmp_path):
     folder, recipe = swapped(tmp_path, **LEARNED | {"step_tokens": 1024})
     stage = measuring(folder, recipe)
     student, variants = stage.student, stage._budgets.variants
-    batch = stage._batches.get(stage.stage, 0)
+    batch = stage.job.batches.get(stage.stage, 0)
     for step in range(2):
         stage.advance(range(step, step + 1), print)
 
