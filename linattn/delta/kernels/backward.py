@@ -15,7 +15,7 @@ from typing import Any
 
 import triton.language as tl
 
-from linconvert.linattn.common.kernels import bounds, decay_gradient, device_function, first_segment, kernel
+from linconvert.linattn.common.kernels import decay_gradient, device_function, kernel
 from linconvert.linattn.delta.kernels.forward import scan_forward
 from linconvert.linattn.delta.kernels.tiles import (
     BETA,
@@ -26,9 +26,11 @@ from linconvert.linattn.delta.kernels.tiles import (
     READ,
     WRITE,
     DeltaChunk,
+    DeltaSegment,
     chunk_of_program,
     decay_between,
     delta_chunk,
+    delta_segment,
     factor_at,
     gate_at,
     load_chunk_decay,
@@ -37,30 +39,29 @@ from linconvert.linattn.delta.kernels.tiles import (
     load_inner_state,
     load_outer_state,
     matrix_at,
-    outer_state_at,
     store_head,
     store_inner_state,
+    store_outer_state,
     store_values_first,
 )
 
 
 @device_function
-def _scan_reverse(
+def scan_reverse(
     q: tl.tensor, k: tl.tensor, do: tl.tensor, matrices: tl.tensor, factors: tl.tensor, b_d_state: tl.tensor,
-    d_states: tl.tensor, y: tl.tensor, cu_seqlens: tl.tensor, length: tl.tensor,
-    i_sequence: tl.tensor, i_head: tl.tensor, o_v: tl.tensor, STAGES: tl.constexpr, S: tl.constexpr,
+    d_states: tl.tensor, y: tl.tensor, segment: DeltaSegment,
+    i_head: tl.tensor, o_v: tl.tensor, STAGES: tl.constexpr, S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Carries dS^T [values, BK] back through a sequence. Stores Y, and the gradient of the state after each chunk."""
-    start, tokens = bounds(cu_seqlens, i_sequence, length)
-    first, chunks = first_segment(cu_seqlens, i_sequence, length, S.C), tl.cdiv(tokens, S.C)
-    o_k = tl.arange(0, S.BK)
-    next_decay = load_chunk_decay(factors, (first + chunks - 1) * S.H + i_head, chunks > 0, S)
+    """Carries dS^T [values, BK] back through a segment. Stores Y and each chunk's dS', unless they are None."""
+    chunks, o_k = tl.cdiv(segment.tokens, S.C), tl.arange(0, S.BK)
+    next_decay = load_chunk_decay(factors, (segment.first + chunks - 1) * S.H + i_head, chunks > 0, S)
     for step in tl.range(chunks, num_stages=STAGES):
-        at = delta_chunk(first, start, tokens, chunks - 1 - step, i_head, S)
+        at = delta_chunk(segment, chunks - 1 - step, i_head, S)
         decay, next_decay = next_decay, load_chunk_decay(factors, at.entry - S.H, step + 1 < chunks, S)
         b_k = load_head(k, at, 0, S.HK, o_k, S.K, S)
         b_rounded = b_d_state.to(b_k.dtype)
-        store_inner_state(d_states, at, o_v, b_rounded, S)
+        if d_states is not None:
+            store_inner_state(d_states, at, o_v, b_rounded, S)
 
         b_du = tl.dot(b_rounded, tl.trans(b_k), input_precision=S.PRECISION)
         b_du *= tl.load(factor_at(factors, at, WRITE, S))[None, :]
@@ -73,37 +74,37 @@ def _scan_reverse(
             b_d_state = tl.dot(b_read.to(b_k.dtype), b_q, b_d_state, input_precision=S.PRECISION)
 
         b_y = tl.dot(b_du.to(b_k.dtype), tl.load(matrix_at(matrices, at, 0, S)), input_precision=S.PRECISION)
-        store_values_first(y, at, 0, S.H, o_v, b_y, S)
+        if y is not None:
+            store_values_first(y, at, 0, S.H, o_v, b_y, S)
         b_erased = b_y * -tl.load(factor_at(factors, at, ERASE, S))[None, :]
         b_d_state = tl.dot(b_erased.to(b_k.dtype), b_k, b_d_state, input_precision=S.PRECISION)
     return b_d_state
 
 
-@kernel("length")
+@kernel("sequences", "length", "span")
 def delta_states_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, do: tl.tensor, matrices: tl.tensor, factors: tl.tensor,
     initial: tl.tensor, d_final: tl.tensor, states: tl.tensor, d_states: tl.tensor, u: tl.tensor, y: tl.tensor,
-    d_initial: tl.tensor, cu_seqlens: tl.tensor, length: tl.tensor,
+    d_initial: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, span: tl.tensor,
     BV: tl.constexpr, STAGES: tl.constexpr, S: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program runs one of the two scans for BV value channels of one sequence and state head."""
+    """A program runs one of the two scans for BV value channels of one segment and state head."""
     TILES: tl.constexpr = (S.V + BV - 1) // BV
     scans = tl.num_programs(0) // 2
     o_v, i_state = tl.program_id(0) % TILES * BV + tl.arange(0, BV), tl.program_id(0) % scans // TILES
-    i_sequence, i_head = i_state // S.H, i_state % S.H
+    segment, i_head = delta_segment(cu_seqlens, i_state // S.H, sequences, length, span, S), i_state % S.H
     # The reverse scans take longer, so they start first.
     if tl.program_id(0) < scans:
-        b_d_state = _scan_reverse(
-            q, k, do, matrices, factors, load_outer_state(d_final, i_state, o_v, S), d_states, y, cu_seqlens, length,
-            i_sequence, i_head, o_v, STAGES, S,
+        b_d_state = scan_reverse(
+            q, k, do, matrices, factors, load_outer_state(d_final, i_state, o_v, S), d_states, y, segment,
+            i_head, o_v, STAGES, S,
         )  # fmt: skip
         if d_initial is not None:
-            pointers, mask = outer_state_at(d_initial, i_state, o_v, S)
-            tl.store(pointers, b_d_state, mask=mask)
+            store_outer_state(d_initial, i_state, o_v, b_d_state, S)
     else:
         scan_forward(
-            None, k, v, matrices, factors, load_outer_state(initial, i_state, o_v, S), None, states, u, cu_seqlens,
-            length, i_sequence, i_head, 0, o_v, STAGES, S,
+            None, k, v, matrices, factors, load_outer_state(initial, i_state, o_v, S), None, states, u, segment,
+            i_head, 0, o_v, STAGES, S,
         )  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""The compile-time constants and tile sizes of the gated delta rule's kernels. None depends on a length."""
+"""The compile-time constants and tile sizes of the gated delta rule's kernels, and when they split a sequence."""
 
 import functools
 from typing import NamedTuple
@@ -7,6 +7,12 @@ import torch
 
 from linconvert.linattn.common.backend import Gpu, padded
 from linconvert.linattn.common.checks import Heads
+from linconvert.linattn.common.chunks import cdiv
+
+SPLIT_LENGTH, SHORTEST_SPAN = 8192, 512
+FEWEST_SEGMENTS = 4
+"""A split scans everything twice, so fewer gain nothing."""
+JOINED_VALUES = 16
 
 
 class DeltaSizes(NamedTuple):
@@ -62,9 +68,21 @@ def delta_config(
         # With Hopper's 64-row products, ptxas miscompiles some narrower operands (see tests/support/compiling.py).
         chunk, width = 64, max(width, 64)
         scan = DeltaTiling(64, 4, 3 if gpu.shared_memory > 200 * 1024 else 2)
-        gradients = DeltaTiling(64, 4, 2 if gpu.shared_memory > 160 * 1024 else 1)
+        gradients = DeltaTiling(64, 4, 2 if width == 64 and gpu.shared_memory > 160 * 1024 else 1)
     sizes = DeltaSizes(
         *heads, heads.state, heads.out, heads.group, key_size, value_size, width, chunk, chunk.bit_length() - 1,
         l2norm, dtype == torch.float32, precision,
     )  # fmt: skip
     return DeltaConfig(sizes, 4, scan, scan, gradients)
+
+
+def segment_span(config: DeltaConfig, sequences: int, length: int, packed: bool, gpu: Gpu) -> int | None:
+    """The tokens in each segment, so that every processor has one to scan. None leaves the sequences whole."""
+    sizes = config.sizes
+    segments = gpu.processors // max(1, sequences * sizes.HO * cdiv(sizes.V, config.forward.values))
+    # A wider transition does not fit in shared memory.
+    if segments < FEWEST_SEGMENTS or length < SPLIT_LENGTH or sizes.BK > 128:
+        return None
+    # Packed sequences share the length, and each may end in a short segment.
+    whole = (segments - 1) * sequences + 1 if packed else segments
+    return max(SHORTEST_SPAN, cdiv(length, whole * sizes.C) * sizes.C)

@@ -13,7 +13,7 @@ and every right operand comes straight from memory, loaded ahead of time.
 
 import triton.language as tl
 
-from linconvert.linattn.common.kernels import bounds, device_function, first_segment, kernel
+from linconvert.linattn.common.kernels import device_function, kernel
 from linconvert.linattn.delta.kernels.tiles import (
     BETA,
     ERASE,
@@ -22,9 +22,11 @@ from linconvert.linattn.delta.kernels.tiles import (
     QUERY_NORM,
     READ,
     WRITE,
+    DeltaSegment,
     chunk_of_program,
     decay_between,
     delta_chunk,
+    delta_segment,
     factor_at,
     gate_at,
     inverse_norm,
@@ -93,17 +95,14 @@ def delta_solve_kernel(
 @device_function
 def scan_forward(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, matrices: tl.tensor, factors: tl.tensor, b_state: tl.tensor,
-    o: tl.tensor, states: tl.tensor, u: tl.tensor, cu_seqlens: tl.tensor, length: tl.tensor,
-    i_sequence: tl.tensor, i_head: tl.tensor, i_member: tl.tensor, o_v: tl.tensor,
-    STAGES: tl.constexpr, S: tl.constexpr,
+    o: tl.tensor, states: tl.tensor, u: tl.tensor, segment: DeltaSegment,
+    i_head: tl.tensor, i_member: tl.tensor, o_v: tl.tensor, STAGES: tl.constexpr, S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Carries S^T [values, BK] through a sequence. Stores o or, if that is None, U and the state before each chunk."""
-    start, tokens = bounds(cu_seqlens, i_sequence, length)
-    first, chunks = first_segment(cu_seqlens, i_sequence, length, S.C), tl.cdiv(tokens, S.C)
-    o_k = tl.arange(0, S.BK)
-    next_decay = load_chunk_decay(factors, first * S.H + i_head, chunks > 0, S)
+    """Carries S^T [values, BK] through a segment. Stores o, or U and each chunk's S, unless they are None."""
+    chunks, o_k = tl.cdiv(segment.tokens, S.C), tl.arange(0, S.BK)
+    next_decay = load_chunk_decay(factors, segment.first * S.H + i_head, chunks > 0, S)
     for index in tl.range(chunks, num_stages=STAGES):
-        at = delta_chunk(first, start, tokens, index, i_head, S)
+        at = delta_chunk(segment, index, i_head, S)
         # Fetched a step ahead by hand: Triton does not pipeline the load of a scalar.
         decay, next_decay = next_decay, load_chunk_decay(factors, at.entry + S.H, index + 1 < chunks, S)
         b_k = load_head(k, at, 0, S.HK, o_k, S.K, S)
@@ -116,10 +115,10 @@ def scan_forward(
         b_m = tl.load(matrix_at(matrices, at, 0, S))
         b_u = tl.dot(b_error.to(b_k.dtype), tl.trans(b_m), input_precision=S.PRECISION)
 
-        if o is None:
+        if u is not None:
             store_inner_state(states, at, o_v, b_rounded, S)
             store_values_first(u, at, 0, S.H, o_v, b_u, S)
-        else:
+        if o is not None:
             b_q = load_head(q, at, i_member, S.HQ, o_k, S.K, S)
             b_o = tl.dot(b_rounded, tl.trans(b_q), input_precision=S.PRECISION)
             b_o *= tl.load(factor_at(factors, at, READ + 2 * i_member, S))[None, :]
@@ -132,19 +131,20 @@ def scan_forward(
     return b_state
 
 
-@kernel("length")
+@kernel("sequences", "length", "span")
 def delta_output_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, matrices: tl.tensor, factors: tl.tensor, initial: tl.tensor,
-    o: tl.tensor, final: tl.tensor, cu_seqlens: tl.tensor, length: tl.tensor,
+    o: tl.tensor, final: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.tensor, span: tl.tensor,
     BV: tl.constexpr, STAGES: tl.constexpr, S: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program writes BV value channels of one sequence and output head. `initial` and `final` may be None."""
+    """A program writes BV value channels of one segment and output head. `initial` and `final` may be None."""
     TILES: tl.constexpr = (S.V + BV - 1) // BV
     o_v, i_member = tl.program_id(0) % TILES * BV + tl.arange(0, BV), tl.program_id(0) // TILES % S.GROUP
     i_state = tl.program_id(0) // (TILES * S.GROUP)
+    segment = delta_segment(cu_seqlens, i_state // S.H, sequences, length, span, S)
     b_state = scan_forward(
-        q, k, v, matrices, factors, load_outer_state(initial, i_state, o_v, S), o, None, None, cu_seqlens, length,
-        i_state // S.H, i_state % S.H, i_member, o_v, STAGES, S,
+        q, k, v, matrices, factors, load_outer_state(initial, i_state, o_v, S), o, None, None, segment,
+        i_state % S.H, i_member, o_v, STAGES, S,
     )  # fmt: skip
     if final is not None:
         # The members of a group all hold the same state, and the first one stores it.

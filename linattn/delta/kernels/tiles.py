@@ -16,6 +16,7 @@ from linconvert.linattn.common.kernels import (
     bounds,
     clamp_decay,
     device_function,
+    first_segment,
     head_at,
     load_tile,
     locate,
@@ -53,11 +54,34 @@ class DeltaChunk(NamedTuple):
     """[C]: which rows hold tokens."""
 
 
+class DeltaSegment(NamedTuple):
+    """What one scan covers: a sequence, or a part of it that begins with a chunk."""
+
+    first: tl.tensor
+    """Its first chunk (int64)."""
+    start: tl.tensor
+    """Its first token, counted through the batch (int64)."""
+    tokens: tl.tensor
+
+
 @device_function
-def delta_chunk(
-    first: tl.tensor, start: tl.tensor, tokens: tl.tensor, index: tl.tensor, head: tl.tensor, S: tl.constexpr
-) -> DeltaChunk:
-    """Chunk `index` of a sequence that has `tokens` tokens from `start` on, and whose first chunk is `first`."""
+def delta_segment(
+    cu_seqlens: tl.tensor, number: tl.tensor, sequences: tl.tensor, length: tl.tensor, span: tl.tensor, S: tl.constexpr
+) -> DeltaSegment:
+    """Among the batch's segments of `span` tokens or, if that is None, among its sequences."""
+    if span is not None:
+        number, index = locate(cu_seqlens, number, sequences, length, span)
+    start, tokens = bounds(cu_seqlens, number, length)
+    first = first_segment(cu_seqlens, number, length, S.C)
+    if span is not None:
+        first, start = first + index * (span // S.C), start + index * span
+        tokens = tl.minimum(tl.maximum(tokens - index * span, 0), span)
+    return DeltaSegment(first, start, tokens)
+
+
+@device_function
+def delta_chunk(segment: DeltaSegment, index: tl.tensor, head: tl.tensor, S: tl.constexpr) -> DeltaChunk:
+    first, start, tokens = segment
     return DeltaChunk((first + index) * S.H + head, start + index * S.C, head, tl.arange(0, S.C) < tokens - index * S.C)
 
 
@@ -67,7 +91,7 @@ def chunk_of_program(cu_seqlens: tl.tensor, sequences: tl.tensor, length: tl.ten
     chunk = tl.program_id(0) // S.H
     sequence, index = locate(cu_seqlens, chunk, sequences, length, S.C)
     start, tokens = bounds(cu_seqlens, sequence, length)
-    at = delta_chunk(chunk.to(tl.int64) - index, start, tokens, index, tl.program_id(0) % S.H, S)
+    at = delta_chunk(DeltaSegment(chunk.to(tl.int64) - index, start, tokens), index, tl.program_id(0) % S.H, S)
     return at, tokens <= index * S.C
 
 
@@ -143,6 +167,12 @@ def load_outer_state(states: tl.tensor, index: tl.tensor, o_v: tl.tensor, S: tl.
         pointers, mask = outer_state_at(states, index, o_v, S)
         b_state = tl.load(pointers, mask=mask, other=0.0)
     return b_state
+
+
+@device_function
+def store_outer_state(states: tl.tensor, index: tl.tensor, o_v: tl.tensor, b_state: tl.tensor, S: tl.constexpr) -> None:
+    pointers, mask = outer_state_at(states, index, o_v, S)
+    tl.store(pointers, b_state, mask=mask)
 
 
 @device_function

@@ -7,6 +7,10 @@ from hypothesis import strategies as st
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
 
 from linconvert.linattn import delta_attention
+from linconvert.linattn.common.backend import assumed_gpu
+from linconvert.linattn.common.checks import Heads
+from linconvert.linattn.delta.kernels import launch
+from linconvert.linattn.delta.kernels.config import delta_config, segment_span
 from linconvert.linattn.delta.reference import delta_reference
 from support.delta import BACKENDS, attend, check, draw
 from support.gated import HALF, results
@@ -39,6 +43,29 @@ def test_a_second_write_to_a_key_replaces_its_value(backend):
 def test_several_chunks(backend, dtype, l2norm):
     x = draw(40 if dtype == torch.float32 else 140, dtype=dtype, unit_keys=not l2norm, strength=0.02)
     check(x, backend, use_qk_l2norm_in_kernel=l2norm)
+
+
+@pytest.mark.parametrize(
+    ("length", "heads", "sizes", "options"),
+    [
+        (75, (1, 1, 1), (16, 16), {"strength": 0.0}),
+        (40, (2, 1, 1), (24, 20), {"batch": 2, "state": False}),
+        ([35, 0, 32, 3], (1, 1, 2), (16, 8), {}),
+        (200, (1, 1, 1), (80, 72), {"dtype": HALF}),
+    ],
+)
+def test_long_sequences_are_scanned_in_segments(monkeypatch, length, heads, sizes, options):
+    monkeypatch.setattr(launch, "segment_span", lambda config, *_: 2 * config.sizes.C)
+    check(draw(length, heads, sizes, **{"strength": 0.01} | options), "triton")
+
+
+@pytest.mark.parametrize(
+    ("heads", "sequences", "length", "span"),
+    [(4, 1, 50_000, 3136), (1, 1, 8192, 512), (4, 1, 4096, None), (32, 1, 50_000, None), (4, 8, 50_000, None)],
+)
+def test_only_few_long_sequences_are_split(heads, sequences, length, span):
+    config = delta_config(Heads(heads, heads, heads), 128, 128, torch.bfloat16, True, "ieee", assumed_gpu)
+    assert segment_span(config, sequences, length, False, assumed_gpu) == span
 
 
 @both_paths

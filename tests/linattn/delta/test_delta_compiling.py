@@ -27,6 +27,12 @@ def test_the_kernels_compile_once_for_all_lengths():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_kernels_of_a_split_fit_every_gpu(dtype):
+    assert len(compile_for(CAPABILITIES, train_and_decode, [9000], (1, 1, 1), 128, dtype)) == 9 * len(CAPABILITIES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize("heads", [(2, 2, 4), (8, 2, 2)], ids=str)
 def test_every_tiling_fits_every_gpu(heads, size, dtype):
