@@ -17,7 +17,7 @@ chunk, which it gets from S and dS. Summing q . dq - k . dk to the end of the se
 rounding error would grow with the length.
 
 When a sequence has several splits, a first scan sums what each split adds to the state, and `reduce_splits_kernel`
-turns those sums into the state that each split starts from.
+turns those sums into the state that each split starts from. In 16 bits, a sum leaves out the chunks that g erases.
 """
 
 from typing import Any, NamedTuple
@@ -47,6 +47,7 @@ from linconvert.linattn.gated.kernels.scalar_decay import (
     accumulate_state,
     apply_pair_decay,
     causal,
+    forgotten_chunks,
     scalar_decay_factors,
 )
 from linconvert.linattn.gated.kernels.tiles import (
@@ -135,12 +136,14 @@ def _scan_split(p: tl.tuple, i_tile: tl.tensor, split: SplitAt, scale: tl.tensor
     o_t, o_inner, o_outer = tl.arange(0, S.chunk), tl.arange(0, S.width), i_tile * S.tile + tl.arange(0, S.tile)
     b_state, b_z = load_states(p, split.initial * S.state_heads + i_state, o_inner, o_outer, S)
     b_inner_log, b_outer_log = tl.full([S.width], 0.0, tl.float32), tl.full([S.tile], 0.0, tl.float32)
-    scalar_log = tl.zeros([], tl.float32)
 
     chunks = tl.cdiv(tokens, S.chunk)
-    i_chunk = chunks - 1 if S.reverse else chunks * 0
+    SKIPS: tl.constexpr = S.sums_only and p.g is not None and not S.float32
+    skipped = forgotten_chunks(p.g, start, tokens, i_head, S) if SKIPS else chunks * 0
+    i_chunk = chunks - 1 - skipped if S.reverse else skipped
+    scalar_log = tl.where(skipped > 0, float("-inf"), 0.0)
     b_next_g = load_scalar_decay(p, start, tokens, i_chunk, i_head, S)
-    for step in tl.range(chunks, num_stages=S.stages):
+    for step in tl.range(skipped, chunks, num_stages=S.stages):
         i_chunk = chunks - 1 - step if S.reverse else step
         i_token, m_t = start + i_chunk * S.chunk, o_t < tokens - i_chunk * S.chunk
         at = ChunkAt(i_token, i_head, m_t, tl.minimum(tokens - i_chunk * S.chunk, S.chunk) - 1)

@@ -108,7 +108,7 @@ def tiling(problem: GatedProblem, job: str) -> Tiling:
         return Tiling(32, 32, 8, 1)
     if vector or problem.gpu.shared_memory < 160 * 1024:
         return Tiling(64, 64, 4, 1, prefetch=True)
-    return Tiling(64, 64, 4, 3 if width <= 64 and job == "forward" else 2)
+    return Tiling(64, 64, 4, 3 if width <= 64 else 2)
 
 
 def assign_roles(q: T, k: T, v: T, do: T, reverse: bool, transposed: bool) -> tuple[T, T, T, T]:
@@ -166,17 +166,28 @@ def plan_scan(problem: GatedProblem, job: str, *, reverse: bool, transposed: boo
     )
 
 
-def split_span(problem: GatedProblem, schedule: str, sequences: int, tokens: int, packed: bool) -> int | None:
+def side_by_side(scan: Scan) -> bool:
+    """Whether dk and dv share a launch, and so their reads. Pipelined scans would compete for shared memory."""
+    return scan.stages == 1
+
+
+def split_span(
+    problem: GatedProblem, schedule: str, sequences: int, tokens: int, packed: bool, forward_only: bool = False
+) -> int | None:
     """The tokens in a split, a whole number of chunks; None for the fused schedule. `tokens` counts all sequences."""
-    scan = plan_scan(problem, "backward", reverse=True, transposed=False)
-    chunk, per_split = scan.chunk, scan.heads * scan.tiles
+    scan = plan_scan(problem, "backward", reverse=not forward_only, transposed=False)
+    chunk, per_split, processors = scan.chunk, scan.heads * scan.tiles, problem.gpu.processors
+    vector = problem.key_decay or problem.value_decay
     # Packed sequences can differ widely in length, and the longest decides how long a fused launch takes.
-    enough = problem.gpu.processors * (8 if packed else 1)
-    if schedule == "auto" and sequences * per_split >= enough and not (problem.key_decay or problem.value_decay):
+    if schedule == "auto" and sequences * per_split >= processors * (8 if packed else 1) and not vector:
         schedule = "fused"
     if schedule == "fused":
         return None
     if schedule == "parallel":
         return chunk
-    span = 1 << (tokens * per_split // (4 * problem.gpu.processors)).bit_length() >> 1
+    if packed or vector or scan.float32:
+        span = 1 << (tokens * per_split // ((4 if vector else 2) * processors)).bit_length() >> 1
+    else:  # Every split costs a sum, so there are only as many as run at once: two programs on a processor.
+        splits = max(2 * processors // max(sequences * per_split, 1), 1)
+        span = cdiv(tokens, max(sequences, 1) * splits * chunk) * chunk
     return max(span, chunk if schedule == "auto" else 256)

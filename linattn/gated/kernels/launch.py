@@ -22,7 +22,14 @@ from linconvert.linattn.common.checks import repeat_heads, sum_heads
 from linconvert.linattn.common.chunks import cdiv, count_segments
 from linconvert.linattn.gated.kernels.channel_decay import apply_decay_kernel
 from linconvert.linattn.gated.kernels.chunk import chunk_scan_kernel, reduce_splits_kernel
-from linconvert.linattn.gated.kernels.config import Scan, assign_roles, gated_problem, plan_scan, split_span
+from linconvert.linattn.gated.kernels.config import (
+    Scan,
+    assign_roles,
+    gated_problem,
+    plan_scan,
+    side_by_side,
+    split_span,
+)
 from linconvert.linattn.gated.types import Inputs, Outputs
 
 States = tuple[Tensor | None, Tensor | None]
@@ -82,6 +89,7 @@ class GatedLauncher:
         with_z: bool,
         schedule: str,
         do: Tensor | None = None,
+        forward_only: bool = False,
     ) -> None:
         self.x, self.cu_seqlens, self.scale = x, cu_seqlens, scale
         (self.batch, self.length, q_heads, key_size), (_, _, v_heads, value_size), dtype = (
@@ -96,7 +104,7 @@ class GatedLauncher:
         self.problem = gated_problem(
             q_heads, x.k.shape[2], v_heads, key_size, value_size, dtype, precision, *decays, with_z, gpu_of(x.q)
         )
-        span = split_span(self.problem, schedule, self.sequences, self.batch * self.length, self.packed)
+        span = split_span(self.problem, schedule, self.sequences, self.batch * self.length, self.packed, forward_only)
         self.fused, self.span = span is None, span or self.length + 1
         self.splits = count_segments(self.sequences, self.length, self.span, self.packed)
         self.keys, self.values = self._side_of(x.gk, x.q, x.k), self._side_of(x.gv, do, x.v)
@@ -123,7 +131,11 @@ class GatedLauncher:
         again, dv = self._scan_pair(False, needs_gv, d, (starts[0], None), (ends[0], None), (None, None))
         assert dq is not None
         self._launch(dq, again)
-        self._launch(dk, dv)
+        if side_by_side(dk[0]):
+            self._launch(dk, dv)
+        else:
+            self._launch(dk)
+            self._launch(dv)
 
         (_, p_q), (_, p_k), (_, p_v) = dq, dk, dv
         assert p_q.out is not None and p_k.out is not None and p_v.out is not None
@@ -252,7 +264,7 @@ def _gated_forward(
     """The `Outputs` that are present. With `keep_starts`, they are followed by the splits' initial states, if any."""
     x = Inputs._make(tensors)
     with on_device(x.q):
-        launcher = GatedLauncher(x, cu_seqlens, scale, with_z, schedule)
+        launcher = GatedLauncher(x, cu_seqlens, scale, with_z, schedule, forward_only=not keep_starts)
         starts = launcher.starts()
         outputs = launcher.forward(starts, with_state)
     return [y for y in (*outputs, *(starts if keep_starts and not launcher.fused else ())) if y is not None]
@@ -282,12 +294,12 @@ class _GatedAttention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, gk: Tensor | None, gv: Tensor | None,
         g_gamma: Tensor | None, state: Tensor | None, z: Tensor | None, cu_seqlens: Tensor | None, scale: float,
-        with_z: bool, with_state: bool, schedule: str,
+        with_z: bool, with_state: bool, schedule: str, training: bool,
     ) -> tuple[Tensor | None, ...]:  # fmt: skip
         x, present = [q, k, v, g, gk, gv, g_gamma, state, z], _gated_outputs_present(with_z, with_state)
         # The number of splits is no simple function of the length, so traced code cannot give their states a shape.
         eager = not torch.compiler.is_compiling()
-        results = _gated_forward(x, cu_seqlens, scale, with_z, with_state, schedule, eager)
+        results = _gated_forward(x, cu_seqlens, scale, with_z, with_state, schedule, eager and training)
         ctx.save_for_backward(*x, cu_seqlens, *results[sum(present) :])
         ctx.options = scale, with_z, schedule
         if eager:
@@ -309,4 +321,5 @@ def gated_triton(
     x: Inputs, cu_seqlens: Tensor | None, scale: float, with_z: bool, with_state: bool, schedule: str
 ) -> Outputs:
     """`gated_attention` on checked inputs."""
-    return Outputs(*apply(_GatedAttention, *contiguous([*x, cu_seqlens]), scale, with_z, with_state, schedule))
+    options = scale, with_z, with_state, schedule, torch.is_grad_enabled()
+    return Outputs(*apply(_GatedAttention, *contiguous([*x, cu_seqlens]), *options))

@@ -1,4 +1,4 @@
-"""Scalar decays and the causal mask within one chunk, as device functions. `S` is a `Scan` (config.py).
+"""Scalar decays and the causal mask within a chunk, as device functions. `S` is a `Scan` (config.py).
 
 In a [C, C] tile, rows are queries and columns are keys: earlier tokens, or in a reverse scan later ones.
 A pair's weight is rounded alike in both directions, so that its terms cancel exactly in the decay's gradient.
@@ -8,7 +8,12 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from linconvert.linattn.common.kernels import LOG2E, device_function
+from linconvert.linattn.common.kernels import LOG2E, clamp_decay, device_function
+from linconvert.linattn.gated.kernels.tiles import ChunkAt, first_row
+
+_FORGOTTEN = tl.constexpr(-48)
+"""The base-2 logarithm of a decay that leaves nothing which 16 bits could show, even of a far larger token."""
+_SEARCHED_CHUNKS = tl.constexpr(16)
 
 
 class ScalarDecay(NamedTuple):
@@ -42,6 +47,17 @@ def scalar_decay_factors(b_g: tl.tensor, S: tl.constexpr) -> Any:
     if S.reverse:
         b_read, b_write = b_write, b_read
     return b_read, b_write, b_cumsum, total.to(tl.float32)
+
+
+@device_function
+def forgotten_chunks(g: tl.tensor, start: tl.tensor, tokens: tl.tensor, i_head: tl.tensor, S: tl.constexpr) -> Any:
+    """How many of a scan's first steps leave no trace in its last state, because of the decay in its last few."""
+    chunks, o_back = tl.cdiv(tokens, S.chunk), tl.arange(0, _SEARCHED_CHUNKS)
+    o_t = (o_back if S.reverse else chunks - 1 - o_back)[:, None] * S.chunk + tl.arange(0, S.chunk)[None, :]
+    first = first_row(g, ChunkAt(start, i_head, True, 0), S.state_heads, 1, S)
+    b_g = tl.load(first + o_t.to(tl.int64) * S.state_heads, (o_t >= 0) & (o_t < tokens), 0.0).to(tl.float32)
+    b_log = tl.cumsum(tl.sum(clamp_decay(b_g), 1), 0) * LOG2E
+    return tl.max(tl.where(b_log <= _FORGOTTEN, chunks - 1 - o_back, 0))
 
 
 @device_function

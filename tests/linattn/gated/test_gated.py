@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from linconvert.linattn import gated_attention
 from linconvert.linattn.gated.reference import gated_reference
-from support.gated import HALF, PATHS, attend, check, draw, results
+from support.gated import HALF, PATHS, attend, check, draw, in_float64, results
 from support.numerics import DEVICE, TOLERANCE, assert_close
 
 DECAYS = [chosen for count in range(5) for chosen in combinations(("g", "g_gamma", "gk", "gv"), count)]
@@ -50,6 +50,15 @@ def test_channel_decays_too_strong_to_factor(dtype):
 @pytest.mark.parametrize("path", PATHS)
 def test_the_normalizer_with_grouped_heads_over_several_splits(path):
     check(draw(270, (2, 1, 1), decays=("g", "g_gamma"), dtype=HALF, mass=True), **PATHS[path])
+
+
+def test_a_split_skips_only_what_its_decay_erases():
+    """Each head forgets at other tokens of the second split: wholly, or in the last head by only a factor of 20."""
+    x = draw(600, (5, 5, 5), dtype=HALF, mass=True, strength=0.001)
+    for head, token in enumerate((257, 383, 384, 500)):
+        x["g"][0, token, head] = -40
+    x["g"][0, 400, 4] = -3
+    check(x, reference=in_float64, **PATHS["split"])
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
