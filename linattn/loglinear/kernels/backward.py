@@ -127,10 +127,10 @@ def _query_gradients(
     if S.NORMALIZER:
         b_d_denom = tl.load(d_denom + token * S.HO + i_out + o_t * S.HO, mask=m_t, other=0.0)
         b_dscores += b_d_denom[:, None]
-    b_dscores *= pair_decays(b_g_cumsum, S) * scale
+    b_dscores *= pair_decays(b_g_cumsum, S)
     b_pairs = b_dscores * tl.dot(b_q, tl.trans(b_k), input_precision=S.PRECISION)
-    b_dscales = _level_sums(b_pairs, o_level, S)
-    b_scales = pair_scales(scales, m_t, S)
+    b_dscales = _level_sums(b_pairs, o_level, S) * scale
+    b_scales = pair_scales(scales, m_t, scale, S)
     b_pairs = tl.where(o_t[:, None] > o_t[None, :], b_pairs * b_scales, 0.0)
     b_dg = tl.sum(b_pairs, 1) - tl.sum(b_pairs, 0)
     b_dq = tl.dot((b_dscores * b_scales).to(b_k.dtype), b_k, input_precision=S.PRECISION)
@@ -223,8 +223,8 @@ def _key_value_gradients(
             b_q = load_tile(p_q, o_t, m_t, S.HQ * S.K, o_y, S.K)
             b_reader = load_tile(p_do, o_t, m_t, S.HO * S.V, o_x, S.V)
             b_pairs = pair_products(b_q, p_q, S.HQ * S.K, y, HY * Y, m_t, Y, S)
-        b_pairs *= (
-            pair_decays(b_g_cumsum, S) * scale * pair_scales(head_at(scales, token, i_out, S.HO, S.HO, S.L), m_t, S)
+        b_pairs *= pair_decays(b_g_cumsum, S) * pair_scales(
+            head_at(scales, token, i_out, S.HO, S.HO, S.L), m_t, scale, S
         )
         b_dx = tl.dot(tl.trans(b_reader), b_pairs.to(b_reader.dtype), b_dx, input_precision=S.PRECISION)
 

@@ -163,9 +163,9 @@ def outputs_kernel(
     b_q = load_tile(q, o_t, m_t, S.HQ * S.K, o_k, S.K)
     b_v = load_tile(head_at(v, token, i_out, S.HO, S.HV, S.V), o_t, m_t, S.HV * S.V, o_v, S.V)
     b_g_cumsum = tl.load(g_cumsum + ((seq.row + chunk) * S.H + i_head) * S.C + o_t)
-    b_weights = pair_decays(b_g_cumsum, S) * pair_scales(scales, m_t, S)
+    b_weights = pair_decays(b_g_cumsum, S) * pair_scales(scales, m_t, scale, S)
     b_scores = pair_products(b_q, q, S.HQ * S.K, k, S.HK * S.K, m_t, S.K, S)
-    b_scores = (b_scores * scale * b_weights).to(b_v.dtype)
+    b_scores = (b_scores * b_weights).to(b_v.dtype)
     b_o = tl.dot(b_scores, b_v, input_precision=S.PRECISION)
     b_denom = tl.sum(b_scores.to(tl.float32), 1)
 

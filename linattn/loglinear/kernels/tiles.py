@@ -177,9 +177,10 @@ def pair_products(
 def pair_decays(b_g_cumsum: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """exp(g[s+1] + ... + g[t]) as [t, s] from the cumulative sum of g, and 0 where s > t."""
     o_t = tl.arange(0, S.C)
-    b_log = (b_g_cumsum[:, None] - b_g_cumsum[None, :]).to(tl.float32)
+    b_log2 = b_g_cumsum * LOG2E
+    b_log = (b_log2[:, None] - b_log2[None, :]).to(tl.float32)
     # Mask before exp: masked entries are positive and overflow. exp2 is one instruction, where exp takes five.
-    return tl.exp2(tl.where(o_t[:, None] >= o_t[None, :], b_log * LOG2E, float("-inf")))
+    return tl.exp2(tl.where(o_t[:, None] >= o_t[None, :], b_log, float("-inf")))
 
 
 @device_function
@@ -188,14 +189,14 @@ def level_scale(scales: tl.tensor, level: tl.tensor, m_t: tl.tensor, S: tl.const
 
 
 @device_function
-def pair_scales(scales: tl.tensor, m_t: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """level_scales[t, level(t, s)] as [t, s], for s <= t in one chunk."""
+def pair_scales(scales: tl.tensor, m_t: tl.tensor, scale: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """scale * level_scales[t, level(t, s)] as [t, s], for s <= t in one chunk."""
     o_block = tl.arange(0, S.C) // S.BLOCK
-    b_scales = tl.broadcast_to(level_scale(scales, 0, m_t, S)[:, None], (S.C, S.C))
+    b_scales = tl.broadcast_to((level_scale(scales, 0, m_t, S) * scale)[:, None], (S.C, S.C))
     # A bit at a time, because a thread's elements then share most of the choices.
     for bit in tl.static_range(max(S.SHIFT, 0)):
         m_bit = o_block & (1 << bit) != 0
-        b_level = level_scale(scales, min(bit + 1, S.L - 1), m_t, S)
+        b_level = level_scale(scales, min(bit + 1, S.L - 1), m_t, S) * scale
         b_scales = tl.where(m_bit[:, None] != m_bit[None, :], b_level[:, None], b_scales)
     return b_scales
 
