@@ -43,7 +43,13 @@ if HAS_TRITON:
     from linconvert.linattn.exact.kernels.cache import launch_gather_evicted, launch_write_cache
     from linconvert.linattn.exact.kernels.decode import launch_step
     from linconvert.linattn.exact.kernels.forward import launch_forward
-    from linconvert.linattn.exact.kernels.select import launch_filter, launch_scan, launch_view
+    from linconvert.linattn.exact.kernels.select import (
+        counting_is_quicker,
+        launch_count,
+        launch_filter,
+        launch_scan,
+        launch_view,
+    )
 
 
 def exact_attention(
@@ -139,6 +145,8 @@ def choose_held(priority: Tensor, tables: BlockTables, triton: bool) -> Tensor:
     """
     if not tables.hold:
         return tables.near.new_empty(len(tables.near), priority.shape[1], 0)
+    if triton and counting_is_quicker(tables, priority.shape[1]):
+        return launch_count(priority, tables)
     if triton:
         return (launch_scan if tables.hold + tables.window <= LARGEST_SORT else launch_filter)(priority, tables)
     return choose_held_torch(priority.detach(), tables)
@@ -204,6 +212,16 @@ def attend(
     if triton:
         return Attended(*apply(_ExactAttention, q, k, v, view, scale, softcap))
     return Attended(*attend_torch(q, k, v, view, scale, softcap))
+
+
+def attend_further(
+    earlier: Attended, q: Tensor, k: Tensor, v: Tensor, view: BlockView, scale: float, softcap: float | None,
+    triton: bool,
+) -> Attended:  # fmt: skip
+    """`attend` to more keys, merged with an `earlier` result of it, which may be overwritten."""
+    if triton and not torch.is_grad_enabled():
+        return Attended(*launch_forward(q.contiguous(), k.contiguous(), v.contiguous(), view, scale, softcap, earlier))
+    return earlier.merged(attend(q, k, v, view, scale, softcap, triton))
 
 
 def write_cache(memory: Memory, slots: Tensor, tables: BlockTables, tokens: Tokens, held: Tensor, triton: bool) -> None:

@@ -188,7 +188,8 @@ def build_view_torch(
     counts = rows.new_zeros(*rows.shape[:2], 2, dtype=torch.int32)
     counts[..., 1].fill_(far)
     until = (key_position + until).int()
-    return BlockView(tables.queries, rows.int(), since.int(), until, counts, tables.window, near=not clamped)
+    near = 0 if clamped else min(tables.window, sliding_window)
+    return BlockView(tables.queries, rows.int(), since.int(), until, counts, tables.window, near=near)
 
 
 def write_cache_torch(memory: Memory, slots: Tensor, tables: BlockTables, tokens: Tokens, held: Tensor) -> None:

@@ -158,8 +158,8 @@ class BlockView(NamedTuple):
 
     They then include all of that block's far keys.
     """
-    near: bool = True
-    """False if the near columns have no rows. A query may then see no key, and gets zeros and a very low lse."""
+    near: int = 0
+    """How many near keys a query sees: min(window, S). With 0 it may see no key, and gets zeros and a very low lse."""
 
     @property
     def far(self) -> int:

@@ -7,11 +7,14 @@ from torch import Tensor
 from linconvert.linattn.common.kernels import LOG2E, device_function, kernel, load_tile, store_tile
 from linconvert.linattn.exact.kernels.forward import (
     cap_scores,
-    count_columns,
+    count_far,
+    far_tile,
     key_rows,
     launch_attention,
     load_block,
     load_unmasked,
+    near_range,
+    near_tile,
     query_rows,
 )
 from linconvert.linattn.exact.types import BlockView
@@ -34,6 +37,19 @@ def _add_query_gradient(
 
 
 @device_function
+def _statistics_at(
+    statistics: tl.tensor, blocks: tl.tensor, i_list: tl.tensor, H: tl.constexpr, ENTRIES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where a block's lse (in base 2) and delta begin in `statistics` [H, 2, blocks, entries], which is 0 for no query.
+
+    delta = do . o - dlse makes the scores' gradient p * (do . v - delta). In this layout a tile's are adjacent, and
+    gathering them from [tokens, heads] would take as many instructions as the rest of a step for the keys.
+    """
+    p_lse = statistics + (i_list % H * 2 * blocks + i_list // H) * ENTRIES
+    return p_lse, p_lse + blocks.to(tl.int64) * ENTRIES
+
+
+@device_function
 def _clear(x: tl.tensor, count: tl.tensor, D: tl.constexpr, BD: tl.constexpr) -> None:
     """Zeroes this program's part of x [count, D]. Fused here, that takes less time than a launch of its own."""
     per_program = tl.cdiv(count, tl.num_programs(0))
@@ -44,15 +60,16 @@ def _clear(x: tl.tensor, count: tl.tensor, D: tl.constexpr, BD: tl.constexpr) ->
         store_tile(x, o_row, o_row < end, D, tl.arange(0, BD), D, tl.zeros([16, BD], tl.float32))
 
 
-@kernel("sum_rows")
+@kernel("blocks", "sum_rows")
 def query_gradient_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, o: tl.tensor, lse: tl.tensor,
-    do: tl.tensor, dlse: tl.tensor, dq: tl.tensor, delta: tl.tensor, sums: tl.tensor, sum_rows: tl.tensor,
+    do: tl.tensor, dlse: tl.tensor, dq: tl.tensor, statistics: tl.tensor, blocks: tl.tensor,
+    sums: tl.tensor, sum_rows: tl.tensor,
     queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr, NEAR: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Also writes delta = do . o - dlse, which makes the scores' gradient p * (do . v - delta), and clears `sums`."""
+    """Also writes the `statistics`, and clears `sums`."""
     _clear(sums, sum_rows, D, BD)
     TILES: tl.constexpr = (W * G + BQ - 1) // BQ
     i_list, first = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES * BQ
@@ -64,21 +81,27 @@ def query_gradient_kernel(
 
     b_q, b_do = load_tile(q, o_q, m_q, D, o_d, D), load_tile(do, o_q, m_q, D, o_d, D)
     b_delta = tl.sum(b_do.to(tl.float32) * load_tile(o, o_q, m_q, D, o_d, D), 1) - tl.load(dlse + o_q, m_q, 0)
-    tl.store(delta + o_q, b_delta, m_q)
     b_lse = tl.load(lse + o_q, m_q, 0) * LOG2E
+    p_lse, p_delta = _statistics_at(statistics, blocks, i_list, H, W * G)
+    tl.store(p_lse + first + tl.arange(0, BQ), b_lse, m_q)
+    tl.store(p_delta + first + tl.arange(0, BQ), b_delta, m_q)
     b_dq, tile = tl.zeros([BQ, BD], tl.float32), (b_q, b_do, b_lse, b_delta)
-    unmasked, far, skipped, columns = count_columns(counts, i_list, first, G, W, BQ, BK, NEAR)
+    unmasked, far = count_far(counts, i_list, BK)
     for i_c in range(0, unmasked, BK):
         o_k = tl.load(rows + i_list * (FAR + 2 * W) + i_c + tl.arange(0, BK)).to(tl.int64) * H + i_h
         b_k, b_v = load_unmasked(k, o_k, o_d, D), load_unmasked(v, o_k, o_d, D)
         b_dq = _add_query_gradient(b_dq, tile, b_k, b_v, None, scale, SOFTCAP, PRECISION)
-    for i_c in range(unmasked, columns, BK):
-        o_c = i_c + tl.arange(0, BK)
-        o_c += (o_c >= far) * (FAR - far + skipped)
-        o_k, m_k, b_since, b_until = key_rows(rows, since, until, i_list, o_c, H, FAR, W)
+    for i_c in range(unmasked, far, BK):
+        o_k, m_k, m_s = far_tile((rows, since, until), i_list, i_c + tl.arange(0, BK), o_i, H, FAR, W)
         b_k, b_v = load_tile(k, o_k, m_k, D, o_d, D), load_tile(v, o_k, m_k, D, o_d, D)
-        m_s = (o_i[:, None] >= b_since[None, :]) & (o_i[:, None] < b_until[None, :])
         b_dq = _add_query_gradient(b_dq, tile, b_k, b_v, m_s, scale, SOFTCAP, PRECISION)
+    if NEAR:
+        near = rows + i_list * (FAR + 2 * W) + FAR
+        earliest, beyond = near_range(near, first, G, W, BQ, NEAR)
+        for i_n in range(earliest, beyond, BK):
+            o_k, m_k, m_s = near_tile(near, i_n + tl.arange(0, BK), o_i, i_h, H, W, NEAR)
+            b_k, b_v = load_tile(k, o_k, m_k, D, o_d, D), load_tile(v, o_k, m_k, D, o_d, D)
+            b_dq = _add_query_gradient(b_dq, tile, b_k, b_v, m_s, scale, SOFTCAP, PRECISION)
     store_tile(dq, o_q, m_q, D, o_d, D, b_dq * scale)
 
 
@@ -86,7 +109,7 @@ def query_gradient_kernel(
 def _key_gradients(
     p: tl.tuple, keys: tl.tuple, span: tl.tuple, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, SOFTCAP: tl.constexpr, PRECISION: tl.constexpr,
-    BQ: tl.constexpr, MASKED: tl.constexpr,
+    W: tl.constexpr, BQ: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """dk and dv of a tile of keys, from a span of queries.
 
@@ -97,26 +120,29 @@ def _key_gradients(
     token, begin, end, i_h = span
     o_d = tl.arange(0, b_k.shape[1])
     b_dk, b_dv = tl.zeros(b_k.shape, tl.float32), tl.zeros(b_k.shape, tl.float32)
-    for i_entry in range(begin * G, end * G, BQ):
-        o_i, o_q, m_q = query_rows(i_entry + tl.arange(0, BQ), token, begin, end, i_h, H, G)
+    b_since = tl.maximum(b_since, begin)
+    b_first, b_count = b_since * G, (tl.maximum(tl.minimum(b_until, end) - b_since, 0) * G).to(tl.uint32)
+    for i_tile in range(begin * G // BQ, tl.cdiv(end * G, BQ)):
+        o_entry = i_tile * BQ + tl.arange(0, BQ)
+        _, o_q, m_q = query_rows(o_entry, token, begin, end, i_h, H, G)
+        # A tile that overhangs its block must not read another sequence's.
+        m_own = tl.full([BQ], True, tl.int1) if W * G % BQ == 0 else m_q
         b_q, b_do = load_tile(q, o_q, m_q, D, o_d, D), load_tile(do, o_q, m_q, D, o_d, D)
         b_s, b_slope = cap_scores(tl.dot(b_k, tl.trans(b_q), input_precision=PRECISION), scale, SOFTCAP)
-        b_log = b_s * (scale * LOG2E) - (tl.load(lse + o_q, m_q, 0) * LOG2E)[None, :]
-        if MASKED:
-            m_s = (o_i[None, :] >= b_since[:, None]) & (o_i[None, :] < b_until[:, None])
-            b_log = tl.where(m_s, b_log, float("-inf"))
-        b_p = tl.exp2(b_log)
-        b_dv = tl.dot(b_p.to(b_do.dtype), b_do, b_dv, input_precision=PRECISION)
         b_dp = tl.dot(b_v, tl.trans(b_do), input_precision=PRECISION)
-        b_ds = b_p * (b_dp - tl.load(delta + o_q, m_q, 0)[None, :]) * b_slope
+        b_log = b_s * (scale * LOG2E) - tl.load(lse + o_entry, m_own, 0)[None, :]
+        m_s = (o_entry[None, :] - b_first[:, None]).to(tl.uint32) < b_count[:, None]
+        b_p = tl.exp2(tl.where(m_s, b_log, float("-inf")))
+        b_dv = tl.dot(b_p.to(b_do.dtype), b_do, b_dv, input_precision=PRECISION)
+        b_ds = b_p * (b_dp - tl.load(delta + o_entry, m_own, 0)[None, :]) * b_slope
         b_dk = tl.dot(b_ds.to(b_q.dtype), b_q, b_dk, input_precision=PRECISION)
     return b_dk * scale, b_dv
 
 
-@kernel()
+@kernel("blocks")
 def key_gradient_kernel(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, lse: tl.tensor,
-    do: tl.tensor, delta: tl.tensor, dk_sums: tl.tensor, dv_sums: tl.tensor, dk: tl.tensor, dv: tl.tensor,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, do: tl.tensor, statistics: tl.tensor, blocks: tl.tensor,
+    dk_sums: tl.tensor, dv_sums: tl.tensor, dk: tl.tensor, dv: tl.tensor,
     queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr, PAIRED: tl.constexpr,
@@ -153,16 +179,13 @@ def key_gradient_kernel(
     begin = tl.maximum(tl.min(tl.where(m_k, b_since, end)), begin)
     end = tl.minimum(tl.max(tl.where(m_k, b_until, 0)), end)
 
+    lse, delta = _statistics_at(statistics, blocks, i_list, H, W * G)
     p, keys, span = (q, lse, do, delta), (b_k, b_v, b_since, b_until), (token, begin, end, i_h)
+    b_dk, b_dv = _key_gradients(p, keys, span, scale, H, G, D, SOFTCAP, PRECISION, W, BQ)
     if dk is not None:
-        b_dk, b_dv = _key_gradients(p, keys, span, scale, H, G, D, SOFTCAP, PRECISION, BQ, True)
         store_tile(dk, o_k, m_k, D, o_d, D, b_dk + load_tile(dk_sums, o_k, m_k, D, o_d, D))
         store_tile(dv, o_k, m_k, D, o_d, D, b_dv + load_tile(dv_sums, o_k, m_k, D, o_d, D))
     else:
-        if tl.max((m_k & ((b_since > begin) | (b_until < end))).to(tl.int32)) > 0:
-            b_dk, b_dv = _key_gradients(p, keys, span, scale, H, G, D, SOFTCAP, PRECISION, BQ, True)
-        else:
-            b_dk, b_dv = _key_gradients(p, keys, span, scale, H, G, D, SOFTCAP, PRECISION, BQ, False)
         o_out, m_out = o_k[:, None] * D + o_d[None, :], m_k[:, None] & (o_d < D)[None, :]
         tl.atomic_add(dk_sums + o_out, b_dk, m_out, sem="relaxed")
         tl.atomic_add(dv_sums + o_out, b_dv, m_out, sem="relaxed")
@@ -174,9 +197,10 @@ def launch_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """dq, dk and dv."""
     do, dlse = do.contiguous(), dlse.contiguous()
-    dq, delta, sums = torch.empty_like(q), torch.empty_like(lse), k.new_empty(2, *k.shape, dtype=torch.float32)
-    for_queries = q, k, v, o, lse, do, dlse, dq, delta, sums, sums.shape[:-1].numel()
-    for_keys = q, k, v, lse, do, delta, *sums
+    dq, sums, blocks = torch.empty_like(q), k.new_empty(2, *k.shape, dtype=torch.float32), view.rows.shape[0]
+    statistics = lse.new_zeros(2 * blocks * view.window * q.shape[-2])
+    for_queries = q, k, v, o, lse, do, dlse, dq, statistics, blocks, sums, sums.shape[:-1].numel()
+    for_keys = q, k, v, do, statistics, blocks, *sums
     launch_attention("queries", query_gradient_kernel, for_queries, view, scale, softcap)
     launch_attention("far keys", key_gradient_kernel, (*for_keys, None, None), view, scale, softcap)
     # Rows beyond the new tokens, which are cached or copied, are complete already.

@@ -1,7 +1,7 @@
 """The sparse softmax branch's decoding step in Triton, as split-K attention (Flash-Decoding).
 
-The first kernel only reads the cache, so for a small batch its keys can be split among programs. The second merges
-their partial results with the new token, and does all the writing.
+One kernel attends to the cache, and for a small batch its keys are split among programs. One copies out the token that
+leaves the window. The last merges the partial results with the new token, and does all the writing.
 """
 
 import torch
@@ -13,7 +13,7 @@ from linconvert.linattn.common.chunks import cdiv
 from linconvert.linattn.common.kernels import LOG2E, device_function, kernel, load_tile, store_tile
 from linconvert.linattn.exact.kernels.forward import cap_scores, online_softmax
 from linconvert.linattn.exact.kernels.select import load_rank
-from linconvert.linattn.exact.types import DecodeConstants, DecodeTensors, ExactCache, Tokens
+from linconvert.linattn.exact.types import DecodeConstants, DecodeTensors, Evicted, ExactCache, Tokens
 from linconvert.linattn.rotary.kernels import device_cos_sin, rope_pairs
 
 LOWEST_RANK = tl.constexpr(-(2**63))
@@ -138,13 +138,32 @@ def step_attend_kernel(
 
 
 @kernel()
+def step_evicted_kernel(
+    positions: tl.tensor, slots: tl.tensor, keys: tl.tensor, values: tl.tensor, gates: tl.tensor,
+    s_keys: tl.tensor, s_values: tl.tensor, s_gates: tl.tensor,
+    old_k: tl.tensor, old_v: tl.tensor, decay: tl.tensor, beta: tl.tensor,
+    H: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, BD: tl.constexpr,
+) -> None:  # fmt: skip
+    i_nh, o_d = tl.program_id(0).to(tl.int64), tl.arange(0, BD)
+    i_h, slot, t = i_nh % H, tl.load(slots + i_nh // H).to(tl.int64), tl.load(positions + i_nh // H).to(tl.int32)
+    evicts, m_d, o_ring = (slot >= 0) & (t >= W), o_d < D, (i_h * (FAR + W) + FAR + t % W) * D + o_d
+    gates += slot * s_gates + (i_h * W + t % W) * 2
+    b_k = tl.load(keys + slot * s_keys + o_ring, m_d & evicts, 0)
+    b_v = tl.load(values + slot * s_values + o_ring, m_d & evicts, 0)
+    old_decay, old_beta = tl.load(gates, evicts, 0), tl.load(gates + 1, evicts, 0)
+    tl.store(old_k + i_nh * D + o_d, b_k, m_d)
+    tl.store(old_v + i_nh * D + o_d, b_v, m_d)
+    tl.store(decay + i_nh, old_decay)
+    tl.store(beta + i_nh, old_beta)
+
+
+@kernel()
 def step_slide_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, new_gates: tl.tensor, new_priority: tl.tensor,
     positions: tl.tensor, slots: tl.tensor, parts: tl.tensor, other_parts: tl.tensor,
     keys: tl.tensor, values: tl.tensor, gates: tl.tensor, priority: tl.tensor, position: tl.tensor,
     s_keys: tl.tensor, s_values: tl.tensor, s_gates: tl.tensor, s_priority: tl.tensor, s_position: tl.tensor,
-    o: tl.tensor, lse: tl.tensor, old_k: tl.tensor, old_v: tl.tensor, old_gates: tl.tensor,
-    rope_scale: tl.tensor, scale: tl.tensor,
+    o: tl.tensor, lse: tl.tensor, rope_scale: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, N: tl.constexpr,
     SINKS: tl.constexpr, HOLD: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
     SPLITS: tl.constexpr, OTHERS: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr, BS: tl.constexpr,
@@ -161,10 +180,7 @@ def step_slide_kernel(
 
     o_d, o_two, o_g = tl.arange(0, BD), tl.arange(0, 2), tl.arange(0, BG)
     m_d, m_g, o_new, o_ring, o_q = o_d < D, o_g < G, i_nh * D + o_d, (FAR + ring) * D + o_d, i_nh * G + o_g
-    evicts = active & (t >= W)
-    b_k, b_v = tl.load(k + o_new, m_d, 0), tl.load(v + o_new, m_d, 0)
-    b_old_k, b_old_v = tl.load(keys + o_ring, m_d & evicts, 0), tl.load(values + o_ring, m_d & evicts, 0)
-    b_gates, b_old_gates = tl.load(new_gates + i_nh * 2 + o_two), tl.load(gates + o_two, evicts, 0)
+    b_k, b_v, b_gates = tl.load(k + o_new, m_d, 0), tl.load(v + o_new, m_d, 0), tl.load(new_gates + i_nh * 2 + o_two)
 
     b_own = load_tile(q, o_q, m_g, D, o_d, D) * (b_k * tl.where(o_d < 2 * N, rope_scale * rope_scale, 1.0))[None, :]
     b_max, _ = cap_scores(tl.sum(b_own, 1), scale, SOFTCAP)
@@ -180,11 +196,7 @@ def step_slide_kernel(
         b_max, b_sum = b_new_max, b_sum * b_rescale + tl.load(part + o_part * (D + 16) + D + 1, m_g, 0) * b_weight
     store_tile(o, o_q, m_g, D, o_d, D, tl.where(active, b_o / b_sum[:, None], 0.0))
     tl.store(lse + o_q, tl.where(active, (b_max + tl.log2(b_sum)) / LOG2E, 0.0), m_g)
-    tl.store(old_k + o_new, b_old_k, m_d)
-    tl.store(old_v + o_new, b_old_v, m_d)
-    tl.store(old_gates + i_nh * 2 + o_two, b_old_gates)
 
-    tl.debug_barrier()
     tl.store(keys + o_ring, b_k, m_d & active)
     tl.store(values + o_ring, b_v, m_d & active)
     tl.store(keys + t * D + o_d, b_k, m_d & active & (t < SINKS))
@@ -211,32 +223,63 @@ def step_tiles(programs: int, group: int, width: int, q: Tensor) -> tuple[int, i
     return min(64, 16_384 // (width * q.element_size())), 4
 
 
+def _step_shape(q: Tensor, cache: ExactCache, c: DecodeConstants) -> dict[str, float]:
+    (sinks, hold, window), heads = cache.sizes, cache.keys.shape[1]
+    shape = {"H": heads, "G": q.shape[1] // heads, "D": q.shape[2], "BD": padded(q.shape[2]), "N": len(c.steps)}
+    return {**shape, "SINKS": sinks, "HOLD": hold, "W": window, "SOFTCAP": c.softcap}
+
+
+def launch_attend_cached(q: Tensor, slots: Tensor, positions: Tensor, cache: ExactCache, c: DecodeConstants) -> Tensor:
+    """The `parts` of `step_attend_kernel`. This and the next two launchers take contiguous tensors."""
+    (batch_size, query_heads, size), (_, heads, entries, _) = q.shape, cache.keys.shape
+    tile, warps = step_tiles(batch_size * heads, query_heads // heads, padded(size), q)
+    tiles = cdiv(entries, tile)
+    span = cdiv(tiles, 12) if batch_size * heads < gpu_of(q).processors else tiles
+    parts = q.new_empty(cdiv(tiles, span), batch_size, query_heads, size + 16, dtype=torch.float32)
+    read = cache.keys, cache.values, cache.position
+    step_attend_kernel[batch_size * heads, len(parts)](
+        q, positions, slots, *read, *(x.stride(0) for x in read), parts,
+        c.steps, float(c.rope_scale), float(c.scale), c.sliding_window, c.max_age, **_step_shape(q, cache, c),
+        PRECISION=dot_precision(), SPAN=span * tile, BG=padded(query_heads // heads), BK=tile, BP=padded(size // 2),
+        num_warps=warps, num_stages=2,
+    )  # fmt: skip
+    return parts
+
+
+def launch_evicted(k: Tensor, slots: Tensor, positions: Tensor, cache: ExactCache) -> Evicted:
+    """The tokens that the new keys k will replace in the window. Each of the two gates is contiguous and aligned."""
+    (batch_size, heads, size), (sinks, hold, window) = k.shape, cache.sizes
+    keys, values, read = torch.empty_like(k), torch.empty_like(k), (cache.keys, cache.values, cache.gates)
+    gates = k.new_empty(2, 4 * cdiv(batch_size, 4), heads, dtype=torch.float32)[:, :batch_size]
+    step_evicted_kernel[(batch_size * heads,)](
+        positions, slots, *read, *(x.stride(0) for x in read), keys, values, *gates.unbind(),
+        H=heads, D=size, FAR=sinks + hold, W=window, BD=padded(size), num_warps=1,
+    )  # fmt: skip
+    return Evicted(keys, values, gates.permute(1, 2, 0))
+
+
+def launch_slide(
+    q: Tensor, new: Tokens, slots: Tensor, cache: ExactCache, c: DecodeConstants,
+    parts: Tensor, other_parts: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """o and lse. `other_parts` are the partial results for keys outside this cache."""
+    (batch_size, heads, _), (_, hold, window) = new.keys.shape, cache.sizes
+    o, lse = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
+    step_slide_kernel[(batch_size * heads,)](
+        q, *new, slots, parts, other_parts, *cache, *(x.stride(0) for x in cache),
+        o, lse, float(c.rope_scale), float(c.scale), **_step_shape(q, cache, c),
+        SPLITS=len(parts), OTHERS=0 if other_parts is None else len(other_parts),
+        BG=1 << (q.shape[1] // heads - 1).bit_length(), BS=padded(hold + window),
+    )  # fmt: skip
+    return o, lse
+
+
 def launch_step(
     q: Tensor, new: Tokens, slots: Tensor, cache: ExactCache, c: DecodeConstants, other_parts: Tensor | None = None
 ) -> DecodeTensors:
-    """`exact_step` in Triton. `other_parts` are the partial results for keys outside this cache."""
-    q, k, v, gates, priority, positions, slots = (x.contiguous() for x in (q, *new, slots))
-    (batch_size, heads, size), (sinks, hold, window) = k.shape, cache.sizes
-    group, width = q.shape[1] // heads, padded(size)
-    tile, warps = step_tiles(batch_size * heads, group, width, q)
-    tiles = cdiv(sinks + hold + window, tile)
-    span = cdiv(tiles, 12) if batch_size * heads < gpu_of(q).processors else tiles
-    splits, lse = cdiv(tiles, span), q.new_empty(q.shape[:2], dtype=torch.float32)
-    parts = lse.new_empty(splits, *lse.shape, size + 16)
-    results = torch.empty_like(q), lse, torch.empty_like(k), torch.empty_like(v), torch.empty_like(gates)
-    shape = {"H": heads, "G": group, "D": size, "N": len(c.steps), "SINKS": sinks, "HOLD": hold, "W": window}
-    read = cache.keys, cache.values, cache.position
+    """`exact_step` in Triton."""
+    q, slots, new = q.contiguous(), slots.contiguous(), Tokens._make(x.contiguous() for x in new)
     with on_device(q):
-        step_attend_kernel[batch_size * heads, splits](
-            q, positions, slots, *read, *(x.stride(0) for x in read), parts,
-            c.steps, float(c.rope_scale), float(c.scale), c.sliding_window, c.max_age, **shape, SOFTCAP=c.softcap,
-            PRECISION=dot_precision(), SPAN=span * tile, BG=padded(group), BK=tile, BD=width, BP=padded(size // 2),
-            num_warps=warps, num_stages=2,
-        )  # fmt: skip
-        step_slide_kernel[(batch_size * heads,)](
-            q, k, v, gates, priority, positions, slots, parts, other_parts, *cache, *(x.stride(0) for x in cache),
-            *results, float(c.rope_scale), float(c.scale), **shape, SOFTCAP=c.softcap,
-            SPLITS=splits, OTHERS=0 if other_parts is None else len(other_parts),
-            BG=1 << (group - 1).bit_length(), BD=width, BS=padded(hold + window),
-        )  # fmt: skip
-    return results
+        keys, values, gates = launch_evicted(new.keys, slots, new.position, cache)
+        parts = launch_attend_cached(q, slots, new.position, cache, c)
+        return *launch_slide(q, new, slots, cache, c, parts, other_parts), keys, values, gates.contiguous()

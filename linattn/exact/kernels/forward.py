@@ -13,7 +13,7 @@ from torch import Tensor
 from linconvert.linattn.common.backend import dot_precision, gpu_of, on_device, padded
 from linconvert.linattn.common.chunks import cdiv
 from linconvert.linattn.common.kernels import LOG2E, device_function, kernel, load_tile, store_tile, tanh
-from linconvert.linattn.exact.types import BlockView
+from linconvert.linattn.exact.types import Attended, BlockView
 
 
 @device_function
@@ -73,22 +73,39 @@ def key_rows(
 
 
 @device_function
-def count_columns(
-    counts: tl.tensor,
-    i_list: tl.tensor,
-    first: tl.tensor,
-    G: tl.constexpr,
-    W: tl.constexpr,
-    BQ: tl.constexpr,
-    BK: tl.constexpr,
-    NEAR: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """For a tile of queries: the columns that need no mask, the far ones in use, the near ones skipped, and the total.
+def count_far(counts: tl.tensor, i_list: tl.tensor, BK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The far columns in whole tiles that need no mask, and those in use."""
+    return tl.load(counts + i_list * 2) // BK * BK, tl.load(counts + i_list * 2 + 1)
 
-    The skipped keys lie before every window of the tile.
-    """
-    far = tl.load(counts + i_list * 2 + 1)
-    return tl.load(counts + i_list * 2) // BK * BK, far, first // G + 1, far + NEAR * (W + (BQ + G - 2) // G)
+
+@device_function
+def far_tile(
+    view: tl.tuple, i_list: tl.tensor, o_c: tl.tensor, o_i: tl.tensor,
+    H: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """The rows of far columns `o_c`, which of them exist, and which the queries at offsets `o_i` see."""
+    rows, since, until = view
+    o_k, m_k, b_since, b_until = key_rows(rows, since, until, i_list, o_c, H, FAR, W)
+    b_until = tl.where(o_c < FAR, b_until, 0)
+    return o_k, m_k & (o_c < FAR), (o_i[:, None] >= b_since[None, :]) & (o_i[:, None] < b_until[None, :])
+
+
+@device_function
+def near_range(
+    near: tl.tensor, first: tl.tensor, G: tl.constexpr, W: tl.constexpr, BQ: tl.constexpr, NEAR: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The near columns that a tile of queries sees. A sequence's first block has no rows before its own."""
+    return tl.maximum(first // G + (W - NEAR + 1), W * (tl.load(near + (W - 1)) < 0)), W + (first + BQ - 1) // G + 1
+
+
+@device_function
+def near_tile(
+    near: tl.tensor, o_n: tl.tensor, o_i: tl.tensor, i_h: tl.tensor,
+    H: tl.constexpr, W: tl.constexpr, NEAR: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """`far_tile` for near columns. Their mask follows from the distance, which halves the instructions for a tile."""
+    b_row = tl.load(near + o_n, o_n < 2 * W, -1)
+    return b_row.to(tl.int64) * H + i_h, b_row >= 0, ((o_i + W)[:, None] - o_n[None, :]).to(tl.uint32) < NEAR
 
 
 @device_function
@@ -96,14 +113,28 @@ def load_unmasked(x: tl.tensor, o_k: tl.tensor, o_d: tl.tensor, D: tl.constexpr)
     return tl.load(x + (o_k[:, None] * D + o_d[None, :]), (o_d < D)[None, :], 0.0)
 
 
+@device_function
+def _add_masked(
+    b_q: tl.tensor, k: tl.tensor, v: tl.tensor, keys: tl.tuple, b_o: tl.tensor, b_max: tl.tensor, b_sum: tl.tensor,
+    scale: tl.tensor, D: tl.constexpr, SOFTCAP: tl.constexpr, PRECISION: tl.constexpr,
+) -> Any:  # fmt: skip
+    """`online_softmax` for a `far_tile` or a `near_tile`."""
+    o_k, m_k, m_s = keys
+    o_d = tl.arange(0, b_q.shape[1])
+    b_dot = tl.dot(b_q, tl.trans(load_tile(k, o_k, m_k, D, o_d, D)), input_precision=PRECISION)
+    b_s, _ = cap_scores(b_dot, scale, SOFTCAP)
+    b_v = load_tile(v, o_k, m_k, D, o_d, D)
+    return online_softmax(tl.where(m_s, b_s, float("-inf")), b_v, b_o, b_max, b_sum, scale, PRECISION)
+
+
 @kernel()
 def forward_kernel(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, o: tl.tensor, lse: tl.tensor,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, o: tl.tensor, lse: tl.tensor, CONTINUES: tl.constexpr,
     queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr, NEAR: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each block, KV head and tile of BQ queries."""
+    """One program for each block, KV head and tile of BQ queries. If it CONTINUES, o and lse hold other keys."""
     TILES: tl.constexpr = (W * G + BQ - 1) // BQ
     i_list, first = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES * BQ
     i_h, o_d = i_list % H, tl.arange(0, BD)
@@ -113,22 +144,27 @@ def forward_kernel(
     o_i, o_q, m_q = query_rows(first + tl.arange(0, BQ), token, begin, end, i_h, H, G)
 
     b_q = load_tile(q, o_q, m_q, D, o_d, D)
-    b_o = tl.zeros([BQ, BD], tl.float32)
-    b_max, b_sum = tl.full([BQ], -1e30, tl.float32), tl.zeros([BQ], tl.float32)
-    unmasked, far, skipped, columns = count_columns(counts, i_list, first, G, W, BQ, BK, NEAR)
+    if CONTINUES:
+        b_o = load_tile(o, o_q, m_q, D, o_d, D).to(tl.float32)
+        b_max, b_sum = tl.load(lse + o_q, m_q, 0) * LOG2E, tl.full([BQ], 1, tl.float32)
+    else:
+        b_o = tl.zeros([BQ, BD], tl.float32)
+        b_max, b_sum = tl.full([BQ], -1e30, tl.float32), tl.zeros([BQ], tl.float32)
+    unmasked, far = count_far(counts, i_list, BK)
     for i_c in range(0, unmasked, BK):
         o_k = tl.load(rows + i_list * (FAR + 2 * W) + i_c + tl.arange(0, BK)).to(tl.int64) * H + i_h
         b_dot = tl.dot(b_q, tl.trans(load_unmasked(k, o_k, o_d, D)), input_precision=PRECISION)
         b_s, _ = cap_scores(b_dot, scale, SOFTCAP)
         b_o, b_max, b_sum = online_softmax(b_s, load_unmasked(v, o_k, o_d, D), b_o, b_max, b_sum, scale, PRECISION)
-    for i_c in range(unmasked, columns, BK):
-        o_c = i_c + tl.arange(0, BK)
-        o_c += (o_c >= far) * (FAR - far + skipped)
-        o_k, m_k, b_since, b_until = key_rows(rows, since, until, i_list, o_c, H, FAR, W)
-        b_dot = tl.dot(b_q, tl.trans(load_tile(k, o_k, m_k, D, o_d, D)), input_precision=PRECISION)
-        b_s, _ = cap_scores(b_dot, scale, SOFTCAP)
-        b_s = tl.where((o_i[:, None] >= b_since[None, :]) & (o_i[:, None] < b_until[None, :]), b_s, float("-inf"))
-        b_o, b_max, b_sum = online_softmax(b_s, load_tile(v, o_k, m_k, D, o_d, D), b_o, b_max, b_sum, scale, PRECISION)
+    for i_c in range(unmasked, far, BK):
+        keys = far_tile((rows, since, until), i_list, i_c + tl.arange(0, BK), o_i, H, FAR, W)
+        b_o, b_max, b_sum = _add_masked(b_q, k, v, keys, b_o, b_max, b_sum, scale, D, SOFTCAP, PRECISION)
+    if NEAR:
+        near = rows + i_list * (FAR + 2 * W) + FAR
+        earliest, beyond = near_range(near, first, G, W, BQ, NEAR)
+        for i_n in range(earliest, beyond, BK):
+            keys = near_tile(near, i_n + tl.arange(0, BK), o_i, i_h, H, W, NEAR)
+            b_o, b_max, b_sum = _add_masked(b_q, k, v, keys, b_o, b_max, b_sum, scale, D, SOFTCAP, PRECISION)
     b_sum = tl.where(m_q if NEAR else b_sum > 0, b_sum, 1.0)
     store_tile(o, o_q, m_q, D, o_d, D, b_o / b_sum[:, None])
     tl.store(lse + o_q, (b_max + tl.log2(b_sum)) / LOG2E, m_q)
@@ -142,13 +178,13 @@ class ExactTiles(NamedTuple):
     registers: int | None = None
 
 
-# For widths of 64 and 128, from a sweep on an H200. A gathered load gets half of the stages, and its row the other
+# For widths of 64 and 128, from a sweep on an H100. A gathered load gets half of the stages, and its row the other
 # half. Few registers let programs overlap.
 _TUNED = {
     "forward": (ExactTiles(64, 32, 4, 5, 128), ExactTiles(64, 32, 4, 5, 168)),
     "queries": (ExactTiles(64, 32, 4, 5, 128), ExactTiles(128, 32, 8, 5, 128)),
-    "far keys": (ExactTiles(32, 64, 4, 2, 128), ExactTiles(32, 64, 4, 2)),
-    "own keys": (ExactTiles(32, 64, 4, 3, 128), ExactTiles(64, 64, 4, 2)),
+    "far keys": (ExactTiles(32, 64, 4, 3, 128), ExactTiles(32, 64, 4, 3)),
+    "own keys": (ExactTiles(32, 64, 4, 3, 128), ExactTiles(32, 64, 4, 3)),
 }
 
 
@@ -185,9 +221,13 @@ def launch_attention(
 
 
 def launch_forward(
-    q: Tensor, k: Tensor, v: Tensor, view: BlockView, scale: float, softcap: float | None
-) -> tuple[Tensor, Tensor]:
-    """o and lse, from contiguous tensors [..., heads, D]. The leading dimensions count as one."""
-    o, lse = torch.empty_like(q), q.new_empty(q.shape[:-1], dtype=torch.float32)
-    launch_attention("forward", forward_kernel, (q, k, v, o, lse), view, scale, softcap)
+    q: Tensor, k: Tensor, v: Tensor, view: BlockView, scale: float, softcap: float | None,
+    earlier: Attended | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """o and lse, from contiguous tensors [..., heads, D]. The leading dimensions count as one.
+
+    The keys of `view` are added to an `earlier` result in place.
+    """
+    o, lse = earlier or (torch.empty_like(q), q.new_empty(q.shape[:-1], dtype=torch.float32))
+    launch_attention("forward", forward_kernel, (q, k, v, o, lse, earlier is not None), view, scale, softcap)
     return o, lse

@@ -3,7 +3,10 @@
 Selection is a top-k scan. All blocks sort their candidates in parallel. A program then scans one segment of a sequence
 with the held set in registers, at one bitonic merge for each block. It starts from the top-k of the earlier segments,
 which a first launch computes. A set too large for registers is found by one sort, which each block then filters.
+In short, fresh sequences each candidate just counts those that beat it.
 """
+
+import math
 
 import torch
 import triton.language as tl
@@ -16,7 +19,9 @@ from linconvert.linattn.exact.types import LARGEST_SORT, NO_TOKEN, BlockTables, 
 
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
 SEGMENT = 20
-"""The most blocks that one program scans."""
+"""The most blocks of a sequence that one program scans. Longer ones are cut into about the root of as many parts."""
+COUNTED = 2**17
+"""Counting is the quicker way up to this many comparisons for each held token."""
 FILTERED = 1024
 """The candidates that a program filters at a time."""
 COLUMNS = 4096
@@ -54,38 +59,39 @@ def _merge(b_falling: tl.tensor, b_rising: tl.tensor) -> tl.tensor:
     return tl.bitonic_merge(tl.maximum(b_falling, b_rising), descending=True)
 
 
-@kernel("segments", "summing")
+@kernel("segment", "segments", "summing")
 def scan_held_kernel(
     first: tl.tensor, candidates: tl.tensor, block_offsets: tl.tensor, totals: tl.tensor, held: tl.tensor,
-    segments: tl.tensor, summing: tl.tensor,
-    H: tl.constexpr, HOLD: tl.constexpr, W: tl.constexpr, BS: tl.constexpr, SEGMENT: tl.constexpr,
+    segment: tl.tensor, segments: tl.tensor, summing: tl.tensor,
+    H: tl.constexpr, HOLD: tl.constexpr, W: tl.constexpr, BS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes a segment's held rows or, if `summing`, its total: the best ranks that it hands to later segments."""
     i_n, i_h, o_s = (tl.program_id(0) // segments).to(tl.int64), tl.program_id(1), tl.arange(0, BS)
     begin, end = tl.load(block_offsets + i_n), tl.load(block_offsets + i_n + 1)
-    start = begin + tl.program_id(0) % segments * SEGMENT
-    if start + summing * SEGMENT >= end:
+    start = begin + tl.program_id(0) % segments * segment
+    if start + summing * segment >= end:
         return
     b_rank = tl.full([BS], _NO_TOKEN, tl.int64)
     if summing == 0:
         if first is not None:
             b_rank = tl.load(first + (i_n * H + i_h) * HOLD + o_s, o_s < HOLD, _NO_TOKEN)
         # Segments with a total are whole, so no two of them share a place.
-        for i_total in range(begin // SEGMENT, start // SEGMENT):
+        for i_total in range(begin // segment, start // segment):
             b_rank = _merge(b_rank, _load_rising(totals + (i_total * H + i_h) * HOLD, True, HOLD, BS))
     b_next = _load_rising(candidates + ((start + 1) * H + i_h) * W, start + 1 < end, W, BS)
-    for i_block in range(start, tl.minimum(start + SEGMENT, end)):
+    for i_block in range(start, tl.minimum(start + segment, end)):
         tl.store(held + (i_block * H + i_h) * HOLD + o_s, b_rank.to(tl.int32), (o_s < HOLD) & (summing == 0))
         # The next candidates arrive while these are merged.
         b_new, b_next = b_next, _load_rising(candidates + ((i_block + 2) * H + i_h) * W, i_block + 2 < end, W, BS)
         b_rank = _merge(b_rank, b_new)
-    tl.store(totals + (start // SEGMENT * H + i_h) * HOLD + o_s, b_rank, (o_s < HOLD) & (summing != 0))
+    tl.store(totals + (start // segment * H + i_h) * HOLD + o_s, b_rank, (o_s < HOLD) & (summing != 0))
 
 
 def _sorted_ranks(priority: Tensor, rows: Tensor) -> Tensor:
     (lists, count), heads = rows.shape, priority.shape[1]
     ranks = rows.new_empty(lists, heads, count)
-    sort_ranks_kernel[lists, heads](priority, rows.contiguous(), ranks, H=heads, N=count, BN=padded(count))
+    shape = {"H": heads, "N": count, "BN": padded(count)}
+    sort_ranks_kernel[lists, heads](priority, rows.contiguous(), ranks, **shape, num_warps=1 if count <= 128 else 4)
     return ranks
 
 
@@ -93,7 +99,8 @@ def launch_scan(priority: Tensor, tables: BlockTables) -> Tensor:
     """`choose_held` in Triton."""
     priority, heads, hold = priority.float().contiguous(), priority.shape[1], tables.hold
     held = torch.full((tables.start.shape[0], heads, hold), -1, dtype=torch.int64, device=priority.device)
-    totals, segments = held.new_empty(cdiv(held.shape[0], SEGMENT), heads, hold), cdiv(tables.max_blocks, SEGMENT)
+    segment = SEGMENT if tables.max_blocks <= SEGMENT else math.isqrt(2 * tables.max_blocks)
+    totals, segments = held.new_empty(cdiv(held.shape[0], segment), heads, hold), cdiv(tables.max_blocks, segment)
     with on_device(held):
         first = _sorted_ranks(priority, tables.held_before) if tables.cached_rows else None
         candidates, width = _sorted_ranks(priority, tables.candidates), padded(max(hold, tables.window))
@@ -101,8 +108,8 @@ def launch_scan(priority: Tensor, tables: BlockTables) -> Tensor:
         warps = cdiv(width, 512)
         for summing in (1, 0) if segments > 1 else (0,):
             scan_held_kernel[(tables.block_offsets.shape[0] - 1) * segments, heads](
-                first, candidates, tables.block_offsets, totals, held, segments, summing,
-                H=heads, HOLD=hold, W=tables.window, BS=width, SEGMENT=SEGMENT, num_warps=warps,
+                first, candidates, tables.block_offsets, totals, held, segment, segments, summing,
+                H=heads, HOLD=hold, W=tables.window, BS=width, num_warps=warps,
             )  # fmt: skip
     return held
 
@@ -139,6 +146,44 @@ def launch_filter(priority: Tensor, tables: BlockTables) -> Tensor:
         filter_held_kernel[blocks, heads](
             order.contiguous(), rows, since, tables.owner, bounds, held, len(rows), tables.hold, BN=FILTERED
         )
+    return held
+
+
+@kernel("hold")
+def count_held_kernel(
+    priority: tl.tensor, candidates: tl.tensor, owner: tl.tensor, block_offsets: tl.tensor, held: tl.tensor,
+    hold: tl.tensor, H: tl.constexpr, W: tl.constexpr, BC: tl.constexpr, BW: tl.constexpr,
+) -> None:  # fmt: skip
+    """BC of a block's candidates. One's place in a later block's list is the number of better ones up to there."""
+    TILES: tl.constexpr = (W + BC - 1) // BC
+    i_own, i_h = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(1)
+    o_c, p_offset = tl.program_id(0) % TILES * BC + tl.arange(0, BC), block_offsets + tl.load(owner + i_own)
+    b_row = tl.load(candidates + i_own * W + o_c, o_c < W, -1)
+    b_rank, b_place = load_rank(priority + b_row * H + i_h, b_row, b_row >= 0), tl.zeros([BC], tl.int32)
+    for i_block in tl.range(tl.load(p_offset), tl.load(p_offset + 1), num_stages=5):
+        for i_w in range(0, W, BW):
+            o_w = i_w + tl.arange(0, BW)
+            b_other = tl.load(candidates + i_block * W + o_w, o_w < W, -1)
+            b_others = load_rank(priority + b_other * H + i_h, b_other, b_other >= 0)
+            b_place += tl.sum((b_others[:, None] > b_rank[None, :]).to(tl.int32), 0)
+        m_held = (b_row >= 0) & (b_place < hold) & (i_block >= i_own)
+        tl.store(held + (i_block * H + i_h) * hold + b_place, b_row, m_held)
+
+
+def counting_is_quicker(tables: BlockTables, heads: int) -> bool:
+    comparisons = len(tables.start) * tables.max_blocks * tables.window**2 * heads
+    return not tables.cached_rows and comparisons <= COUNTED * tables.hold
+
+
+def launch_count(priority: Tensor, tables: BlockTables) -> Tensor:
+    """`choose_held` in Triton, for sequences that have nothing in the cache."""
+    (blocks, window), heads = tables.candidates.shape, priority.shape[1]
+    held = tables.start.new_full((blocks, heads, tables.hold), -1)
+    with on_device(held):
+        count_held_kernel[blocks * cdiv(window, 32), heads](
+            priority.float().contiguous(), tables.candidates.contiguous(), tables.owner, tables.block_offsets, held,
+            tables.hold, H=heads, W=window, BC=32, BW=min(padded(window), 128),
+        )  # fmt: skip
     return held
 
 
@@ -251,8 +296,7 @@ def launch_view(
             tables.sink_rows, held.contiguous(), tables.near, tables.start, tables.queries, position,
             rows, since, until, counts, *position.stride(), sliding_window, max_age, None if whole else far_shift,
             H=heads, SINKS=sinks, HOLD=hold, W=window, BF=far, BN=near, CLAMPED=clamped,
-            num_warps=max(far // 256, 4), num_stages=1,
+            num_warps=max(far // 256, 1), num_stages=1,
         )  # fmt: skip
-    return BlockView(
-        tables.queries, rows, since, until, counts, window, whole and hold + window <= LARGEST_SORT, not clamped
-    )
+    paired, seen = whole and hold + window <= LARGEST_SORT, 0 if clamped else min(window, sliding_window)
+    return BlockView(tables.queries, rows, since, until, counts, window, paired, seen)

@@ -14,6 +14,8 @@ from linconvert.linattn.rotary import rotate
 from linconvert.linattn.spec import Rotation
 from support.numerics import DEVICE, DTYPES, TOLERANCE, assert_close
 
+COUNTED = "kernels.select.COUNTED"
+
 
 def check(lengths, heads, group, size, dtype, backend, *, softcap=None, reach=None, **shape):
     generator, tokens = torch.Generator().manual_seed(0), sum(lengths)
@@ -107,10 +109,13 @@ def test_far_keys_that_fill_whole_tiles(reach):
 
 @pytest.mark.parametrize("starts", [None, (9, 0, 3, 22)])
 @pytest.mark.parametrize(
-    "limit", ["kernels.select.SEGMENT", "LARGEST_SORT"], ids=["scan in segments", "sort and filter"]
+    "limits",
+    [{}, {COUNTED: 0}, {COUNTED: 0, "kernels.select.SEGMENT": 3}, {COUNTED: 0, "LARGEST_SORT": 3}],
+    ids=["count if fresh", "scan", "scan in segments", "sort and filter"],
 )
-def test_selection_beyond_a_limit_holds_what_one_scan_holds(monkeypatch, limit, starts):
-    monkeypatch.setattr(f"linconvert.linattn.exact.{limit}", 3)
+def test_every_way_of_selecting_holds_the_same_tokens(monkeypatch, limits, starts):
+    for name, limit in limits.items():
+        monkeypatch.setattr(f"linconvert.linattn.exact.{name}", limit)
     monkeypatch.setattr("linconvert.linattn.exact.kernels.select.FILTERED", 16)
     offsets, starts = (x and torch.tensor(x, device=DEVICE) for x in ((0, 41, 41, 53, 76), starts))
     tables = BlockTables.of(Batch(offsets, 76, 41, starts), window=4, sinks=1, hold=6)
