@@ -5,7 +5,7 @@ RoPE. Only the student's own modules change: no class or function of transformer
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from types import FunctionType
 from typing import Any
@@ -27,12 +27,20 @@ _CACHE_NAMES = ("cache", "past_key_values", "layer_past")
 _DISPENSABLE_WRAPPERS = ("transformers.utils.deprecation", "kernels.")
 
 
+def _outside_lists(module: nn.Module) -> Iterator[nn.Module]:
+    """`modules()` without the blocks, a walk through which would take a tenth of a short prompt's time."""
+    yield module
+    for child in module.children():
+        if not isinstance(child, nn.ModuleList):
+            yield from _outside_lists(child)
+
+
 def text_model(model: Any) -> Any:
     """The module of `model` that runs the text's blocks: the innermost transformers model with the text's config."""
     found = model
     if hasattr(getattr(model, "config", None), "get_text_config"):
         config_class = type(model.config.get_text_config())
-        for module in model.modules():
+        for module in _outside_lists(model):
             if isinstance(module, PreTrainedModel) and type(module.config) is config_class:
                 found = module
     return found
