@@ -1,5 +1,6 @@
 """Every constant of the mixer, as `config.json` stores it under "linconvert"."""
 
+import json
 import math
 from dataclasses import asdict, dataclass, field, replace
 from numbers import Integral
@@ -173,6 +174,10 @@ class Spec:
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
+
+    def layer_json(self, layer: int) -> str:
+        """This spec with one layer alone, for a torch operator, whose constants must be numbers or strings."""
+        return json.dumps(replace(self, layers=(self.layers[layer],)).to_dict(), default=lambda x: x.item())
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Spec":

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from linconvert.linattn.batch import Batch
 from linconvert.linattn.common.backend import MAX_HEAD_SIZE, on_device, use_triton, without_autocast
+from linconvert.linattn.common.streams import Branches
 from linconvert.linattn.exact import (
     attend,
     build_view,
@@ -24,7 +25,9 @@ from linconvert.linattn.mixer.base import SequenceMixer, register_mixer
 from linconvert.linattn.mixer.modules import Gates, GateValues, Merge, RetentionScore
 from linconvert.linattn.mixer.quantizer import Quantizer
 from linconvert.linattn.mixer.state import LinearBranch
-from linconvert.linattn.ragged import held_columns, ragged_prefill, ragged_step
+from linconvert.linattn.mixer.step import StepWeights, launch_mixer_step
+from linconvert.linattn.ragged import held_columns, ragged_prefill, ragged_step, read_ragged
+from linconvert.linattn.ragged.types import Codes
 from linconvert.linattn.rotary import rotate
 from linconvert.linattn.spec import Spec
 
@@ -63,6 +66,7 @@ class Mixer(SequenceMixer):
         # `step` never reads the layer's index, so that one compiled block can serve all layers that are alike.
         self.settings = spec.layers[self.layer]
         self.ragged_holds = spec.holds(self.layer) if spec.is_ragged(self.layer) else None
+        self.layer_spec = spec.layer_json(self.layer)
 
     @torch.no_grad()
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
@@ -127,17 +131,32 @@ class Mixer(SequenceMixer):
     ) -> Tensor:
         x, q, k, positions = x.to(v.dtype), q.to(v.dtype).contiguous(), k.to(v.dtype), batch.positions
         gates = self.gates(x, positions, self.backend) if self.use_state else GateValues.unused(k)
-        token_gates, exact = gates.token, None
-        if self.spec.window:
-            with torch.no_grad():
-                priority = self._retention_scores(x, positions, gates)
-            tokens = Tokens(k, v, gates.token, priority, positions[:, None].expand_as(priority))
-            exact, evicted = self._sparse_softmax(q, tokens, batch, memory)
-            exact, (k, v, token_gates) = exact.merged(extra), evicted or (k, v, token_gates)
+        if not self.spec.window:
+            if not self.use_state:
+                return torch.zeros_like(q)
+            linear = self._scan_state(q, Evicted(k, v, gates.token), gates, batch, memory)
+            return self._merge_branches(q, None, linear, gates, positions)
+
+        with torch.no_grad():
+            priority = self._retention_scores(x, positions, gates)
+        new = Tokens(k, v, gates.token, priority, positions[:, None].expand_as(priority))
+        tables, tokens, cached = self._token_table(new, batch, memory)
         if not self.use_state:
-            return exact.output if exact else torch.zeros_like(q)
-        operands = self.state.operands(q, k, v, token_gates, gates.levels, self.backend)
-        return self._merge_branches(q, exact, self.state.scan(operands, batch, memory, self.backend), gates, positions)
+            return self._sparse_softmax(q, tokens, cached, batch, tables, memory).merged(extra).output
+        triton = use_triton(self.backend, q.device, q.dtype)
+        _ = batch.places  # Made on first use, and both branches read it.
+        with Branches(q, enabled=not torch.is_grad_enabled() and self._overlaps(q)) as branches:
+            state = branches.start(
+                lambda: self._scan_state(q, gather_evicted(tokens, tables, triton), gates, batch, memory)
+            )
+            exact = self._sparse_softmax(q, tokens, cached, batch, tables, memory).merged(extra)
+        return self._merge_branches(q, exact, state.result, gates, positions)
+
+    def _scan_state(
+        self, q: Tensor, entering: Evicted, gates: GateValues, batch: Batch, memory: Memory | None
+    ) -> tuple[Tensor, Tensor]:
+        operands = self.state.operands(q, *entering, gates.levels, self.backend)
+        return self.state.scan(operands, batch, memory, self.backend)
 
     def step(
         self,
@@ -168,6 +187,10 @@ class Mixer(SequenceMixer):
         self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, memory: Memory, slots: Tensor, positions: Tensor,
         extra: Attended | None,
     ) -> Tensor:  # fmt: skip
+        if extra is None and self._overlaps(q):
+            return launch_mixer_step(
+                x, q, k, v, memory, slots, positions, self._step_weights(), self.layer_spec, self.gates.min_decay
+            )
         gates = self.gates(x, positions, self.backend) if self.use_state else GateValues.unused(k)
         token_gates, exact = gates.token, None
         if self.spec.window:
@@ -180,23 +203,48 @@ class Mixer(SequenceMixer):
         linear = self.state.step(operands, memory, slots, positions, self.backend)
         return self._merge_branches(q, exact, linear, gates, positions)
 
+    def _overlaps(self, q: Tensor) -> bool:
+        """Whether parts may run side by side: this has all that `launch_mixer_step` needs, and runs only kernels."""
+        spec = self.spec
+        usual = self.use_state and spec.hold and spec.decay in ("scalar", "constant") and q.dtype != torch.float16
+        fits = spec.feature_size <= MAX_HEAD_SIZE and use_triton(self.backend, q.device, q.dtype)
+        return bool(usual) and fits and not self._is_offloaded()
+
+    def _step_weights(self) -> StepWeights:
+        priority, queries, keys = self.priority, self.state.query_features, self.state.key_features
+        return StepWeights(
+            [self.gates.weight, self.gates.bias],
+            [priority.hidden_weight, priority.hidden_bias, priority.weight, priority.ageing],
+            [queries.weight, queries.bias],
+            [keys.weight, keys.bias],
+            [self.merge.coefficients, self.merge.query_weight],
+            None if self.quantizer is None else self.quantizer().center,
+        )
+
     def _retention_scores(self, x: Tensor, positions: Tensor, gates: GateValues) -> Tensor:
         return self.priority(x, positions, self.backend) if self.spec.hold else torch.zeros_like(gates.token[..., 0])
 
+    def _token_table(
+        self, new: Tokens, batch: Batch, memory: Memory | None
+    ) -> tuple[BlockTables, Tokens, Codes | None]:
+        """The cached tokens and the `new` ones. A ragged cache also gives its held tokens as they are stored."""
+        spec, holds = self.spec, self.ragged_holds
+        tables = BlockTables.of(batch, spec.window, spec.sinks, held_columns(max(holds), batch) if holds else spec.hold)
+        if memory is None or not tables.cached_rows:
+            return tables, new, None
+        if holds:
+            return tables, *read_ragged(memory, batch.places, tables, holds, new)
+        return tables, read_cache(memory, batch.places, tables, new), None
+
     def _sparse_softmax(
-        self, q: Tensor, tokens: Tokens, batch: Batch, memory: Memory | None
-    ) -> tuple[Attended, Evicted | None]:
-        """The branch's output and log-sum-exp and, for the state, what each token evicts from the window."""
-        spec, layer = self.spec, self.settings
+        self, q: Tensor, tokens: Tokens, cached: Codes | None, batch: Batch, layout: BlockTables, memory: Memory | None
+    ) -> Attended:
+        spec, layer, triton = self.spec, self.settings, use_triton(self.backend, q.device, q.dtype)
         if self.ragged_holds is not None:
             quantization = None if self.quantizer is None else self.quantizer()
-            return ragged_prefill(q, tokens, batch, memory, spec, self.layer, quantization, self.backend)
-        rotation, triton = spec.rotations[layer.rotation], use_triton(self.backend, q.device, q.dtype)
-        layout = BlockTables.of(batch, spec.window, spec.sinks, spec.hold)
-        key_positions = batch.positions
-        if memory is not None and layout.cached_rows:
-            tokens = read_cache(memory, batch.places, layout, tokens)
-            key_positions = tokens.position
+            return ragged_prefill(q, tokens, cached, batch, layout, memory, spec, self.layer, quantization, triton)
+        rotation = spec.rotations[layer.rotation]
+        key_positions = tokens.position if layout.cached_rows else batch.positions
         held = choose_held(tokens.priority, layout, triton)
         if memory is not None:
             write_cache(memory, batch.places, layout, tokens, held, triton)
@@ -207,8 +255,7 @@ class Mixer(SequenceMixer):
             k_far, v_far, view = clamp_rope_distance(tokens, view, layout.start - spec.max_age, rotation, self.backend)
             k, v = torch.cat([k, k_far]), torch.cat([v, v_far])
         q = rotate(q, batch.positions, rotation, self.backend)
-        exact = attend(q, k, v, view, layer.scale, layer.softcap, triton)
-        return exact, gather_evicted(tokens, layout, triton) if self.use_state else None
+        return attend(q, k, v, view, layer.scale, layer.softcap, triton)
 
     def _sparse_softmax_step(self, q: Tensor, new: Tokens, memory: Memory, slots: Tensor) -> tuple[Attended, Evicted]:
         if self.ragged_holds is None:

@@ -1,8 +1,8 @@
 """The mixer's learned parts: feature maps, gates, the retention score, and the merge of its two branches.
 
 Its modules hold bare parameters, not `nn.Linear`, so that quantisers and LoRA's "all-linear" leave them alone. A
-parameter that belongs to heads has the KV head as its first dimension. Each is read only in its own module's
-`forward`, around which offloading brings it to the device.
+parameter that belongs to heads has the KV head as its first dimension. Offloading brings it to the device around its
+own module's `forward`, so an offloaded mixer reads it only there.
 """
 
 from typing import NamedTuple

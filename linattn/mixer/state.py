@@ -82,16 +82,22 @@ class LinearBranch(nn.Module):
         self, operands: StateOperands, memory: Memory, slots: Tensor, positions: Tensor, backend: str
     ) -> tuple[Tensor, Tensor]:
         """`scan` for one token of each slot."""
-        q, k, v, g, gk, scales = operands
-        if scales is None or g is None:
-            inputs = Inputs(q, k, v, g, gk, None, None, memory.state, memory.mass)
-            o, normalizer = decode_gated(inputs, slots, positions, 1.0, backend)
-        else:
-            o, normalizer = decode_loglinear(
-                q, k, v, g, scales, memory.state, memory.mass, slots, positions, 1.0, self.spec.block, backend
-            )
-        assert normalizer is not None
-        return o, normalizer
+        return state_step(operands, memory, slots, positions, self.spec.block, backend)
+
+
+def state_step(
+    operands: StateOperands, memory: Memory, slots: Tensor, positions: Tensor, block: int, backend: str
+) -> tuple[Tensor, Tensor]:
+    q, k, v, g, gk, scales = operands
+    if scales is None or g is None:
+        inputs = Inputs(q, k, v, g, gk, None, None, memory.state, memory.mass)
+        o, normalizer = decode_gated(inputs, slots, positions, 1.0, backend)
+    else:
+        o, normalizer = decode_loglinear(
+            q, k, v, g, scales, memory.state, memory.mass, slots, positions, 1.0, block, backend
+        )
+    assert normalizer is not None
+    return o, normalizer
 
 
 def _unless_fresh(stored: Tensor, lengths: Tensor) -> Tensor:

@@ -14,10 +14,14 @@ import torch
 from torch import Tensor
 
 from linconvert.linattn.batch import Batch
+from linconvert.linattn.common.backend import HAS_TRITON
 from linconvert.linattn.mixer import SequenceMixer
 from linconvert.linattn.modeling.attention import text_model
 from linconvert.linattn.modeling.cache import CacheLayer, LayerInputs, student_layers
 from linconvert.linattn.modeling.cuda_graph import capture, capturing, generating_alone
+
+if HAS_TRITON:
+    from linconvert.linattn.modeling.kernels import launch_copies
 
 GRAPHED_ELEMENTS = 3 * 2**22
 """Beyond this many (tokens x hidden size) the GPU takes longer than the host, and a graph gains nothing."""
@@ -150,15 +154,14 @@ class GraphedPrefill:
                 if allowed:
                     self.graphs.add_graph(bucket, mixer, buffers)
 
-        for buffer, tensor in zip(buffers.inputs, inputs, strict=True):
-            buffer[:tokens].copy_(tensor)
+        launch_copies(buffers.inputs, inputs)
         if index < len(bucket.graphs):
             bucket.graphs[index].replay()
         else:
             buffers.run(mixer, self.eager_batch)
-        for tensor, written in zip(cache.tensors.values(), buffers.slot, strict=True):
-            tensor.copy_(written)
-        return buffers.output[:tokens].clone()
+        output: Tensor = inputs.q.new_empty(inputs.q.shape)
+        launch_copies([output, *cache.tensors.values()], [buffers.output[:tokens], *buffers.slot])
+        return output
 
 
 def _mixer_signature(mixer: SequenceMixer, inputs: LayerInputs) -> object:

@@ -5,20 +5,18 @@ training too, where its gradient passes straight through.
 """
 
 from dataclasses import replace
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from linconvert.linattn.batch import Batch
-from linconvert.linattn.common.backend import HAS_TRITON, apply, torch_operator, use_triton
+from linconvert.linattn.common.backend import HAS_TRITON, torch_operator, use_triton
 from linconvert.linattn.exact import (
     attend,
+    attend_further,
     build_view,
     choose_held,
     decode_constants,
     fake_exact_step,
-    gather_evicted,
     write_cache,
 )
 from linconvert.linattn.exact.types import (
@@ -32,32 +30,36 @@ from linconvert.linattn.exact.types import (
 )
 from linconvert.linattn.memory import Memory
 from linconvert.linattn.ragged.eager import (
-    dequantize_torch,
     ragged_step_torch,
     read_ragged_cache,
     store_torch,
     write_ragged_cache,
 )
+from linconvert.linattn.ragged.rounding import near_and_far
 from linconvert.linattn.ragged.types import Codes, Quantization, RaggedCache, budgets_on
 from linconvert.linattn.rotary import rotate
 from linconvert.linattn.spec import Layer, Spec
 
 if HAS_TRITON:
     from linconvert.linattn.ragged.kernels.decode import launch_ragged_step
-    from linconvert.linattn.ragged.kernels.quantize import launch_dequantize, launch_quantize
+    from linconvert.linattn.ragged.kernels.prefill import launch_write_ragged
+    from linconvert.linattn.ragged.kernels.quantize import launch_quantize
+
+
+def read_ragged(
+    memory: Memory, slots: Tensor, tables: BlockTables, holds: tuple[int, ...], new: Tokens
+) -> tuple[Tokens, Codes]:
+    """`read_ragged_cache` for heads with the budgets `holds`."""
+    return read_ragged_cache(*_caches(memory), slots, tables, budgets_on(holds, slots.device), new)
 
 
 def ragged_prefill(
-    q: Tensor, tokens: Tokens, batch: Batch, memory: Memory | None,
-    spec: Spec, layer: int, quantization: Quantization | None, backend: str,
-) -> tuple[Attended, Evicted | None]:  # fmt: skip
-    """The branch's output for q [T, Hq, D] before RoPE and, for the state, what each of the new `tokens` evicts."""
-    holds, triton = spec.holds(layer), use_triton(backend, q.device, q.dtype)
+    q: Tensor, tokens: Tokens, cached: Codes | None, batch: Batch, tables: BlockTables, memory: Memory | None,
+    spec: Spec, layer: int, quantization: Quantization | None, triton: bool,
+) -> Attended:  # fmt: skip
+    """The branch's output for q [T, Hq, D] before RoPE. In a continued batch, `read_ragged` gives the next two."""
+    holds = spec.holds(layer)
     budgets = budgets_on(holds, q.device)
-    tables = BlockTables.of(batch, spec.window, spec.sinks, held_columns(max(holds), batch))
-    cached = None
-    if memory is not None and tables.cached_rows:
-        tokens, cached = read_ragged_cache(*_caches(memory), batch.places, tables, budgets, tokens)
     if quantization is not None and triton:
         stored = launch_quantize(tokens.keys, tokens.values, quantization)
     else:
@@ -67,18 +69,15 @@ def ragged_prefill(
         table[: tables.cached_rows].unflatten(0, (len(old), -1))[:, spec.sinks : -spec.window] = old
 
     held = choose_held(tokens.priority, tables, triton)
-    held = held.masked_fill_(torch.arange(tables.hold, device=q.device) >= budgets.sizes[:, None], -1)
+    if min(holds) < tables.hold:
+        held.masked_fill_(budgets.beyond[:, : tables.hold], -1)
     if memory is not None:
         write_cache(memory, batch.places, tables, tokens, held[..., :0], triton)
-        memory.priority[batch.places] = tokens.priority[tables.rows_to_cache[1]].mT.to(memory.priority.dtype)
-        write_ragged_cache(
-            _caches(memory)[1], batch.places, held[tables.block_offsets[1:] - 1], budgets, tokens, stored
+        (launch_write_ragged if triton else write_ragged_cache)(
+            _caches(memory)[1], memory.priority, batch.places, tables, held, budgets, tokens, stored
         )
 
-    far_keys, far_values = _far_tokens(tokens, stored, spec.sinks, quantization, triton)
-    far = tokens._replace(keys=far_keys, values=far_values)
-    attended = _attend_in_passes(q, tokens, far, held, batch, tables, spec, layer, triton)
-    return attended, gather_evicted(tokens, tables, triton) if spec.state else None
+    return _attend_in_passes(q, tokens, stored, quantization, held, batch, tables, spec, layer, triton)
 
 
 def held_columns(most: int, batch: Batch) -> int:
@@ -91,37 +90,9 @@ def _caches(memory: Memory) -> tuple[ExactCache, RaggedCache]:
     return near, RaggedCache(memory.held_codes, memory.held_scales, memory.held_priority, memory.held_position)
 
 
-class _StraightThrough(torch.autograd.Function):
-    """Takes the value of `rounded` where `is_rounded`, and gives x the whole gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rounded: Tensor, is_rounded: Tensor) -> Tensor:
-        return torch.where(is_rounded, rounded.to(x.dtype), x)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient, None, None
-
-
-def _far_tokens(
-    tokens: Tokens, stored: Codes, sinks: int, quantization: Quantization | None, triton: bool
-) -> tuple[Tensor, Tensor]:
-    """Every row's key and value as a query sees them from beyond the window."""
-    if quantization is None:
-        return stored.codes[:, :, 0], stored.codes[:, :, 1]
-    if triton:
-        keys, values = launch_dequantize(stored, quantization, tokens.keys.dtype)
-    else:
-        keys, values = dequantize_torch(stored, quantization).unbind(2)
-    is_rounded = (tokens.position >= sinks).unsqueeze(-1)
-    return apply(_StraightThrough, tokens.keys, keys, is_rounded), apply(
-        _StraightThrough, tokens.values, values, is_rounded
-    )
-
-
 def _attend_in_passes(
-    q: Tensor, near: Tokens, far: Tokens, held: Tensor, batch: Batch, tables: BlockTables,
-    spec: Spec, layer: int, triton: bool,
+    q: Tensor, near: Tokens, stored: Codes, quantization: Quantization | None, held: Tensor,
+    batch: Batch, tables: BlockTables, spec: Spec, layer: int, triton: bool,
 ) -> Attended:  # fmt: skip
     """A copy of the far keys for each block would take hold / window times the keys' memory.
 
@@ -131,17 +102,17 @@ def _attend_in_passes(
     backend = "triton" if triton else "torch"
     rotation, reach = spec.rotations[settings.rotation], settings.reach
     clamps = bool(rotation.frequencies) and batch.may_exceed((spec.max_age // spec.window + 1) * spec.window)
-    positions = near.position.repeat(2, 1) if tables.cached_rows else batch.positions.repeat(2)
-    k, v = rotate(torch.cat([near.keys, far.keys]), positions, rotation, backend), torch.cat([near.values, far.values])
+    positions = near.position if tables.cached_rows else batch.positions
+    k, v, far_keys = near_and_far(near, positions, stored, quantization, spec.sinks, rotation, clamps, triton)
     view = build_view(tables, held, near.position, reach, triton, spec.max_age if clamps else UNLIMITED, len(near.keys))
     attended = attend(
         rotate(q, batch.positions, rotation, backend), k, v, view, settings.scale, settings.softcap, triton
     )
-    if not clamps:
+    if far_keys is None:
         return attended
     q = rotate(q, batch.positions % spec.window + spec.max_age, replace(rotation, gain=rotation.gain**2), backend)
     view = build_view(tables, held, near.position, reach, triton, spec.max_age, clamped=True)
-    return attended.merged(attend(q, far.keys, far.values, view, settings.scale, settings.softcap, triton))
+    return attend_further(attended, q, far_keys, v[len(far_keys) :], view, settings.scale, settings.softcap, triton)
 
 
 def ragged_step(

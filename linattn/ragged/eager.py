@@ -123,10 +123,12 @@ def read_ragged_cache(
 
 
 def write_ragged_cache(
-    ragged: RaggedCache, slots: Tensor, held: Tensor, budgets: Budgets, tokens: Tokens, stored: Codes
-) -> None:
-    """Writes the rows `held` [sequences, H, hold] of a token table, whose keys and values are `stored`."""
-    rows = held[:, budgets.head, budgets.place.clamp_max(held.shape[-1] - 1)]
+    ragged: RaggedCache, window_priority: Tensor, slots: Tensor, tables: BlockTables, held: Tensor, budgets: Budgets,
+    tokens: Tokens, stored: Codes,
+) -> None:  # fmt: skip
+    """Writes the window's retention scores, and the `stored` form of what each sequence's last block holds."""
+    window_priority[slots] = tokens.priority[tables.rows_to_cache[1]].mT.to(window_priority.dtype)
+    rows = held[tables.block_offsets[1:] - 1][:, budgets.head, budgets.place.clamp_max(held.shape[-1] - 1)]
     for cached, table in zip(ragged, (*stored, tokens.priority, tokens.position), strict=True):
         _words(cached)[slots] = _words(table.detach().to(cached.dtype))[rows, budgets.head]
 

@@ -63,13 +63,16 @@ class Budgets(NamedTuple):
     """[entries]: its number among that head's."""
     by_size: Tensor
     """[H]: the heads, from the largest down."""
+    beyond: Tensor
+    """[H, the largest size]: the places that a head does not have."""
 
 
 @cache
 def budgets_on(holds: tuple[int, ...], device: torch.device) -> Budgets:
     """Built once, so that a CUDA graph copies nothing from the host."""
     head, index = zip(*((h, i) for h, size in enumerate(holds) for i in range(size)), strict=True)
-    tables = holds, (0, *accumulate(holds)), head, index, sorted(range(len(holds)), key=lambda h: -holds[h])
+    by_size = sorted(range(len(holds)), key=lambda h: -holds[h])
+    tables = holds, (0, *accumulate(holds)), head, index, by_size, [[i >= n for i in range(max(holds))] for n in holds]
     with torch.inference_mode(False):
         return Budgets(*(torch.tensor(x, device=device) for x in tables))
 

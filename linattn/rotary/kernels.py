@@ -49,6 +49,11 @@ def rope_pairs(
     return o_a, o_b, m_p, b_step, tl.where(o_p < N, rope_scale, 1.0)
 
 
+@device_function
+def rotated(b_a: tl.tensor, b_b: tl.tensor, b_cos: tl.tensor, b_sin: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return b_a * b_cos - b_b * b_sin, b_b * b_cos + b_a * b_sin
+
+
 @kernel("tokens")
 def rotate_kernel(
     x: tl.tensor, out: tl.tensor, positions: tl.tensor, steps: tl.tensor,
@@ -60,12 +65,13 @@ def rotate_kernel(
     b_cos, b_sin = device_cos_sin(tl.load(positions + o_t, o_t < tokens, 0), b_step)
     b_cos, b_sin = b_cos * b_rope_scale[None, :], b_sin * (b_rope_scale * direction)[None, :]
     m_x = (o_t < tokens)[:, None] & m_p[None, :]
-    for i_h in range(H):
+    for i_h in tl.range(H, num_stages=4):
         o_x = (o_t[:, None] * H + i_h) * D
         b_a = tl.load(x + o_x + o_a[None, :], m_x, 0).to(tl.float32)
         b_b = tl.load(x + o_x + o_b[None, :], m_x, 0).to(tl.float32)
-        tl.store(out + o_x + o_a[None, :], b_a * b_cos - b_b * b_sin, m_x)
-        tl.store(out + o_x + o_b[None, :], b_b * b_cos + b_a * b_sin, m_x)
+        b_a, b_b = rotated(b_a, b_b, b_cos, b_sin)
+        tl.store(out + o_x + o_a[None, :], b_a, m_x)
+        tl.store(out + o_x + o_b[None, :], b_b, m_x)
 
 
 def launch_rotate(x: Tensor, positions: Tensor, steps: Tensor, rope_scale: float, direction: float) -> Tensor:

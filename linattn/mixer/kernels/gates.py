@@ -9,7 +9,7 @@ from linconvert.linattn.common.chunks import cdiv
 from linconvert.linattn.common.kernels import device_function, kernel, load_tile, store_tile, tanh
 from linconvert.linattn.spec import Spec
 
-_FEW_TOKENS = 16
+FEW_TOKENS = 16
 _SPLITS = 16
 
 
@@ -31,7 +31,7 @@ def project_kernel(
 
 def _project(x: Tensor, weight: Tensor) -> Tensor:
     """[splits, T, C], whose sum is x @ weight.T. Few tokens would leave the GPU idle, unless the inputs are split."""
-    if len(x) > _FEW_TOKENS:
+    if len(x) > FEW_TOKENS:
         return torch.nn.functional.linear(x, weight.to(x.dtype)).unsqueeze(0)
     columns, hidden = weight.shape
     span = cdiv(hidden, 256 * _SPLITS) * 256
@@ -107,7 +107,7 @@ def _mixer_gates(
     x: Tensor, weight: Tensor, bias: Tensor, positions: Tensor, token: Tensor, merge: Tensor, scales: Tensor,
     constants: list[float], sinks: int, decays: bool,
 ) -> None:  # fmt: skip
-    heads, rows = len(bias), 2 if len(x) <= _FEW_TOKENS else 16
+    heads, rows = len(bias), 2 if len(x) <= FEW_TOKENS else 16
     with on_device(x):
         parts = _project(x, weight.flatten(0, 1))
         gates_kernel[cdiv(len(x), rows), cdiv(bias.numel(), 64)](

@@ -204,35 +204,55 @@ def ragged_reselect_kernel(
                 store_halves(codes, 2 * o_to + side, m_in, D, halves[0], halves[1], N, D)
 
 
+def _ragged_shape(cache: ExactCache, quantization: Quantization | None, pairs: int) -> dict[str, int]:
+    (_, heads, _, size), (sinks, _, window) = cache.keys.shape, cache.sizes
+    shape = {"H": heads, "D": size, "N": pairs, "SINKS": sinks, "W": window, "BP": padded(size // 2)}
+    return shape | {"BITS": quantization.bits if quantization else 16, "ORDER": hadamard_order(size)}
+
+
+def launch_attend_held(
+    q: Tensor, slots: Tensor, positions: Tensor, cache: ExactCache, ragged: RaggedCache,
+    holds: tuple[int, ...], quantization: Quantization | None, c: DecodeConstants,
+) -> Tensor:  # fmt: skip
+    """The `parts` of `ragged_attend_kernel`. This and the next launcher take contiguous tensors."""
+    (batch_size, query_heads, size), heads, budgets = q.shape, len(holds), budgets_on(holds, q.device)
+    group, splits = query_heads // heads, 1 if fills_gpu(batch_size * heads, q) else _HELD_SPLITS
+    # Up to a head size of 32, a half has 16 columns: see `QUANTIZED_ROWS`.
+    tile = min(64 if size > 32 else QUANTIZED_ROWS, 16_384 // (padded(size) * q.element_size()))
+    parts = q.new_empty(splits, batch_size, query_heads, size + 16, dtype=torch.float32)
+    read = ragged.codes, ragged.scales, ragged.position
+    ragged_attend_kernel[batch_size, splits, heads](
+        q, positions, slots, budgets.bounds, quantization and quantization.center, budgets.by_size,
+        *read, *(x.stride(0) for x in read), parts, c.steps, float(c.rope_scale), float(c.scale),
+        c.sliding_window, c.max_age, **_ragged_shape(cache, quantization, len(c.steps)),
+        G=group, SOFTCAP=c.softcap, PRECISION=dot_precision(), BG=max(8, 1 << (group - 1).bit_length()), BK=tile,
+        num_stages=3 if quantization else 2,
+    )  # fmt: skip
+    return parts
+
+
+def launch_reselect(
+    priority: Tensor, slots: Tensor, positions: Tensor, cache: ExactCache, ragged: RaggedCache,
+    holds: tuple[int, ...], quantization: Quantization | None, pairs: int,
+) -> None:  # fmt: skip
+    """Runs after the window has taken the new tokens, whose retention scores are `priority` [N, H]."""
+    free = priority.new_empty(*priority.shape, cache.sizes[2], dtype=torch.int32)
+    written = cache.keys, cache.values, cache.priority
+    ragged_reselect_kernel[(priority.numel(),)](
+        priority, positions, slots, budgets_on(holds, slots.device).bounds, quantization and quantization.center,
+        free, *written, *(x.stride(0) for x in written), *ragged, *(x.stride(0) for x in ragged),
+        **_ragged_shape(cache, quantization, pairs), BS=RANKED, BT=QUANTIZED_ROWS, num_warps=8, num_stages=1,
+    )  # fmt: skip
+
+
 def launch_ragged_step(
     q: Tensor, new: Tokens, slots: Tensor, cache: ExactCache, ragged: RaggedCache,
     holds: tuple[int, ...], quantization: Quantization | None, c: DecodeConstants,
 ) -> DecodeTensors:  # fmt: skip
     """`ragged_step` in Triton."""
     q, priority, positions, slots = (x.contiguous() for x in (q, new.priority, new.position, slots))
-    (batch_size, heads, size), (sinks, _, window) = new.keys.shape, cache.sizes
-    bits, center = (16, None) if quantization is None else (quantization.bits, quantization.center)
-    budgets = budgets_on(holds, q.device)
-    shared = positions, slots, budgets.bounds, center
-    shape = {"H": heads, "D": size, "N": len(c.steps), "SINKS": sinks, "W": window}
-    shape |= {"BITS": bits, "ORDER": hadamard_order(size), "BP": padded(size // 2)}
-    group, splits = q.shape[1] // heads, 1 if fills_gpu(batch_size * heads, q) else _HELD_SPLITS
-    # Up to a head size of 32, a half has 16 columns: see `QUANTIZED_ROWS`.
-    tile = min(64 if size > 32 else QUANTIZED_ROWS, 16_384 // (padded(size) * q.element_size()))
-    parts = q.new_empty(splits, *q.shape[:2], size + 16, dtype=torch.float32)
-    read, written = (ragged.codes, ragged.scales, ragged.position), (cache.keys, cache.values, cache.priority)
-    free = q.new_empty(batch_size, heads, window, dtype=torch.int32)
     with on_device(q):
-        ragged_attend_kernel[batch_size, splits, heads](
-            q, *shared, budgets.by_size, *read, *(x.stride(0) for x in read), parts,
-            c.steps, float(c.rope_scale), float(c.scale), c.sliding_window, c.max_age, **shape,
-            G=group, SOFTCAP=c.softcap, PRECISION=dot_precision(), BG=max(8, 1 << (group - 1).bit_length()), BK=tile,
-            num_stages=3 if bits < 16 else 2,
-        )  # fmt: skip
+        parts = launch_attend_held(q, slots, positions, cache, ragged, holds, quantization, c)
         results = launch_step(q, new, slots, cache, c, parts)
-        ragged_reselect_kernel[(batch_size * heads,)](
-            priority, *shared, free, *written, *(x.stride(0) for x in written),
-            *ragged, *(x.stride(0) for x in ragged), **shape, BS=RANKED, BT=QUANTIZED_ROWS,
-            num_warps=8, num_stages=1,
-        )  # fmt: skip
+        launch_reselect(priority, slots, positions, cache, ragged, holds, quantization, len(c.steps))
     return results

@@ -1,7 +1,5 @@
 """Quantisation of keys and values in Triton. types.py describes the format."""
 
-from typing import Any
-
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -161,27 +159,9 @@ def quantize_kernel(
         store_codes(codes, scales, 2 * o_row + side, m_row, halves, center + (2 * i_h + side) * D, N, D, BITS, ORDER)
 
 
-@kernel("rows")
-def dequantize_kernel(
-    keys: tl.tensor, values: tl.tensor, center: tl.tensor, codes: tl.tensor, scales: tl.tensor, rows: tl.tensor,
-    H: tl.constexpr, N: tl.constexpr, D: tl.constexpr, BITS: tl.constexpr, ORDER: tl.constexpr,
-    BT: tl.constexpr, BP: tl.constexpr,
-) -> None:  # fmt: skip
-    o_t, i_h = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT), tl.program_id(1)
-    o_row, m_row, b_s = o_t * H + i_h, o_t < rows, unpacking_tile(D, ORDER, BP, tl.float16)
-    for side in tl.static_range(2):
-        centers = load_center(center + (2 * i_h + side) * D, N, D, BP)
-        b_a, b_b = load_dequantized(codes, scales, 2 * o_row + side, m_row, centers, b_s, D, BITS)
-        store_halves(values if side else keys, o_row, m_row, D, b_a, b_b, N, D)
-
-
-def _launch_codec(function: Any, keys: Tensor, values: Tensor, stored: Codes, quantization: Quantization) -> None:
-    rows, heads, size = keys.shape
-    with on_device(keys):
-        function[cdiv(rows, QUANTIZED_ROWS), heads](
-            keys, values, quantization.center, *stored, rows, H=heads, N=quantization.pairs, D=size,
-            BITS=quantization.bits, ORDER=hadamard_order(size), BT=QUANTIZED_ROWS, BP=padded(size // 2),
-        )  # fmt: skip
+def prefill_rows(keys: Tensor) -> int:
+    """The vectors of a program. Each builds its Hadamard matrix anew, so it takes more where that is safe."""
+    return 64 if padded(keys.shape[-1] // 2) == 64 and keys.element_size() == 2 else QUANTIZED_ROWS
 
 
 def launch_quantize(keys: Tensor, values: Tensor, quantization: Quantization) -> Codes:
@@ -189,13 +169,9 @@ def launch_quantize(keys: Tensor, values: Tensor, quantization: Quantization) ->
     rows, heads, size = keys.shape
     codes = keys.new_empty(rows, heads, 2, size * quantization.bits // 8, dtype=torch.uint8)
     stored = Codes(codes, keys.new_empty(rows, heads, 2, dtype=torch.float32))
-    _launch_codec(quantize_kernel, keys.contiguous(), values.contiguous(), stored, quantization)
+    with on_device(keys):
+        quantize_kernel[cdiv(rows, prefill_rows(keys)), heads](
+            keys.contiguous(), values.contiguous(), quantization.center, *stored, rows, H=heads, N=quantization.pairs,
+            D=size, BITS=quantization.bits, ORDER=hadamard_order(size), BT=prefill_rows(keys), BP=padded(size // 2),
+        )  # fmt: skip
     return stored
-
-
-def launch_dequantize(stored: Codes, quantization: Quantization, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Keys and values [rows, H, D] from contiguous codes."""
-    shape = *stored.codes.shape[:2], quantization.center.shape[-1]
-    keys, values = (stored.codes.new_empty(shape, dtype=dtype) for _ in range(2))
-    _launch_codec(dequantize_kernel, keys, values, stored, quantization)
-    return keys, values

@@ -6,9 +6,11 @@ import torch
 from torch.nn.utils import prune
 
 from linconvert.linattn.batch import Batch
+from linconvert.linattn.common.streams import Branches
 from linconvert.linattn.exact.eager import rope_tables
 from linconvert.linattn.memory import Memory, slot_bytes
 from linconvert.linattn.mixer.quantizer import Quantizer
+from linconvert.linattn.modeling.cuda_graph import capture
 from linconvert.linattn.ragged.eager import dequantize_torch, store_torch
 from linconvert.linattn.ragged.kernels.quantize import launch_quantize
 from linconvert.linattn.rotary import rotate
@@ -361,10 +363,14 @@ def test_a_held_token_is_rounded_once(backend):
     assert len(stored) == 14 and all(torch.equal(scales, later[t]) for t, scales in stored.items())
 
 
-@pytest.mark.parametrize("name", ["gated", "loglinear", "no state", "budgets", "4 bits and budgets"])
-def test_a_step_compiles_as_one_graph(name):
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [(name, "auto") for name in ("gated", "loglinear", "no state", "budgets", "4 bits and budgets")]
+    + [("4 bits and budgets", "triton")],
+)
+def test_a_step_compiles_as_one_graph(name, backend):
     spec = SPECS[name]
-    mixer, memory, text = random_mixer(spec, "auto"), poisoned_memory(spec, 1), random_inputs(spec, 26)
+    mixer, memory, text = random_mixer(spec, backend), poisoned_memory(spec, 1), random_inputs(spec, 26)
     step = torch.compile(mixer.step, fullgraph=True, backend="aot_eager")
     steps = [step(*(x[t : t + 1].clone() for x in text), memory, tensor([0]), tensor([t])) for t in range(26)]
     assert_close("output", torch.cat(steps), mixer_reference(mixer, *text), 1e-5)
@@ -432,6 +438,23 @@ def test_captured_steps_continue_a_prompt_at_full_size(cache, kind, heads, size,
     actual, expected = torch.cat(outputs), mixer_reference(mixer, *text)
     assert_close("prompt", actual[:890], expected[:890], tolerance)
     assert_close("steps", actual[890:], expected[890:], tolerance)
+
+
+@pytest.mark.gpu
+def test_an_error_in_a_branch_still_ends_the_capture():
+    x = torch.ones(4, device=DEVICE)
+
+    def fail():
+        x.add_(1)
+        raise KeyError
+
+    def run():
+        with Branches(x, enabled=True) as branches:
+            branches.start(fail)
+
+    with pytest.raises(KeyError):
+        capture(run, x.device)
+    assert x.sum().item() == 4
 
 
 @pytest.mark.gpu

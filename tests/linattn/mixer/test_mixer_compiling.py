@@ -71,7 +71,7 @@ def test_layers_with_other_budgets_share_their_kernels():
         compile_for(90, attend_with_budgets, 64, "bfloat16", 4, budgets)
         for budgets in ([[64, 3964]], [[64, 3964], [3964, 701], [3964, 3964]])
     )
-    assert {kernel.name for kernel in alone} >= RAGGED_KERNELS | {"quantize_kernel", "dequantize_kernel"}
+    assert {kernel.name for kernel in alone} >= RAGGED_KERNELS | {"quantize_kernel", "near_and_far_kernel"}
     assert len(among) == len(alone)
 
 

@@ -1,0 +1,60 @@
+"""Lets independent launches overlap in a CUDA graph, where a chain of tiny kernels would leave the GPU idle."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Generic, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+Computed = TypeVar("Computed")
+
+
+@cache
+def _side_stream(device: torch.device, number: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Branch(Generic[Computed]):
+    """Work that was started on a stream of its own, or on the current one if `stream` is None."""
+
+    def __init__(self, call: Callable[[], Computed], stream: torch.cuda.Stream | None) -> None:
+        # The allocator knows only the stream that made a tensor, so what `call` reads must live until the join.
+        self.call, self.stream = call, stream
+        if stream is None:
+            self.result = call()
+        else:
+            stream.wait_stream(torch.cuda.current_stream(stream.device))
+            with torch.cuda.stream(stream):
+                self.result = call()
+
+    def join(self) -> Computed:
+        """Makes the current stream wait for the result."""
+        if self.stream is not None:
+            torch.cuda.current_stream(self.stream.device).wait_stream(self.stream)
+        return self.result
+
+
+class Branches:
+    """A block in which branches start, and at whose end all are joined: a capture with a loose stream cannot end.
+
+    Outside a capture they run in turn, which costs the host less.
+    """
+
+    def __init__(self, like: Tensor, enabled: bool) -> None:
+        self.device, self.streams = like.device, list[torch.cuda.Stream]()
+        self.overlap = enabled and like.is_cuda and torch.cuda.is_current_stream_capturing()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for stream in self.streams:
+            torch.cuda.current_stream(self.device).wait_stream(stream)
+
+    def start(self, call: Callable[[], Computed]) -> Branch[Computed]:
+        """`call` must not use cuBLAS, whose workspace for a new stream would pin the graph's memory for good."""
+        if not self.overlap:
+            return Branch(call, None)
+        self.streams.append(_side_stream(self.device, len(self.streams)))
+        return Branch(call, self.streams[-1])
