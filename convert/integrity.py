@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ from linconvert.convert.config import teacher_config
 from linconvert.convert.families import family_of
 from linconvert.convert.folder import ADAPTERS, SPEC_KEY, teacher_record
 
-_CHUNK = 2**22
+_CHUNK, _THREADS = 2**22, 4
 # Saving a model again rewrites these, and they change no logits. The stored weights decide what is tied.
 _INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache", "tie_word_embeddings")
 # One command looks for its teacher several times, and reads it once.
@@ -26,13 +27,16 @@ def weights_digest(teacher: Checkpoint) -> str:
     key = (*teacher.layouts, *teacher.stamps.items())
     if key not in _digests:
         digest = hashlib.sha256()
-        with teacher.unchanged():
+        with teacher.unchanged(), ThreadPoolExecutor(_THREADS) as threads:
             for name in sorted(teacher.layouts):
-                for chunk in teacher.read(name).flatten().split(_CHUNK):
-                    # CRC-32 keeps up with a fast disk, which SHA-256 does not.
-                    digest.update(zlib.crc32(chunk.float().numpy().data).to_bytes(4))
+                digest.update(b"".join(threads.map(_checksum, teacher.read(name).flatten().split(_CHUNK))))
         _digests[key] = digest.hexdigest()
     return _digests[key]
+
+
+def _checksum(values: Tensor) -> bytes:
+    """CRC-32 keeps up with a fast disk, which SHA-256 does not."""
+    return zlib.crc32(values.float().numpy().data).to_bytes(4)
 
 
 def teacher_mismatch(folder: Path, teacher: Checkpoint) -> str | None:
