@@ -4,6 +4,7 @@ Each function imports what needs torch only after its cheap checks, so that a ty
 """
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -110,7 +111,7 @@ def training_recipe(folder: Path, settings: Mapping[str, object], source: Recipe
 def run_swap(recipe: Recipe) -> Result:
     recipe, out = _with_absolute_data(recipe), output_folder(recipe)
     _require_one_process()
-    if plan := _check_swap(recipe, out, training=False):
+    if plan := _check_swap(recipe, out, training=None):
         return Result(out, plan=plan)
 
     from linconvert.convert.swap import swap
@@ -126,12 +127,13 @@ def run_convert(recipe: Recipe) -> Result:
         require_same_shape(out, recipe)
         say(f"{out} is already swapped, and its distillation goes on.")
         return run_distill(out, _with_teacher_of(out, resumed))
-    if plan := _check_swap(recipe, out, training=True):
-        return Result(out, plan=plan)
+    with ExitStack() as meanwhile:
+        if plan := _check_swap(recipe, out, training=meanwhile):
+            return Result(out, plan=plan)
 
-    from linconvert.convert.swap import swap
+        from linconvert.convert.swap import swap
 
-    swap(recipe, out, check=partial(_rehearse, recipe))
+        swap(recipe, out, check=partial(_rehearse, recipe))
     return run_distill(out, _with_teacher_of(out, recipe))
 
 
@@ -210,8 +212,11 @@ def _if_same_teacher(out: Path, recipe: Recipe) -> Recipe | None:
     return replace(recipe, teacher=str(model)) if moved else None
 
 
-def _check_swap(recipe: Recipe, out: Path, *, training: bool) -> "Estimate | None":
-    """Refuses whatever can be refused before weights are downloaded. Returns the plan of a dry run."""
+def _check_swap(recipe: Recipe, out: Path, *, training: ExitStack | None) -> "Estimate | None":
+    """Refuses whatever can be refused before weights are downloaded. Returns the plan of a dry run.
+
+    If `training` will follow, its kernels compile in the background until that stack closes.
+    """
     check_sources(recipe)
     check_trackers(recipe.report_to)
 
@@ -220,6 +225,7 @@ def _check_swap(recipe: Recipe, out: Path, *, training: bool) -> "Estimate | Non
     from linconvert.convert.swap import check_disk, check_output, plan_swap, warn_about_export
     from linconvert.distill.dry_run import estimate
     from linconvert.distill.plan import check_plan, heads_to_choose
+    from linconvert.distill.precompile import precompiling
 
     # `swap` only records the device, which may be another machine's, and so may a dry run's.
     parse_device(recipe.device)
@@ -230,11 +236,14 @@ def _check_swap(recipe: Recipe, out: Path, *, training: bool) -> "Estimate | Non
     if recipe.dry_run:
         warn_about_export(teacher, spec, recipe)
         return estimate(recipe, teacher.config, spec, out)
-    working = check_plan(recipe, teacher.config, spec).working_bytes if training else 0
+    plan = check_plan(recipe, teacher.config, spec) if training else None
     check_output(out, teacher, recipe.overwrite)
     # Distilling keeps the swapped weights until the new ones are whole.
-    check_disk(out, teacher, copies=2 if training else 1, working=working)
+    check_disk(out, teacher, copies=2 if training else 1, working=plan.working_bytes if plan else 0)
     _prepare_push(recipe, teacher.source.id)
+    # The other process takes memory, on which a tight plan and the teacher's own text would depend.
+    if training and plan and plan.device.type == "cuda" and plan.placement == "resident" and recipe.data:
+        training.enter_context(precompiling(spec, plan.schedule.shapes[0], plan.device, plan.dtype))
     return None
 
 
