@@ -1,5 +1,7 @@
 """The kernels of gated attention compile without a GPU, fit it, and compile once for all lengths."""
 
+from collections import Counter
+
 import pytest
 import torch
 
@@ -26,13 +28,15 @@ def train_and_decode(schedule):
 
 def test_the_mixers_kernels_compile_once_for_all_lengths():
     kernels = compile_for(90, train_and_decode, "auto")
-    # Forward: sums, reduction and scan. Backward: the same in reverse, and the scan for dq. Then the step.
-    assert len(kernels) == 8
+    # Forward: sums, reduction and scan. Backward: sums, reduction, and scans for dq, dk and dv. Then the step.
+    assert len(kernels) == 9
     assert all(kernel.wgmma for kernel in kernels if kernel.name == "chunk_scan_kernel")
 
 
 def test_the_mixers_kernels_fit_older_gpus():
-    assert len(compile_for([80, 89], train_and_decode, "fused")) == 2 * 4
+    kernels = compile_for([80, 89], train_and_decode, "fused")
+    # sm89 has too little shared memory to pipeline the scans, so there dk and dv share a launch.
+    assert Counter(kernel.capability for kernel in kernels) == {80: 5, 89: 4}
 
 
 @pytest.mark.slow

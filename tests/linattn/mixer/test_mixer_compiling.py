@@ -3,6 +3,8 @@ import torch
 
 from linconvert.convert.recipe import MOST_TOKENS_CACHED
 from linconvert.linattn.batch import Batch
+from linconvert.linattn.exact import choose_held
+from linconvert.linattn.exact.types import BlockTables
 from linconvert.linattn.memory import Memory
 from linconvert.linattn.mixer.hybrid import Mixer
 from support.compiling import compile_for
@@ -13,9 +15,11 @@ OWN_KERNELS = {
         "rotate_kernel",
         "write_cache_kernel",
         "gather_evicted_kernel",
+        "count_held_kernel",
         "sort_ranks_kernel",
         "scan_held_kernel",
         "step_attend_kernel",
+        "step_evicted_kernel",
         "step_slide_kernel",
     ),
     *("forward_kernel", "query_gradient_kernel", "key_gradient_kernel"),
@@ -34,6 +38,7 @@ def train_and_decode(size, dtype):
     mixer(*inputs, Batch.dense(1, 512, "cpu"), memory).sum().backward()
     with torch.no_grad():
         mixer(*inputs, Batch.dense(1, 512, "cpu"), memory)
+        choose_held(torch.zeros(8192, 2), BlockTables.of(Batch.dense(1, 8192, "cpu"), 128, 4, 384), triton=True)
     first = torch.zeros(1, dtype=torch.long)
     mixer.step(*(x[:1] for x in inputs), memory, first, first)
 
@@ -61,8 +66,8 @@ def attend_with_budgets(size, dtype, bits, budgets):
         mixer, memory = Mixer(spec, 0), Memory.empty(spec, 0, 1, dtype, "cpu")
         mixer.backend, mixer.use_state = "triton", False
         shapes = (24,), (6, size), (2, size), (2, size)
-        inputs = [torch.zeros(4352, *shape, dtype=dtype, requires_grad=True) for shape in shapes]
-        mixer(*inputs, Batch.dense(1, 4352, "cpu")).sum().backward()
+        inputs = [torch.zeros(20_000, *shape, dtype=dtype, requires_grad=True) for shape in shapes]
+        mixer(*inputs, Batch.dense(1, 20_000, "cpu")).sum().backward()
         mixer.step(*(x[:1] for x in inputs), memory, first, first)
 
 
