@@ -98,8 +98,8 @@ class Scan:
     dg_factor_heads: int
 
 
-def tiling(problem: GatedProblem, job: str) -> Tiling:
-    """Tile sizes for the "forward" or "backward" scans, or for the "sums" of the splits. All have one chunk size."""
+def tiling(problem: GatedProblem) -> Tiling:
+    """Tile sizes for all of a problem's scans."""
     width = padded(max(problem.key_size, problem.value_size))
     vector = problem.key_decay or problem.value_decay
     if problem.dtype == torch.float32:
@@ -120,7 +120,7 @@ def assign_roles(q: T, k: T, v: T, do: T, reverse: bool, transposed: bool) -> tu
 @functools.cache
 def plan_scan(problem: GatedProblem, job: str, *, reverse: bool, transposed: bool, decay_grad: bool = False) -> Scan:
     """The constants for `job`: "forward", "backward" or "sums"."""
-    chunk, tile, warps, stages, prefetch, registers = tiling(problem, job)
+    chunk, tile, warps, stages, prefetch, registers = tiling(problem)
     heads, float32 = problem.heads, problem.dtype == torch.float32
     keys, values = (problem.key_size, problem.key_decay), (problem.value_size, problem.value_decay)
     (inner, inner_decay), (outer, outer_decay) = (values, keys) if transposed else (keys, values)
