@@ -76,15 +76,20 @@ def gather_evicted_kernel(
     tl.store(beta + o_to, tl.load(new_gates + 2 * o_from + 1, m_evicts, 0), m_e)
 
 
+def empty_evicted(count: int, keys: Tensor, gates: Tensor) -> Evicted:
+    """For `count` tokens like these. Each of the two gates is contiguous and aligned, as the state's kernels need."""
+    shape, by_gate = (count, *keys.shape[1:]), gates.new_empty(2, 4 * cdiv(count, 4), keys.shape[1])[:, :count]
+    return Evicted(keys.new_empty(shape), keys.new_empty(shape), by_gate.permute(1, 2, 0))
+
+
 def launch_gather_evicted(tokens: Tokens, tables: BlockTables) -> Evicted:
-    """`gather_evicted` in Triton. Each of the two gates is contiguous and aligned, as the state's kernels need."""
+    """`gather_evicted` in Triton."""
     length, (_, heads, size) = len(tables.evicted), tokens.keys.shape
-    keys, values = (x.new_empty(length, heads, size) for x in (tokens.keys, tokens.values))
-    gates = tokens.gates.new_empty(2, 4 * cdiv(length, 4), heads)[:, :length]
+    keys, values, gates = evicted = empty_evicted(length, tokens.keys, tokens.gates)
     with on_device(keys):
         gather_evicted_kernel[(cdiv(length * heads, _ENTRIES),)](
             *(x.contiguous() for x in (tokens.keys, tokens.values, tokens.gates)),
-            tables.evicted, tables.evicts, keys, values, *gates.unbind(),
+            tables.evicted, tables.evicts, keys, values, *gates.unbind(-1),
             length * heads, H=heads, D=size, BE=_ENTRIES, BD=padded(size),
         )  # fmt: skip
-    return Evicted(keys, values, gates.permute(1, 2, 0))
+    return evicted

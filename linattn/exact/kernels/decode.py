@@ -11,6 +11,7 @@ from torch import Tensor
 from linconvert.linattn.common.backend import dot_precision, gpu_of, on_device, padded
 from linconvert.linattn.common.chunks import cdiv
 from linconvert.linattn.common.kernels import LOG2E, device_function, kernel, load_tile, store_tile
+from linconvert.linattn.exact.kernels.cache import empty_evicted
 from linconvert.linattn.exact.kernels.forward import cap_scores, online_softmax
 from linconvert.linattn.exact.kernels.select import load_rank
 from linconvert.linattn.exact.types import DecodeConstants, DecodeTensors, Evicted, ExactCache, Tokens
@@ -247,15 +248,15 @@ def launch_attend_cached(q: Tensor, slots: Tensor, positions: Tensor, cache: Exa
 
 
 def launch_evicted(k: Tensor, slots: Tensor, positions: Tensor, cache: ExactCache) -> Evicted:
-    """The tokens that the new keys k will replace in the window. Each of the two gates is contiguous and aligned."""
+    """The tokens that the new keys k will replace in the window."""
     (batch_size, heads, size), (sinks, hold, window) = k.shape, cache.sizes
-    keys, values, read = torch.empty_like(k), torch.empty_like(k), (cache.keys, cache.values, cache.gates)
-    gates = k.new_empty(2, 4 * cdiv(batch_size, 4), heads, dtype=torch.float32)[:, :batch_size]
+    keys, values, gates = evicted = empty_evicted(batch_size, k, cache.gates)
+    read = cache.keys, cache.values, cache.gates
     step_evicted_kernel[(batch_size * heads,)](
-        positions, slots, *read, *(x.stride(0) for x in read), keys, values, *gates.unbind(),
+        positions, slots, *read, *(x.stride(0) for x in read), keys, values, *gates.unbind(-1),
         H=heads, D=size, FAR=sinks + hold, W=window, BD=padded(size), num_warps=1,
     )  # fmt: skip
-    return Evicted(keys, values, gates.permute(1, 2, 0))
+    return evicted
 
 
 def launch_slide(
