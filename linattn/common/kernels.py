@@ -5,6 +5,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
@@ -34,6 +35,8 @@ if triton.knobs.runtime.interpret:
 
 LOG2E = tl.constexpr(1.4426950408889634)
 
+_NVIDIA = tl.constexpr(not triton.knobs.runtime.interpret and torch.version.hip is None)
+
 
 def device_function(function: Callable[..., Any]) -> Any:
     return triton.jit(function)
@@ -53,6 +56,14 @@ class Kernel:
 def kernel(*varying: str) -> Callable[[Callable[..., Any]], Kernel]:
     """Decorates a kernel, which is compiled once for all values of its `varying` integer arguments."""
     return lambda function: Kernel(function, varying)
+
+
+@device_function
+def uniform(x: tl.tensor) -> tl.tensor:
+    """A reduction's float32 result, marked as equal in all lanes. A branch on it then keeps the uniform registers."""
+    if _NVIDIA:
+        x = tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], tl.float32, False, 1)
+    return x
 
 
 @device_function

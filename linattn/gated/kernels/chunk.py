@@ -12,9 +12,9 @@ Queries and keys meet along the inner dimension, which a program holds whole. Va
 dimension, which is tiled across programs. No product's result is ever transposed: Triton miscompiles that on Hopper.
 
 dg at token r sums over the (key, query) pairs that span r. The dq scan stores q . dq for each token, and the state
-for each chunk. The dk scan subtracts k . dk, sums to the end of the chunk, and adds the pairs that reach beyond the
-chunk, which it gets from S and dS. Summing q . dq - k . dk to the end of the sequence would need no states, but its
-rounding error would grow with the length.
+at some chunks, the anchors. The dk scan subtracts k . dk, sums to the end of the next anchor, and adds the pairs that
+reach beyond it, which it gets from S and dS. Summing q . dq - k . dk to the end of the sequence would need no states,
+but its rounding error would grow with the length.
 
 When a sequence has several splits, a first scan sums what each split adds to the state, and `reduce_splits_kernel`
 turns those sums into the state that each split starts from. In 16 bits, a sum leaves out the chunks that g erases.
@@ -48,10 +48,12 @@ from linconvert.linattn.gated.kernels.scalar_decay import (
     apply_pair_decay,
     causal,
     forgotten_chunks,
+    is_anchor,
     scalar_decay_factors,
 )
 from linconvert.linattn.gated.kernels.tiles import (
     ChunkAt,
+    chunk_at,
     column_pointers,
     dot_chunk_states,
     load_d_denom,
@@ -63,6 +65,7 @@ from linconvert.linattn.gated.kernels.tiles import (
     per_decay,
     prefetch_chunk,
     store_chunk_states,
+    store_dg_partials,
     store_per_decay,
     store_rows,
     store_states,
@@ -133,7 +136,7 @@ def _scan_split(p: tl.tuple, i_tile: tl.tensor, split: SplitAt, scale: tl.tensor
     i_state = i_head // (S.out_heads // S.state_heads)
     # The programs of a group all hold the same state, and the first one stores it.
     owner = i_head % (S.out_heads // S.state_heads) == 0
-    o_t, o_inner, o_outer = tl.arange(0, S.chunk), tl.arange(0, S.width), i_tile * S.tile + tl.arange(0, S.tile)
+    o_inner, o_outer = tl.arange(0, S.width), i_tile * S.tile + tl.arange(0, S.tile)
     b_state, b_z = load_states(p, split.initial * S.state_heads + i_state, o_inner, o_outer, S)
     b_inner_log, b_outer_log = tl.full([S.width], 0.0, tl.float32), tl.full([S.tile], 0.0, tl.float32)
 
@@ -143,20 +146,21 @@ def _scan_split(p: tl.tuple, i_tile: tl.tensor, split: SplitAt, scale: tl.tensor
     i_chunk = chunks - 1 - skipped if S.reverse else skipped
     scalar_log = tl.where(skipped > 0, float("-inf"), 0.0)
     b_next_g = load_scalar_decay(p, start, tokens, i_chunk, i_head, S)
+    b_later = tl.zeros([S.tile], tl.float32) if S.outer_decay else 0.0
     for step in tl.range(skipped, chunks, num_stages=S.stages):
         i_chunk = chunks - 1 - step if S.reverse else step
-        i_token, m_t = start + i_chunk * S.chunk, o_t < tokens - i_chunk * S.chunk
-        at = ChunkAt(i_token, i_head, m_t, tl.minimum(tokens - i_chunk * S.chunk, S.chunk) - 1)
+        at = chunk_at(start, tokens, i_chunk, i_head, S)
         # Triton does not prefetch loads this narrow.
         b_g, i_next = b_next_g, i_chunk - 1 if S.reverse else i_chunk + 1
         b_next_g = load_scalar_decay(p, start, tokens, i_next, i_head, S)
         if S.prefetch:
             prefetch_chunk(p, start, tokens, i_next, first_chunk, i_head, i_tile, S)
-        scalar = _scalar_factors(p, b_g, i_state, m_t, scale, S)
+        scalar = _scalar_factors(p, b_g, i_state, at.mask, chunks - 1 - i_chunk, scale, S)
         inner = load_channels(p.inner_decay, at, o_inner, S.inner, S)
         outer = load_channels(p.outer_decay, at, o_outer, S.outer, S)
-        i_stored = (first_chunk + i_chunk) * S.state_heads + i_state
-        b_state, b_z = chunk_step(p, b_state, b_z, at, scalar, inner, outer, i_tile, i_stored, owner, scale, S)
+        b_state, b_z, b_later = chunk_step(
+            p, b_state, b_z, b_later, at, scalar, inner, outer, i_tile, first_chunk + i_chunk, owner, scale, S
+        )
         scalar_log += scalar.total
         b_inner_log += inner.total.to(tl.float32)
         b_outer_log += outer.total.to(tl.float32)
@@ -171,9 +175,9 @@ def _scan_split(p: tl.tuple, i_tile: tl.tensor, split: SplitAt, scale: tl.tensor
 
 @device_function
 def _scalar_factors(
-    p: tl.tuple, b_g: tl.tensor, i_state: tl.tensor, m_t: tl.tensor, scale: tl.tensor, S: tl.constexpr
+    p: tl.tuple, b_g: tl.tensor, i_state: tl.tensor, m_t: tl.tensor, later: tl.tensor, scale: tl.tensor, S: tl.constexpr
 ) -> Any:
-    """The `ScalarDecay` of g + g_gamma, with `scale` on the side that q is on."""
+    """The `ScalarDecay` of g + g_gamma, with `scale` on the side that q is on. The split has `later` more chunks."""
     if S.scalar_decay:
         b_g = b_g.to(tl.float32)
         if p.g_gamma is not None:
@@ -186,7 +190,7 @@ def _scalar_factors(
         b_write *= scale
     else:
         b_read *= scale
-    return ScalarDecay(b_read, b_write, b_cumsum, total)
+    return ScalarDecay(b_read, b_write, b_cumsum, total, is_anchor(p, b_g, later, S))
 
 
 @device_function
@@ -194,37 +198,45 @@ def chunk_step(
     p: tl.tuple,
     b_state: tl.tensor,
     b_z: tl.tensor,
+    b_later: tl.tensor,
     at: ChunkAt,
     scalar: ScalarDecay,
     inner: ChannelDecay,
     outer: ChannelDecay,
     i_tile: tl.tensor,
-    i_stored: tl.tensor,
+    i_chunk: tl.tensor,
     owner: tl.tensor,
     scale: tl.tensor,
     S: tl.constexpr,
 ) -> Any:
-    """A chunk's queries read the state and the chunk, and its keys write to the state. Returns the new state and z."""
+    """A chunk's queries read the state and the chunk, and its keys write to the state.
+
+    Returns the new state, z and `b_later`, which in a reverse scan is dg at the first token of the chunk done last.
+    """
     o_inner, o_outer = tl.arange(0, S.width), i_tile * S.tile + tl.arange(0, S.tile)
+    i_stored = i_chunk * S.state_heads + at.head // (S.out_heads // S.state_heads)
     b_read, b_write, b_cumsum, total = scalar.read, scalar.write, scalar.g_cumsum, scalar.total
     b_state, b_z = scale_states(b_state, b_z, inner.shift, outer.shift, S)
+    if S.decay_grad and not S.reverse:  # noqa: SIM102 (this branch is chosen when compiling, and the next when running)
+        if scalar.anchor:
+            store_chunk_states(p, i_stored, owner, b_state, b_z, o_inner, o_outer, S)
 
     if not S.sums_only:
         b_query = load_rows(p.query, at, S.query_heads, o_inner, S.inner, S)
         b_out, b_denom = _read(p, b_query, b_state, b_z, b_read, at, S)
         b_off_diagonal = tl.zeros_like(b_out)
     if S.decay_grad:
-        b_dg_factor = load_rows(p.dg_factor, at, S.dg_factor_heads, o_outer, S.outer, S)
-        b_beyond = per_decay(b_out * b_dg_factor, S)
-        if not S.reverse:
-            store_chunk_states(p, i_stored, owner, b_state, b_z, o_inner, o_outer, S)
+        b_beyond = per_decay(
+            _times_dg_factor(p, b_out, at, o_outer, S) if S.split_diagonal else tl.zeros_like(b_out), S
+        )
     b_state, b_z = scale_states(b_state, b_z, inner.total - 2 * inner.shift, outer.total - 2 * outer.shift, S)
     if S.scalar_decay:
         b_state, b_z = b_state * tl.exp2(total), b_z * tl.exp2(total)
-    if S.decay_grad and S.reverse:
-        b_across = dot_chunk_states(p, i_stored, b_state, b_z, o_inner, o_outer, S)
-        if not S.split_diagonal:
-            b_across, b_beyond = b_across + tl.sum(b_beyond, 0), tl.zeros_like(b_beyond)
+    if S.decay_grad and S.reverse:  # noqa: SIM102 (as above)
+        if scalar.anchor:
+            b_later = dot_chunk_states(p, i_stored, b_state, b_z, o_inner, o_outer, S)
+            if not S.split_diagonal:
+                b_later += tl.sum(per_decay(_times_dg_factor(p, b_out, at, o_outer, S), S), 0)
 
     for i_member in tl.range(S.group, num_stages=S.stages, disable_licm=True):
         member = next_head(at, i_member)
@@ -242,7 +254,7 @@ def chunk_step(
     if not S.sums_only:
         b_partial = tl.zeros_like(b_out)
         if S.decay_grad:
-            b_partial = (b_off_diagonal if S.split_diagonal else b_out) * b_dg_factor
+            b_partial = _times_dg_factor(p, b_off_diagonal if S.split_diagonal else b_out, at, o_outer, S)
         if S.split_diagonal:
             b_out += b_off_diagonal
         if S.outer_decay:
@@ -255,12 +267,35 @@ def chunk_step(
         b_net = -per_decay(b_partial, S)
         GROUP: tl.constexpr = S.group
         for i_reader in tl.static_range(GROUP):
-            b_net += load_dg_partials(p, next_head(at, i_reader), i_tile, o_outer, S)
-        store_per_decay(p.d_decay, at, i_tile, o_outer, decay_gradient(b_net, b_beyond, b_across, S.float32), S)
+            b_net += load_dg_partials(p, next_head(at, i_reader), i_chunk, i_tile, o_outer, S)
+        store_per_decay(p.d_decay, at, i_tile, o_outer, decay_gradient(b_net, b_beyond, b_later, S.float32), S)
+        b_later += tl.sum(b_net, 0)
     elif S.decay_grad:
         b_own = per_decay(b_partial, S)
-        store_per_decay(p.dg_partials, at, i_tile, o_outer, b_own + b_beyond if S.split_diagonal else b_own, S)
-    return scale_states(b_state, b_z, inner.shift, outer.shift, S)
+        store_dg_partials(p, at, i_chunk, i_tile, o_outer, b_own + b_beyond if S.split_diagonal else b_own, S)
+    b_state, b_z = scale_states(b_state, b_z, inner.shift, outer.shift, S)
+    return b_state, b_z, b_later
+
+
+@device_function
+def _times_dg_factor(p: tl.tuple, b_out: tl.tensor, at: ChunkAt, o_outer: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """The factor is loaded at each use, since there are no registers to keep it in."""
+    return b_out * load_rows(p.dg_factor, at, S.dg_factor_heads, o_outer, S.outer, S)
+
+
+@device_function
+def _times_vector(b_x: tl.tensor, b_y: tl.tensor) -> tl.tensor:
+    """b_x @ b_y for a float32 vector. Beside a bfloat16 tile it is rounded, as the state is; float16 lacks the range.
+
+    Triton double-buffers a tile only if nothing but matrix products reads it. The vector's copies are stored as rows,
+    since ptxas miscompiles narrow columns.
+    """
+    if b_x.dtype == tl.bfloat16:
+        b_copies = tl.broadcast_to(b_y.to(b_x.dtype)[None, :], 16, b_x.shape[1])
+        b_out = tl.max(tl.dot(b_x, tl.trans(b_copies)), 1)
+    else:
+        b_out = tl.sum(b_x * b_y[None, :], 1)
+    return b_out
 
 
 @device_function
@@ -277,7 +312,7 @@ def _read(
     PRECISION: tl.constexpr = S.precision
     b_out, b_denom = read_state(b_query, b_state, PRECISION), b_read
     if S.normalizer and not S.transposed:
-        b_denom *= tl.sum(b_query * b_z[None, :], 1)
+        b_denom *= _times_vector(b_query, b_z)
     elif S.normalizer and S.reverse:
         b_out += b_z[None, :]
     elif S.normalizer:
@@ -364,7 +399,7 @@ def _write(
     b_written = b_value * b_write[:, None]
     b_state = accumulate_state(b_state, tl.trans(b_key), b_written.to(b_key.dtype), S)
     if S.normalizer and not S.transposed:
-        b_z += tl.sum(b_key * b_write[:, None], 0)
+        b_z += _times_vector(tl.trans(b_key), b_write)
     elif S.normalizer and S.reverse:
         b_z += tl.sum(b_written * load_d_denom(p, at, S)[:, None], 0)
     elif S.normalizer:

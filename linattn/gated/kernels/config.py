@@ -15,6 +15,8 @@ T = TypeVar("T")
 # A per-channel decay is safe to factorise while a chunk's total -g is below this. Then exp(-g / 2) costs the dtype
 # neither range nor precision.
 _FACTOR_LIMITS = {torch.bfloat16: 100.0, torch.float32: 16.0, torch.float16: 4.0}
+# A training step's scans of this many steps are over before the host could launch the sums of splits.
+_BRIEF_STEPS = 16
 
 
 # Problems and scans are cached, so comparing by identity is enough, and makes the look-ups at each launch quick.
@@ -47,7 +49,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     prefetch: bool = False
-    """Ask the L2 cache for the next chunk."""
+    """Ask the L2 cache for what the pipeline does not fetch a chunk ahead."""
     registers: int | None = None
     """A limit per thread, so that more programs fit on a processor."""
 
@@ -62,6 +64,8 @@ class Scan:
     """There are no queries: the result is what each split adds to the state."""
     decay_grad: bool
     """The scan computes terms of a decay's gradient."""
+    anchor_period: int
+    """One chunk in this many is an anchor of dg, whatever its decay."""
     split_diagonal: bool
     """A token's term with itself is kept out of dg's partial sums. It cancels there, but costs float32 its digits."""
     normalizer: bool
@@ -108,7 +112,7 @@ def tiling(problem: GatedProblem) -> Tiling:
         return Tiling(32, 32, 8, 1)
     if vector or problem.gpu.shared_memory < 160 * 1024:
         return Tiling(64, 64, 4, 1, prefetch=True)
-    return Tiling(64, 64, 4, 3 if width <= 64 else 2)
+    return Tiling(64, 64, 4, 3 if width <= 64 else 2, prefetch=True)
 
 
 def assign_roles(q: T, k: T, v: T, do: T, reverse: bool, transposed: bool) -> tuple[T, T, T, T]:
@@ -136,6 +140,7 @@ def plan_scan(problem: GatedProblem, job: str, *, reverse: bool, transposed: boo
         transposed=transposed,
         sums_only=job == "sums",
         decay_grad=decay_grad,
+        anchor_period=1 if float32 or inner_decay or outer_decay else 4,
         split_diagonal=decay_grad and float32,
         normalizer=problem.normalizer and (transposed or (job != "backward" and not reverse)),
         scalar_decay=problem.scalar_decay,
@@ -153,7 +158,7 @@ def plan_scan(problem: GatedProblem, job: str, *, reverse: bool, transposed: boo
         levels=chunk.bit_length() - 1,
         warps=warps,
         stages=stages,
-        prefetch=prefetch and not INTERPRETED,
+        prefetch=prefetch and not INTERPRETED and (stages == 1 or not reverse or (decay_grad and heads.group == 1)),
         registers=registers,
         heads=heads.state if reverse or job == "sums" else heads.out,
         group=heads.group if reverse else 1,
@@ -179,7 +184,9 @@ def split_span(
     chunk, per_split, processors = scan.chunk, scan.heads * scan.tiles, problem.gpu.processors
     vector = problem.key_decay or problem.value_decay
     # Packed sequences can differ widely in length, and the longest decides how long a fused launch takes.
-    if schedule == "auto" and sequences * per_split >= processors * (8 if packed else 1) and not vector:
+    fills = sequences * per_split >= processors * (8 if packed else 1)
+    brief = not (forward_only or packed) and tokens * scan.group <= _BRIEF_STEPS * chunk * sequences
+    if schedule == "auto" and (fills or brief) and not vector:
         schedule = "fused"
     if schedule == "fused":
         return None

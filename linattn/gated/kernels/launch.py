@@ -128,26 +128,31 @@ class GatedLauncher:
         d_initial = (None, None) if x.state is None and x.z is None else self._new_states(self.sequences)
         ends = self._split_states(True, (d.state, d.z), d.denom)
         dq, dk = self._scan_pair(True, needs_g or needs_gk or needs_gamma, d, starts, ends, d_initial)
-        again, dv = self._scan_pair(False, needs_gv, d, (starts[0], None), (ends[0], None), (None, None))
         assert dq is not None
-        self._launch(dq, again)
+        d_queries, d_keys, d_decay = dq[1].out, dk[1].out, dk[1].d_decay
+        for_values = False, needs_gv, d, (starts[0], None), (ends[0], None), (None, None)
         if side_by_side(dk[0]):
+            again, dv = self._scan_pair(*for_values)
+            self._launch(dq, again)
             self._launch(dk, dv)
         else:
+            self._launch(dq)
             self._launch(dk)
+            del dq, dk  # dv takes the memory of their chunk states.
+            again, dv = self._scan_pair(*for_values)
+            assert again is None
             self._launch(dv)
 
-        (_, p_q), (_, p_k), (_, p_v) = dq, dk, dv
-        assert p_q.out is not None and p_k.out is not None and p_v.out is not None
-        dg = None
-        if p_k.d_decay is not None and (needs_g or needs_gamma):
-            dg = p_k.d_decay.squeeze(-1) if p_k.d_decay.shape[-1] == 1 else p_k.d_decay.sum(-1)
+        p_v, dg = dv[1], None
+        assert d_queries is not None and d_keys is not None and p_v.out is not None
+        if d_decay is not None and (needs_g or needs_gamma):
+            dg = d_decay.squeeze(-1) if d_decay.shape[-1] == 1 else d_decay.sum(-1)
         return (
-            sum_heads(p_q.out, heads.q),
-            sum_heads(p_k.out, heads.k),
+            sum_heads(d_queries, heads.q),
+            sum_heads(d_keys, heads.k),
             sum_heads(p_v.out, heads.v),
             dg if needs_g else None,
-            p_k.d_decay if needs_gk else None,
+            d_decay if needs_gk else None,
             p_v.d_decay,
             dg.sum((0, 1)) if dg is not None and needs_gamma else None,
             None if x.state is None else d_initial[0],
@@ -168,7 +173,8 @@ class GatedLauncher:
             chunks = count_segments(self.sequences, self.length, forward.chunk, self.packed)
             # A state can outgrow float16.
             states = self._new_states(chunks, dtype if dtype == torch.bfloat16 else torch.float32)
-            between = self._per_token(forward.heads, columns, torch.float32), states[0], states[1] if keys else None
+            partials = x.q.new_empty((chunks * forward.chunk, forward.heads, columns), dtype=torch.float32)
+            between = partials, states[0], states[1] if keys else None
             decay = (x.g if x.gk is None else x.gk) if keys else x.gv
             summed = keys and (x.g_gamma is not None or (x.g is not None and columns > 1))
             d_decay = self._per_token(reverse.heads, columns, torch.float32 if summed or decay is None else decay.dtype)

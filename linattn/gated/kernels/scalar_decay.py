@@ -2,18 +2,15 @@
 
 In a [C, C] tile, rows are queries and columns are keys: earlier tokens, or in a reverse scan later ones.
 A pair's weight is rounded alike in both directions, so that its terms cancel exactly in the decay's gradient.
+Constants are local, because Triton compares every global that a kernel uses at each launch.
 """
 
 from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from linconvert.linattn.common.kernels import LOG2E, clamp_decay, device_function
+from linconvert.linattn.common.kernels import LOG2E, clamp_decay, device_function, uniform
 from linconvert.linattn.gated.kernels.tiles import ChunkAt, first_row
-
-_FORGOTTEN = tl.constexpr(-48)
-"""The base-2 logarithm of a decay that leaves nothing which 16 bits could show, even of a far larger token."""
-_SEARCHED_CHUNKS = tl.constexpr(16)
 
 
 class ScalarDecay(NamedTuple):
@@ -27,6 +24,8 @@ class ScalarDecay(NamedTuple):
     """[C], as a base-2 logarithm."""
     total: tl.tensor
     """The whole chunk's decay, as a base-2 logarithm."""
+    anchor: tl.tensor
+    """See `is_anchor`."""
 
 
 @device_function
@@ -39,7 +38,7 @@ def causal(S: tl.constexpr) -> Any:
 
 @device_function
 def scalar_decay_factors(b_g: tl.tensor, S: tl.constexpr) -> Any:
-    """The fields of a `ScalarDecay`, from log decays [C]."""
+    """The first four fields of a `ScalarDecay`, from log decays [C]."""
     # Differences of cumulative sums lose digits that float32 inputs cannot spare.
     b_g = b_g.to(tl.float64 if S.float32 else tl.float32) * LOG2E
     b_cumsum, total = tl.cumsum(b_g, 0), tl.sum(b_g)
@@ -50,14 +49,31 @@ def scalar_decay_factors(b_g: tl.tensor, S: tl.constexpr) -> Any:
 
 
 @device_function
+def is_anchor(p: tl.tuple, b_g: tl.tensor, later: tl.tensor, S: tl.constexpr) -> Any:
+    """Whether dg starts afresh from a stored state in a chunk with log decays [C], and `later` chunks in its split.
+
+    Other chunks inherit the rounding error of those after them. At a strong decay, dg is too small to bear that, and
+    in g_gamma's gradient such shared errors would add up.
+    """
+    STRONG: tl.constexpr = -1.0
+    if S.decay_grad and S.anchor_period > 1 and p.g_gamma is None:
+        anchor = (later % S.anchor_period == 0) | (uniform(tl.min(b_g)) < STRONG)
+    else:
+        anchor = True
+    return anchor
+
+
+@device_function
 def forgotten_chunks(g: tl.tensor, start: tl.tensor, tokens: tl.tensor, i_head: tl.tensor, S: tl.constexpr) -> Any:
     """How many of a scan's first steps leave no trace in its last state, because of the decay in its last few."""
-    chunks, o_back = tl.cdiv(tokens, S.chunk), tl.arange(0, _SEARCHED_CHUNKS)
+    SEARCHED: tl.constexpr = 16
+    FORGOTTEN: tl.constexpr = -48  # In base 2. It leaves nothing that 16 bits could show, even of a far larger token.
+    chunks, o_back = tl.cdiv(tokens, S.chunk), tl.arange(0, SEARCHED)
     o_t = (o_back if S.reverse else chunks - 1 - o_back)[:, None] * S.chunk + tl.arange(0, S.chunk)[None, :]
-    first = first_row(g, ChunkAt(start, i_head, True, 0), S.state_heads, 1, S)
+    first = first_row(g, ChunkAt(start, 0, i_head, True, 0), S.state_heads, 1, S)
     b_g = tl.load(first + o_t.to(tl.int64) * S.state_heads, (o_t >= 0) & (o_t < tokens), 0.0).to(tl.float32)
     b_log = tl.cumsum(tl.sum(clamp_decay(b_g), 1), 0) * LOG2E
-    return tl.max(tl.where(b_log <= _FORGOTTEN, chunks - 1 - o_back, 0))
+    return tl.max(tl.where(b_log <= FORGOTTEN, chunks - 1 - o_back, 0))
 
 
 @device_function

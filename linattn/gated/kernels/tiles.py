@@ -10,8 +10,10 @@ from linconvert.linattn.common.kernels import device_function, load_tile, store_
 class ChunkAt(NamedTuple):
     """One chunk of one head."""
 
-    token: tl.tensor
-    """The first token, counted through the batch (int64)."""
+    start: tl.tensor
+    """The split's first token, counted through the batch (int64)."""
+    offset: tl.tensor
+    """The chunk's first token, counted from there."""
     head: tl.tensor
     """An output head. Tensors with fewer heads are indexed by its group."""
     mask: tl.tensor
@@ -21,13 +23,27 @@ class ChunkAt(NamedTuple):
 
 
 @device_function
+def chunk_at(start: tl.tensor, tokens: tl.tensor, i_chunk: tl.tensor, i_head: tl.tensor, S: tl.constexpr) -> ChunkAt:
+    offset = i_chunk * S.chunk
+    m_t = offset + tl.arange(0, S.chunk) < tokens
+    return ChunkAt(start, offset, i_head, m_t, tl.minimum(tokens - offset, S.chunk) - 1)
+
+
+@device_function
 def next_head(at: ChunkAt, offset: tl.tensor) -> ChunkAt:
-    return ChunkAt(at.token, at.head + offset, at.mask, at.last)
+    return ChunkAt(at.start, at.offset, at.head + offset, at.mask, at.last)
 
 
 @device_function
 def first_row(x: tl.tensor, at: ChunkAt, HEADS: tl.constexpr, SIZE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    return x + (at.token * HEADS + at.head // (S.out_heads // HEADS)) * SIZE
+    return x + ((at.start + at.offset) * HEADS + at.head // (S.out_heads // HEADS)) * SIZE
+
+
+@device_function
+def _rows(x: tl.tensor, at: ChunkAt, HEADS: tl.constexpr, SIZE: tl.constexpr, S: tl.constexpr) -> Any:
+    """The split's first row, and the chunk's rows from there. Offsets that all chunks shared would fill registers."""
+    first = first_row(x, ChunkAt(at.start, 0, at.head, at.mask, at.last), HEADS, SIZE, S)
+    return first, (at.offset + tl.arange(0, S.chunk)).to(tl.uint32).to(tl.int64)
 
 
 @device_function
@@ -35,7 +51,8 @@ def load_rows(
     x: tl.tensor, at: ChunkAt, HEADS: tl.constexpr, o_column: tl.tensor, SIZE: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
     """A chunk of x [tokens, HEADS, SIZE]."""
-    return load_tile(first_row(x, at, HEADS, SIZE, S), tl.arange(0, S.chunk), at.mask, HEADS * SIZE, o_column, SIZE)
+    first, o_row = _rows(x, at, HEADS, SIZE, S)
+    return load_tile(first, o_row, at.mask, HEADS * SIZE, o_column, SIZE)
 
 
 @device_function
@@ -48,7 +65,8 @@ def store_rows(
     b_x: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    store_tile(first_row(x, at, HEADS, SIZE, S), tl.arange(0, S.chunk), at.mask, HEADS * SIZE, o_column, SIZE, b_x)
+    first, o_row = _rows(x, at, HEADS, SIZE, S)
+    store_tile(first, o_row, at.mask, HEADS * SIZE, o_column, SIZE, b_x)
 
 
 @device_function
@@ -70,9 +88,8 @@ def load_scalar_decay(
     if p.g is None:
         b_g = tl.full([S.chunk], 0.0, tl.float32)
     else:
-        m_t = (i_chunk >= 0) & (tl.arange(0, S.chunk) < tokens - i_chunk * S.chunk)
-        at = ChunkAt(start + i_chunk * S.chunk, i_head, m_t, tokens - 1 - i_chunk * S.chunk)
-        b_g = tl.load(column_pointers(p.g, at, S.state_heads, 1, S), mask=m_t, other=0.0)
+        at = chunk_at(start, tokens, i_chunk, i_head, S)
+        b_g = tl.load(column_pointers(p.g, at, S.state_heads, 1, S), mask=at.mask & (i_chunk >= 0), other=0.0)
     return b_g
 
 
@@ -189,12 +206,30 @@ def per_decay(b_x: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @device_function
-def load_dg_partials(p: tl.tuple, at: ChunkAt, i_tile: tl.tensor, o_outer: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def _partial_pointers(p: tl.tuple, at: ChunkAt, i_chunk: tl.tensor, i_tile: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """A scalar decay's dg_partials are [chunks, heads, tiles, C], so that no two programs share a cache line."""
+    return p.dg_partials + ((i_chunk * S.out_heads + at.head) * S.tiles + i_tile) * S.chunk + tl.arange(0, S.chunk)
+
+
+@device_function
+def load_dg_partials(
+    p: tl.tuple, at: ChunkAt, i_chunk: tl.tensor, i_tile: tl.tensor, o_outer: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
     if S.outer_decay:
         b_x = load_rows(p.dg_partials, at, S.out_heads, o_outer, S.outer, S)
     else:
-        b_x = tl.load(column_pointers(p.dg_partials, at, S.out_heads, S.tiles, S) + i_tile, mask=at.mask, other=0.0)
+        b_x = tl.load(_partial_pointers(p, at, i_chunk, i_tile, S))
     return b_x
+
+
+@device_function
+def store_dg_partials(
+    p: tl.tuple, at: ChunkAt, i_chunk: tl.tensor, i_tile: tl.tensor, o_outer: tl.tensor, b_x: tl.tensor, S: tl.constexpr
+) -> None:
+    if S.outer_decay:
+        store_rows(p.dg_partials, at, S.out_heads, o_outer, S.outer, b_x, S)
+    else:
+        tl.store(_partial_pointers(p, at, i_chunk, i_tile, S), b_x)
 
 
 @device_function
@@ -244,18 +279,22 @@ def prefetch_chunk(
 ) -> None:
     """Asks the L2 cache for what a chunk will load. Unlike a deeper pipeline, this takes no shared memory."""
     i_chunk = tl.minimum(tl.maximum(i_chunk, 0), (tokens - 1) // S.chunk)
-    i_token, last_row, first = start + i_chunk * S.chunk, tokens - 1 - i_chunk * S.chunk, i_tile * S.tile
-    at = ChunkAt(i_token, i_head, tl.arange(0, S.chunk) <= last_row, last_row)
-    _prefetch_rows(p.query, at, S.query_heads, 0, S.inner, S.width, S)
-    _prefetch_rows(p.outer_decay, at, S.state_heads, first, S.outer, S.tile, S)
-    _prefetch_rows(p.dg_factor, at, S.dg_factor_heads, first, S.outer, S.tile, S)
-    for i_member in range(S.group):
-        member = next_head(at, i_member)
-        _prefetch_rows(p.key, member, S.key_heads, 0, S.inner, S.width, S)
-        _prefetch_rows(p.value, member, S.value_heads, first, S.outer, S.tile, S)
-        if S.decay_grad and S.reverse and S.outer_decay:
-            _prefetch_rows(p.dg_partials, member, S.out_heads, first, S.outer, S.tile, S)
-    if S.decay_grad and S.reverse:
-        i_state = (first_chunk + i_chunk) * S.state_heads + i_head // S.group
-        o_inner = tl.minimum(tl.arange(0, S.width), S.inner - 1)
-        _prefetch(p.chunk_states + i_state * (S.inner * S.outer) + (o_inner * S.outer + first))
+    at, first = chunk_at(start, tokens, i_chunk, i_head, S), i_tile * S.tile
+    if S.stages == 1:
+        _prefetch_rows(p.query, at, S.query_heads, 0, S.inner, S.width, S)
+        _prefetch_rows(p.outer_decay, at, S.state_heads, first, S.outer, S.tile, S)
+    # A tile that passes through registers has one buffer fewer than those that only products read.
+    if S.stages <= 2:
+        _prefetch_rows(p.dg_factor, at, S.dg_factor_heads, first, S.outer, S.tile, S)
+        for i_member in range(S.group):
+            member = next_head(at, i_member)
+            if S.stages == 1:
+                _prefetch_rows(p.key, member, S.key_heads, 0, S.inner, S.width, S)
+            _prefetch_rows(p.value, member, S.value_heads, first, S.outer, S.tile, S)
+            if S.decay_grad and S.reverse and S.outer_decay:
+                _prefetch_rows(p.dg_partials, member, S.out_heads, first, S.outer, S.tile, S)
+    if S.decay_grad and S.reverse:  # noqa: SIM102 (this branch is chosen when compiling, and the next when running)
+        if ((tokens - 1) // S.chunk - i_chunk) % S.anchor_period == 0:
+            i_state = (first_chunk + i_chunk) * S.state_heads + i_head // S.group
+            o_inner = tl.minimum(tl.arange(0, S.width), S.inner - 1)
+            _prefetch(p.chunk_states + i_state * (S.inner * S.outer) + (o_inner * S.outer + first))

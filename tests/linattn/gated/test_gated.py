@@ -8,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from linconvert.linattn import gated_attention
+from linconvert.linattn.common.backend import assumed_gpu
+from linconvert.linattn.gated.kernels.config import gated_problem, split_span
 from linconvert.linattn.gated.reference import gated_reference
 from support.gated import HALF, PATHS, attend, check, draw, in_float64, results
 from support.numerics import DEVICE, TOLERANCE, assert_close
@@ -50,6 +52,23 @@ def test_channel_decays_too_strong_to_factor(dtype):
 @pytest.mark.parametrize("path", PATHS)
 def test_the_normalizer_with_grouped_heads_over_several_splits(path):
     check(draw(270, (2, 1, 1), decays=("g", "g_gamma"), dtype=HALF, mass=True), **PATHS[path])
+
+
+@pytest.mark.parametrize("path", ["fused", "split"])
+def test_the_decays_gradient_between_anchors_and_at_resets(path):
+    """Gates multiply dg by about g, so at a reset even the rounding error of the tokens around it is too much."""
+    x = draw(700, (4, 2, 2), dtype=HALF, mass=True, strength=0.01)
+    x["g"][0, [70, 200, 333, 600], 0] = -30
+    actual, expected = results(attend, x, **PATHS[path])["d g"], results(in_float64, x, torch.float64)["d g"]
+    assert_close("dg", actual, expected, TOLERANCE[HALF])
+    assert_close("g * dg", x["g"] * actual, x["g"] * expected, TOLERANCE[HALF])
+
+
+def test_short_sequences_train_without_splits():
+    problem = gated_problem(2, 2, 2, 64, 64, torch.bfloat16, "ieee", True, False, False, False, assumed_gpu)
+    assert split_span(problem, "auto", 2, 2 * 1024, packed=False) is None
+    assert split_span(problem, "auto", 2, 2 * 1025, packed=False) == 64
+    assert split_span(problem, "auto", 2, 2 * 1024, packed=False, forward_only=True) == 64
 
 
 def test_a_split_skips_only_what_its_decay_erases():
