@@ -47,7 +47,7 @@ def loglinear_attention(
 
     Args:
         q, k, v: [B, T, Hq, K], [B, T, Hk, K] and [B, T, Hv, V].
-        g: [B, T, H], log decays, at max_count 0.
+        g: [B, T, H], log decays, at most 0.
         level_scales: [B, T, max(Hq, H), L].
         scale: None means K ** -0.5.
         block: how many consecutive tokens share level 0.

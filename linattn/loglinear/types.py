@@ -43,7 +43,7 @@ class Sequences(NamedTuple):
 
 
 class Chunking(NamedTuple):
-    """Cuts positions into chunks of at max_count `size` tokens, so that any two chunks meet at a single level.
+    """Cuts positions into chunks of at most `size` tokens, so that any two chunks meet at a single level.
 
     Every `span` positions make `2**halvings` chunks. A small block is doubled until it fills a chunk, and a large one
     is halved until it fits. Chunks i and j then meet at level `bit_length(i xor j) + shift`, or 0 if that is negative.

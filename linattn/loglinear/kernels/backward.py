@@ -14,8 +14,7 @@ from linconvert.linattn.common.kernels import device_function, head_at, kernel, 
 from linconvert.linattn.loglinear.kernels.tiles import (
     SequenceAt,
     chunk_tokens,
-    count_earlier,
-    count_later,
+    count_remembered,
     fill_low_bits,
     level_scale,
     locate_chunk,
@@ -96,12 +95,21 @@ def node_gradients_kernel(
 
 @device_function
 def _level_sums(b_pairs: tl.tensor, o_level: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """[t, s] -> [t, level]: the gradient of `pair_scales`, for pairs that are 0 where s > t."""
-    o_block = tl.arange(0, S.C) // S.BLOCK
-    b_apart = o_block[:, None] ^ o_block[None, :]
-    b_sums = tl.where(o_level[None, :] == 0, tl.sum(tl.where(b_apart == 0, b_pairs, 0.0), 1)[:, None], 0.0)
+    """[t, s] -> [t, level]: the gradient of `pair_scales`, for pairs that are 0 where s > t.
+
+    Each run of keys outside the query's own has a single level, so it is summed first.
+    """
+    RUN: tl.constexpr = 8 if 8 % S.BLOCK == 0 else S.C
+    o_t, o_run, o_within = tl.arange(0, S.C)[:, None], tl.arange(0, S.C // RUN)[None, :], tl.arange(0, RUN)[None, :]
+    b_runs = tl.reshape(b_pairs, (S.C, S.C // RUN, RUN))
+    b_own, b_runs = tl.sum(tl.where((o_t // RUN == o_run)[:, :, None], b_runs, 0.0), 1), tl.sum(b_runs, 2)
+    b_within, b_across = (o_t % RUN // S.BLOCK) ^ (o_within // S.BLOCK), ((o_t // RUN) ^ o_run) * (RUN // S.BLOCK)
+    b_sums = tl.where(o_level[None, :] == 0, tl.sum(tl.where(b_within == 0, b_own, 0.0), 1)[:, None], 0.0)
     for bit in tl.static_range(max(S.SHIFT, 0)):
-        b_sum = tl.sum(tl.where(b_apart >> bit == 1, b_pairs, 0.0), 1)
+        if S.BLOCK << bit < RUN:
+            b_sum = tl.sum(tl.where(b_within >> bit == 1, b_own, 0.0), 1)
+        else:
+            b_sum = tl.sum(tl.where(b_across >> bit == 1, b_runs, 0.0), 1)
         b_sums += tl.where(o_level[None, :] == min(bit + 1, S.L - 1), b_sum[:, None], 0.0)
     return b_sums
 
@@ -123,6 +131,7 @@ def _query_gradients(
     b_k = load_tile(head_at(k, token, i_out, S.HO, S.HK, S.K), o_t, m_t, S.HK * S.K, o_k, S.K)
     b_do = load_tile(do, o_t, m_t, S.HO * S.V, tl.arange(0, BV), S.V)
 
+    count = count_remembered(totals, seq, chunk, i_out // (S.HO // S.H), False, S)
     b_dscores = pair_products(b_do, do, S.HO * S.V, v, S.HV * S.V, m_t, S.V, S)
     if S.NORMALIZER:
         b_d_denom = tl.load(d_denom + token * S.HO + i_out + o_t * S.HO, mask=m_t, other=0.0)
@@ -136,7 +145,7 @@ def _query_gradients(
     b_dq = tl.dot((b_dscores * b_scales).to(b_k.dtype), b_k, input_precision=S.PRECISION)
 
     b_log, b_bits, node = b_g_cumsum.to(tl.float32), tl.zeros([32], tl.float32), chunk
-    for _ in range(count_earlier(seq, chunk)):
+    for _ in range(count):
         index, level = (seq.row + node - 1) * S.H + i_out // (S.HO // S.H), node_level(node, S)
         total = tl.load(totals + index)
         if S.NORMALIZER:
@@ -182,10 +191,12 @@ def _key_value_gradients(
     b_y = tl.trans(load_tile(y, o_t, m_t, HY * Y, o_y, Y)).to(dnodes.dtype.element_ty)
     b_to_end = tl.exp((total - b_g_cumsum).to(tl.float32))
     if KEYS:
-        b_k = tl.trans(load_tile(head_at(k, token, i_head, S.H, HX, X), o_t, m_t, HX * X, o_x, X))
+        p_k = head_at(k, token, i_head, S.H, HX, X)
+        b_k = tl.trans(load_tile(p_k, o_t, m_t, HX * X, o_x, X)) * b_to_end[None, :]
 
+    count = count_remembered(totals, seq, chunk, i_head, True, S)
     b_dx, b_bits, log, node = tl.zeros([BX, o_t.numel], tl.float32), tl.zeros([32], tl.float32), 0.0, chunk + 1
-    for _ in range(count_later(seq, chunk)):
+    for _ in range(count):
         index = (seq.row + node - 1) * S.H + i_head
         dnode, across = dnodes + index * S.NODE, tl.load(totals + index)
         if KEYS and S.NORMALIZER:
@@ -200,15 +211,15 @@ def _key_value_gradients(
         if KEYS:
             if S.NORMALIZER:
                 b_from_node += b_node_z[:, None]
-            term = tl.sum(tl.sum(b_from_node * b_to_end[None, :] * b_k, 1)) * tl.exp(log)
+            term = tl.sum(tl.sum(b_from_node * b_k, 1)) * tl.exp(log)
             b_bits += tl.where(o_bit <= lowest_bit(node), term, 0.0)
         b_dx += b_from_node * tl.exp(log)
         log += across
         node += node & -node
-    b_dx *= b_to_end[None, :]
     if KEYS:
         tl.store(dg_partial + o_t, tl.sum(b_dx * b_k, 0))
         tl.store(dg_partial + S.C + o_bit, b_bits)
+    b_dx *= b_to_end[None, :]
 
     for i_member in tl.range(S.HO // S.H, num_stages=1):
         i_out = i_head * (S.HO // S.H) + i_member

@@ -70,6 +70,7 @@ class Sizes(NamedTuple):
     NODE: int
     """Elements in a node: the state [K, V], then the normalizer z [K], then padding."""
     PRECISION: str
+    FLOAT32: bool
 
 
 def fit_tiles(size: int, widest: int) -> tuple[int, int]:
@@ -137,7 +138,7 @@ class BufferSizes:
         node = cdiv(key_size * (value_size + problem.with_z), 64) * 64
         self.sizes = Sizes(
             *heads, key_size, value_size, problem.levels, problem.block, *self.chunking, problem.with_z, node,
-            problem.precision,
+            problem.precision, problem.dtype == torch.float32,
         )  # fmt: skip
         # The buffers have a row for each chunk, and one for each group of chunks.
         self.rows, self.groups = self.segments(1), self.segments(GROUP)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from linconvert.linattn.common.kernels import LOG2E, bounds, device_function, load_tile, store_tile
+from linconvert.linattn.common.kernels import LOG2E, bounds, device_function, load_tile, store_tile, uniform
 
 
 class SequenceAt(NamedTuple):
@@ -150,10 +150,21 @@ def count_earlier(seq: SequenceAt, chunk: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def count_later(seq: SequenceAt, chunk: tl.tensor) -> tl.tensor:
-    """How many nodes hold a chunk: chunk + 1, then that plus its lowest bit, and so on."""
-    differing = fill_low_bits(chunk ^ seq.last)
-    return count_bits(differing - (chunk & differing))
+def count_remembered(
+    totals: tl.tensor, seq: SequenceAt, chunk: tl.tensor, i_head: tl.tensor, LATER: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    """`count_earlier` or, if LATER, how many nodes hold a chunk: chunk + 1, then that plus its lowest bit, and so on.
+
+    In 16 bits it leaves out the far nodes, if the decay across the nearer ones is 2^-48 or stronger.
+    """
+    FORGOTTEN: tl.constexpr = float("-inf") if S.FLOAT32 else -33.3
+    o_bit = tl.arange(0, 32)
+    b_high = chunk >> o_bit
+    b_node = (b_high + 1 if LATER else b_high) << o_bit
+    m_node = (b_high % 2 == (0 if LATER else 1)) & (b_node > seq.first) & (b_node <= seq.last)
+    b_total = tl.load(totals + (seq.row + b_node - 1) * S.H + i_head, m_node, 0.0)
+    m_forgotten = tl.cumsum(b_total, 0) - b_total < FORGOTTEN
+    return uniform(tl.sum((m_node & ~m_forgotten).to(tl.float32))).to(tl.int32)
 
 
 @device_function
@@ -203,7 +214,7 @@ def pair_scales(scales: tl.tensor, m_t: tl.tensor, scale: tl.tensor, S: tl.const
 
 @device_function
 def node_tile(node: tl.tensor, o_a: tl.tensor, o_b: tl.tensor, KEYS_FIRST: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """BufferSizes `o_a` and columns `o_b` of a node's state [K, V], or else of its transpose."""
+    """Rows `o_a` and columns `o_b` of a node's state [K, V], or else of its transpose."""
     if KEYS_FIRST:
         b_tile = load_tile(node, o_a, o_a < S.K, S.V, o_b, S.V)
     else:

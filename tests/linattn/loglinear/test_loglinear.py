@@ -21,6 +21,7 @@ CASES = {
     "a clamped last level": Case(lengths=(150,), levels=3, dtype=HALF),
     "one level": Case(lengths=(70,), levels=1, before=(3,), final=True, dtype=HALF),
     "a small odd block": Case(lengths=(150,), block=3, dtype=HALF),
+    "a small even block": Case(lengths=(100,), block=4, dtype=HALF),
     "a large odd block": Case(lengths=(260,), block=101, before=(77,), dtype=HALF),
     "fewer query heads": Case(lengths=(70,), heads=(1, 2, 4), dtype=HALF),
     "fewer value heads": Case(lengths=(20,), heads=(4, 2, 1), before=(21,), final=True, mass=True, levels=3),
@@ -34,6 +35,15 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_matches_the_reference(name, backend):
     check(CASES[name], backend)
+
+
+def test_gradients_skip_only_the_nodes_that_a_decay_erases():
+    """Each head forgets at one token: wholly, or in the last head by only a factor of 20."""
+    case = Case(lengths=(500,), heads=(4, 4, 4), levels=10, decay=0.001, dtype=HALF)
+    inputs = case.inputs(1, 500)
+    for head, (token, g) in enumerate([(127, -40), (300, -40), (384, -40), (300, -3)]):
+        inputs[3][0, token, head] = g
+    check(case, "triton", inputs)
 
 
 def test_the_reference_on_numbers_worked_out_by_hand():
