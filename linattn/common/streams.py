@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,8 +11,8 @@ Computed = TypeVar("Computed")
 
 
 @cache
-def _side_stream(device: torch.device, number: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _side_stream(device: torch.device, number: int, urgent: bool) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-urgent)
 
 
 class Branch(Generic[Computed]):
@@ -42,19 +42,23 @@ class Branches:
     """
 
     def __init__(self, like: Tensor, enabled: bool) -> None:
-        self.device, self.streams = like.device, list[torch.cuda.Stream]()
+        self.device, self.started = like.device, list[Branch[Any]]()
         self.overlap = enabled and like.is_cuda and torch.cuda.is_current_stream_capturing()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for stream in self.streams:
-            torch.cuda.current_stream(self.device).wait_stream(stream)
+        for branch in self.started:
+            branch.join()
+        self.started.clear()
 
-    def start(self, call: Callable[[], Computed]) -> Branch[Computed]:
-        """`call` must not use cuBLAS, whose workspace for a new stream would pin the graph's memory for good."""
+    def start(self, call: Callable[[], Computed], urgent: bool = False) -> Branch[Computed]:
+        """`call` must not use cuBLAS, whose workspace for a new stream would pin the graph's memory for good.
+
+        An `urgent` branch's programs start before those that are waiting, which suits a chain of small kernels.
+        """
         if not self.overlap:
             return Branch(call, None)
-        self.streams.append(_side_stream(self.device, len(self.streams)))
-        return Branch(call, self.streams[-1])
+        self.started.append(branch := Branch(call, _side_stream(self.device, len(self.started), urgent)))
+        return branch

@@ -214,16 +214,6 @@ def attend(
     return Attended(*attend_torch(q, k, v, view, scale, softcap))
 
 
-def attend_further(
-    earlier: Attended, q: Tensor, k: Tensor, v: Tensor, view: BlockView, scale: float, softcap: float | None,
-    triton: bool,
-) -> Attended:  # fmt: skip
-    """`attend` to more keys, merged with an `earlier` result of it, which may be overwritten."""
-    if triton and not torch.is_grad_enabled():
-        return Attended(*launch_forward(q.contiguous(), k.contiguous(), v.contiguous(), view, scale, softcap, earlier))
-    return earlier.merged(attend(q, k, v, view, scale, softcap, triton))
-
-
 def write_cache(memory: Memory, slots: Tensor, tables: BlockTables, tokens: Tokens, held: Tensor, triton: bool) -> None:
     """Writes each sequence's sinks, window and the `held` rows [blocks, H, hold] of its last block to its slot."""
     (launch_write_cache if triton else write_cache_torch)(memory, slots, tables, tokens, held)

@@ -171,6 +171,20 @@ class BlockView(NamedTuple):
         return self.queries, self.rows, self.since, self.until, self.counts
 
 
+class ClampedKeys(NamedTuple):
+    """Far keys whose RoPE distance is clamped. They stand at one position for a block, so its queries turn instead."""
+
+    keys: Tensor
+    """Before RoPE."""
+    values: Tensor
+    view: BlockView
+    turns: Tensor
+    """[blocks]: by how many positions a block's rotated queries are rotated further."""
+    steps: Tensor
+    """RoPE's phase steps."""
+    gain: float
+
+
 NO_TOKEN = -(2**63) + 2**32 - 1
 """Ranks below every token, and its low half reads as row -1."""
 

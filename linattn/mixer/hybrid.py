@@ -141,15 +141,15 @@ class Mixer(SequenceMixer):
             priority = self._retention_scores(x, positions, gates)
         new = Tokens(k, v, gates.token, priority, positions[:, None].expand_as(priority))
         tables, tokens, cached = self._token_table(new, batch, memory)
-        if not self.use_state:
-            return self._sparse_softmax(q, tokens, cached, batch, tables, memory).merged(extra).output
         triton = use_triton(self.backend, q.device, q.dtype)
         _ = batch.places  # Made on first use, and both branches read it.
         with Branches(q, enabled=not torch.is_grad_enabled() and self._overlaps(q)) as branches:
+            if not self.use_state:
+                return self._sparse_softmax(q, tokens, cached, batch, tables, memory, branches).merged(extra).output
             state = branches.start(
                 lambda: self._scan_state(q, gather_evicted(tokens, tables, triton), gates, batch, memory)
             )
-            exact = self._sparse_softmax(q, tokens, cached, batch, tables, memory).merged(extra)
+            exact = self._sparse_softmax(q, tokens, cached, batch, tables, memory, branches).merged(extra)
         return self._merge_branches(q, exact, state.result, gates, positions)
 
     def _scan_state(
@@ -237,12 +237,15 @@ class Mixer(SequenceMixer):
         return tables, read_cache(memory, batch.places, tables, new), None
 
     def _sparse_softmax(
-        self, q: Tensor, tokens: Tokens, cached: Codes | None, batch: Batch, layout: BlockTables, memory: Memory | None
-    ) -> Attended:
+        self, q: Tensor, tokens: Tokens, cached: Codes | None, batch: Batch, layout: BlockTables, memory: Memory | None,
+        branches: Branches,
+    ) -> Attended:  # fmt: skip
         spec, layer, triton = self.spec, self.settings, use_triton(self.backend, q.device, q.dtype)
         if self.ragged_holds is not None:
             quantization = None if self.quantizer is None else self.quantizer()
-            return ragged_prefill(q, tokens, cached, batch, layout, memory, spec, self.layer, quantization, triton)
+            return ragged_prefill(
+                q, tokens, cached, batch, layout, memory, spec, self.layer, quantization, triton, branches
+            )
         rotation = spec.rotations[layer.rotation]
         key_positions = tokens.position if layout.cached_rows else batch.positions
         held = choose_held(tokens.priority, layout, triton)

@@ -5,14 +5,16 @@ training too, where its gradient passes straight through.
 """
 
 from dataclasses import replace
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from linconvert.linattn.batch import Batch
 from linconvert.linattn.common.backend import HAS_TRITON, torch_operator, use_triton
+from linconvert.linattn.common.streams import Branches
 from linconvert.linattn.exact import (
     attend,
-    attend_further,
     build_view,
     choose_held,
     decode_constants,
@@ -23,6 +25,8 @@ from linconvert.linattn.exact.types import (
     UNLIMITED,
     Attended,
     BlockTables,
+    BlockView,
+    ClampedKeys,
     DecodeConstants,
     Evicted,
     ExactCache,
@@ -38,9 +42,11 @@ from linconvert.linattn.ragged.eager import (
 from linconvert.linattn.ragged.rounding import near_and_far
 from linconvert.linattn.ragged.types import Codes, Quantization, RaggedCache, budgets_on
 from linconvert.linattn.rotary import rotate
+from linconvert.linattn.rotary.eager import phase_steps
 from linconvert.linattn.spec import Layer, Spec
 
 if HAS_TRITON:
+    from linconvert.linattn.exact.kernels.forward import launch_forward
     from linconvert.linattn.ragged.kernels.decode import launch_ragged_step
     from linconvert.linattn.ragged.kernels.prefill import launch_write_ragged
     from linconvert.linattn.ragged.kernels.quantize import launch_quantize
@@ -55,29 +61,61 @@ def read_ragged(
 
 def ragged_prefill(
     q: Tensor, tokens: Tokens, cached: Codes | None, batch: Batch, tables: BlockTables, memory: Memory | None,
-    spec: Spec, layer: int, quantization: Quantization | None, triton: bool,
+    spec: Spec, layer: int, quantization: Quantization | None, triton: bool, branches: Branches,
 ) -> Attended:  # fmt: skip
     """The branch's output for q [T, Hq, D] before RoPE. In a continued batch, `read_ragged` gives the next two."""
-    holds = spec.holds(layer)
-    budgets = budgets_on(holds, q.device)
+    settings, holds = spec.layers[layer], spec.holds(layer)
+    rotation, budgets = spec.rotations[settings.rotation], budgets_on(holds, q.device)
+    clamps = bool(rotation.frequencies) and batch.may_exceed((spec.max_age // spec.window + 1) * spec.window)
+
+    def select() -> tuple[Tensor, BlockView, BlockView | None]:
+        held = choose_held(tokens.priority, tables, triton)
+        if min(holds) < tables.hold:
+            held.masked_fill_(budgets.beyond[:, : tables.hold], -1)
+        view = partial(build_view, tables, held, tokens.position, settings.reach, triton)
+        recent = view(spec.max_age if clamps else UNLIMITED, len(tokens.keys))
+        return held, recent, view(spec.max_age, clamped=True) if clamps else None
+
+    def write(memory: Memory) -> None:
+        write_cache(memory, batch.places, tables, tokens, held[..., :0], triton)
+        (launch_write_ragged if triton else write_ragged_cache)(
+            _caches(memory)[1], memory.priority, batch.places, tables, held, budgets, tokens, stored
+        )
+
+    selection = branches.start(select, urgent=True)
+    stored = _stored(tokens, cached, tables, quantization, triton)
+    positions = tokens.position if tables.cached_rows else batch.positions
+    k, v, far_keys = near_and_far(tokens, positions, stored, quantization, spec.sinks, rotation, clamps, triton)
+    backend, options = "triton" if triton else "torch", (settings.scale, settings.softcap)
+    rotated = rotate(q, batch.positions, rotation, backend)
+    held, view, clamped = selection.join()
+    if memory is not None:
+        branches.start(partial(write, memory))
+    if far_keys is None or clamped is None:
+        return attend(rotated, k, v, view, *options, triton)
+
+    # Keys whose RoPE distance is clamped all stand at one position, so the query is rotated for them. A copy of them
+    # for each block would take hold / window times the keys' memory.
+    far = far_keys.contiguous(), v[len(far_keys) :], clamped
+    if triton and not torch.is_grad_enabled():
+        turned = spec.max_age - tables.start, phase_steps(rotation.frequencies, q.device), rotation.gain
+        return Attended(*launch_forward(rotated, k, v, view, *options, ClampedKeys(*far, *turned)))
+    q = rotate(q, batch.positions % spec.window + spec.max_age, replace(rotation, gain=rotation.gain**2), backend)
+    return attend(rotated, k, v, view, *options, triton).merged(attend(q, *far, *options, triton))
+
+
+def _stored(
+    tokens: Tokens, cached: Codes | None, tables: BlockTables, quantization: Quantization | None, triton: bool
+) -> Codes:
+    """Every row as the cache would store it."""
     if quantization is not None and triton:
         stored = launch_quantize(tokens.keys, tokens.values, quantization)
     else:
         stored = store_torch(tokens.keys, tokens.values, quantization)
     # What the cache holds is rounded already, and would drift if every pass rounded it again.
     for table, old in zip(stored, cached or (), strict=False):
-        table[: tables.cached_rows].unflatten(0, (len(old), -1))[:, spec.sinks : -spec.window] = old
-
-    held = choose_held(tokens.priority, tables, triton)
-    if min(holds) < tables.hold:
-        held.masked_fill_(budgets.beyond[:, : tables.hold], -1)
-    if memory is not None:
-        write_cache(memory, batch.places, tables, tokens, held[..., :0], triton)
-        (launch_write_ragged if triton else write_ragged_cache)(
-            _caches(memory)[1], memory.priority, batch.places, tables, held, budgets, tokens, stored
-        )
-
-    return _attend_in_passes(q, tokens, stored, quantization, held, batch, tables, spec, layer, triton)
+        table[: tables.cached_rows].unflatten(0, (len(old), -1))[:, tables.sinks : -tables.window] = old
+    return stored
 
 
 def held_columns(most: int, batch: Batch) -> int:
@@ -88,31 +126,6 @@ def held_columns(most: int, batch: Batch) -> int:
 def _caches(memory: Memory) -> tuple[ExactCache, RaggedCache]:
     near = ExactCache(memory.keys, memory.values, memory.gates, memory.priority, memory.position)
     return near, RaggedCache(memory.held_codes, memory.held_scales, memory.held_priority, memory.held_position)
-
-
-def _attend_in_passes(
-    q: Tensor, near: Tokens, stored: Codes, quantization: Quantization | None, held: Tensor,
-    batch: Batch, tables: BlockTables, spec: Spec, layer: int, triton: bool,
-) -> Attended:  # fmt: skip
-    """A copy of the far keys for each block would take hold / window times the keys' memory.
-
-    Keys whose RoPE distance is clamped all stand at one position, so a second pass rotates the query and not them.
-    """
-    settings = spec.layers[layer]
-    backend = "triton" if triton else "torch"
-    rotation, reach = spec.rotations[settings.rotation], settings.reach
-    clamps = bool(rotation.frequencies) and batch.may_exceed((spec.max_age // spec.window + 1) * spec.window)
-    positions = near.position if tables.cached_rows else batch.positions
-    k, v, far_keys = near_and_far(near, positions, stored, quantization, spec.sinks, rotation, clamps, triton)
-    view = build_view(tables, held, near.position, reach, triton, spec.max_age if clamps else UNLIMITED, len(near.keys))
-    attended = attend(
-        rotate(q, batch.positions, rotation, backend), k, v, view, settings.scale, settings.softcap, triton
-    )
-    if far_keys is None:
-        return attended
-    q = rotate(q, batch.positions % spec.window + spec.max_age, replace(rotation, gain=rotation.gain**2), backend)
-    view = build_view(tables, held, near.position, reach, triton, spec.max_age, clamped=True)
-    return attend_further(attended, q, far_keys, v[len(far_keys) :], view, settings.scale, settings.softcap, triton)
 
 
 def ragged_step(

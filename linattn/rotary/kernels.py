@@ -7,7 +7,7 @@ from torch import Tensor
 
 from linconvert.linattn.common.backend import on_device, padded
 from linconvert.linattn.common.chunks import cdiv
-from linconvert.linattn.common.kernels import device_function, kernel
+from linconvert.linattn.common.kernels import device_function, kernel, load_tile
 from linconvert.linattn.spec import RADIANS
 
 _INTERPRETED = triton.knobs.runtime.interpret
@@ -52,6 +52,22 @@ def rope_pairs(
 @device_function
 def rotated(b_a: tl.tensor, b_b: tl.tensor, b_cos: tl.tensor, b_sin: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return b_a * b_cos - b_b * b_sin, b_b * b_cos + b_a * b_sin
+
+
+@device_function
+def load_turned(
+    x: tl.tensor, o_row: tl.tensor, m_row: tl.tensor, position: tl.tensor, steps: tl.tensor, rope_scale: tl.tensor,
+    N: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Whole rows of x [rows, D] after RoPE at one position, which may be negative."""
+    o_d = tl.arange(0, BD)
+    b_step = tl.load(steps + o_d % N, o_d < 2 * N, 0)
+    # The first half takes its partner's sine negated.
+    b_cos, b_sin = device_cos_sin(position + tl.zeros([1], tl.int32), tl.where(o_d < N, -b_step, b_step))
+    o_partner = o_d + tl.where(o_d < N, N, tl.where(o_d < 2 * N, -N, 0))
+    b_scale = tl.where(o_d < 2 * N, rope_scale, 1.0)[None, :]
+    b_x, b_partner = load_tile(x, o_row, m_row, D, o_d, D), load_tile(x, o_row, m_row, D, o_partner, D)
+    return (b_x * (b_cos * b_scale) + b_partner * (b_sin * b_scale)).to(b_x.dtype)
 
 
 @kernel("tokens")

@@ -4,18 +4,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from linconvert.linattn.common.backend import on_device
 from linconvert.linattn.common.kernels import LOG2E, device_function, kernel, load_tile, store_tile
 from linconvert.linattn.exact.kernels.forward import (
     cap_scores,
-    count_far,
-    far_tile,
     key_rows,
     launch_attention,
     load_block,
-    load_unmasked,
-    near_range,
-    near_tile,
     query_rows,
+    walk_keys,
 )
 from linconvert.linattn.exact.types import BlockView
 
@@ -49,28 +46,60 @@ def _statistics_at(
     return p_lse, p_lse + blocks.to(tl.int64) * ENTRIES
 
 
+@kernel()
+def mark_summed_kernel(
+    rows: tl.tensor, since: tl.tensor, summed: tl.tensor,
+    H: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, BC: tl.constexpr,
+) -> None:  # fmt: skip
+    """Marks the new tokens whose gradients are added atomically. Most of a long text's are never held.
+
+    A token that is ever a far key is one in the block after its own, where `since` is not negative.
+    """
+    i_list = tl.program_id(0).to(tl.int64)
+    for i_c in range(0, FAR, BC):
+        o_c = i_c + tl.arange(0, BC)
+        o_view = i_list * (FAR + 2 * W) + o_c
+        b_row = tl.load(rows + o_view, tl.load(since + o_view, o_c < FAR, -1) >= 0, -1)
+        tl.store(summed + i_list % H * (tl.num_programs(0) // H) * W + b_row, 1, b_row >= 0)
+
+
 @device_function
-def _clear(x: tl.tensor, count: tl.tensor, D: tl.constexpr, BD: tl.constexpr) -> None:
-    """Zeroes this program's part of x [count, D]. Fused here, that takes less time than a launch of its own."""
+def _has_sums(
+    summed: tl.tensor, o_k: tl.tensor, m_k: tl.tensor, blocks: tl.tensor, H: tl.constexpr, W: tl.constexpr
+) -> tl.tensor:
+    """`summed` is [H, blocks * window], or None if all keys have sums."""
+    return m_k if summed is None else tl.load(summed + o_k % H * blocks * W + o_k // H, m_k, 0) != 0
+
+
+@device_function
+def _clear(
+    sums: tl.tensor, count: tl.tensor, summed: tl.tensor, blocks: tl.tensor,
+    H: tl.constexpr, W: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
+) -> None:  # fmt: skip
+    """Zeroes this program's part of sums [2, count, D]. Fused here, that takes less time than a launch of its own."""
     per_program = tl.cdiv(count, tl.num_programs(0))
     first = tl.program_id(0).to(tl.int64) * per_program
     end = tl.minimum(first + per_program, count)
-    for i_row in range(first, end, 16):
-        o_row = i_row + tl.arange(0, 16).to(tl.int64)
-        store_tile(x, o_row, o_row < end, D, tl.arange(0, BD), D, tl.zeros([16, BD], tl.float32))
+    for i_row in range(first, end, 64):
+        o_row = i_row + tl.arange(0, 64).to(tl.int64)
+        m_row = _has_sums(summed, o_row, o_row < end, blocks, H, W)
+        for side in tl.static_range(2):
+            store_tile(
+                sums, o_row + side * count.to(tl.int64), m_row, D, tl.arange(0, BD), D, tl.zeros([64, BD], tl.float32)
+            )
 
 
 @kernel("blocks", "sum_rows")
 def query_gradient_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, o: tl.tensor, lse: tl.tensor,
     do: tl.tensor, dlse: tl.tensor, dq: tl.tensor, statistics: tl.tensor, blocks: tl.tensor,
-    sums: tl.tensor, sum_rows: tl.tensor,
+    sums: tl.tensor, sum_rows: tl.tensor, summed: tl.tensor,
     queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr, NEAR: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also writes the `statistics`, and clears `sums`."""
-    _clear(sums, sum_rows, D, BD)
+    _clear(sums, sum_rows, summed, blocks, H, W, D, BD)
     TILES: tl.constexpr = (W * G + BQ - 1) // BQ
     i_list, first = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES * BQ
     i_h, o_d = i_list % H, tl.arange(0, BD)
@@ -85,23 +114,11 @@ def query_gradient_kernel(
     p_lse, p_delta = _statistics_at(statistics, blocks, i_list, H, W * G)
     tl.store(p_lse + first + tl.arange(0, BQ), b_lse, m_q)
     tl.store(p_delta + first + tl.arange(0, BQ), b_delta, m_q)
-    b_dq, tile = tl.zeros([BQ, BD], tl.float32), (b_q, b_do, b_lse, b_delta)
-    unmasked, far = count_far(counts, i_list, BK)
-    for i_c in range(0, unmasked, BK):
-        o_k = tl.load(rows + i_list * (FAR + 2 * W) + i_c + tl.arange(0, BK)).to(tl.int64) * H + i_h
-        b_k, b_v = load_unmasked(k, o_k, o_d, D), load_unmasked(v, o_k, o_d, D)
-        b_dq = _add_query_gradient(b_dq, tile, b_k, b_v, None, scale, SOFTCAP, PRECISION)
-    for i_c in range(unmasked, far, BK):
-        o_k, m_k, m_s = far_tile((rows, since, until), i_list, i_c + tl.arange(0, BK), o_i, H, FAR, W)
-        b_k, b_v = load_tile(k, o_k, m_k, D, o_d, D), load_tile(v, o_k, m_k, D, o_d, D)
-        b_dq = _add_query_gradient(b_dq, tile, b_k, b_v, m_s, scale, SOFTCAP, PRECISION)
-    if NEAR:
-        near = rows + i_list * (FAR + 2 * W) + FAR
-        earliest, beyond = near_range(near, first, G, W, BQ, NEAR)
-        for i_n in range(earliest, beyond, BK):
-            o_k, m_k, m_s = near_tile(near, i_n + tl.arange(0, BK), o_i, i_h, H, W, NEAR)
-            b_k, b_v = load_tile(k, o_k, m_k, D, o_d, D), load_tile(v, o_k, m_k, D, o_d, D)
-            b_dq = _add_query_gradient(b_dq, tile, b_k, b_v, m_s, scale, SOFTCAP, PRECISION)
+    b_dq = walk_keys(
+        _add_query_gradient, tl.zeros([BQ, BD], tl.float32), (b_q, b_do, b_lse, b_delta),
+        (k, v, rows, since, until, counts), (i_list, first, o_i), scale,
+        H, G, D, FAR, W, SOFTCAP, PRECISION, BK, BD, NEAR,
+    )  # fmt: skip
     store_tile(dq, o_q, m_q, D, o_d, D, b_dq * scale)
 
 
@@ -142,7 +159,7 @@ def _key_gradients(
 @kernel("blocks")
 def key_gradient_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, do: tl.tensor, statistics: tl.tensor, blocks: tl.tensor,
-    dk_sums: tl.tensor, dv_sums: tl.tensor, dk: tl.tensor, dv: tl.tensor,
+    dk_sums: tl.tensor, dv_sums: tl.tensor, summed: tl.tensor, dk: tl.tensor, dv: tl.tensor,
     queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr, PAIRED: tl.constexpr,
@@ -179,16 +196,27 @@ def key_gradient_kernel(
     begin = tl.maximum(tl.min(tl.where(m_k, b_since, end)), begin)
     end = tl.minimum(tl.max(tl.where(m_k, b_until, 0)), end)
 
+    m_summed = _has_sums(summed, o_k, m_k, blocks, H, W)
     lse, delta = _statistics_at(statistics, blocks, i_list, H, W * G)
     p, keys, span = (q, lse, do, delta), (b_k, b_v, b_since, b_until), (token, begin, end, i_h)
     b_dk, b_dv = _key_gradients(p, keys, span, scale, H, G, D, SOFTCAP, PRECISION, W, BQ)
     if dk is not None:
-        store_tile(dk, o_k, m_k, D, o_d, D, b_dk + load_tile(dk_sums, o_k, m_k, D, o_d, D))
-        store_tile(dv, o_k, m_k, D, o_d, D, b_dv + load_tile(dv_sums, o_k, m_k, D, o_d, D))
+        store_tile(dk, o_k, m_k, D, o_d, D, b_dk + load_tile(dk_sums, o_k, m_summed, D, o_d, D))
+        store_tile(dv, o_k, m_k, D, o_d, D, b_dv + load_tile(dv_sums, o_k, m_summed, D, o_d, D))
     else:
         o_out, m_out = o_k[:, None] * D + o_d[None, :], m_k[:, None] & (o_d < D)[None, :]
         tl.atomic_add(dk_sums + o_out, b_dk, m_out, sem="relaxed")
         tl.atomic_add(dv_sums + o_out, b_dv, m_out, sem="relaxed")
+
+
+def _mark_summed(view: BlockView) -> Tensor:
+    blocks, heads, _ = view.rows.shape
+    summed = view.rows.new_zeros(heads, blocks * view.window, dtype=torch.int8)
+    with on_device(summed):
+        mark_summed_kernel[(blocks * heads,)](
+            view.rows, view.since, summed, H=heads, FAR=view.far, W=view.window, BC=512
+        )
+    return summed
 
 
 def launch_backward(
@@ -199,12 +227,14 @@ def launch_backward(
     do, dlse = do.contiguous(), dlse.contiguous()
     dq, sums, blocks = torch.empty_like(q), k.new_empty(2, *k.shape, dtype=torch.float32), view.rows.shape[0]
     statistics = lse.new_zeros(2 * blocks * view.window * q.shape[-2])
-    for_queries = q, k, v, o, lse, do, dlse, dq, statistics, blocks, sums, sums.shape[:-1].numel()
+    only_new = view.near > 0 and len(k) == len(q)
+    summed = _mark_summed(view) if only_new else None
+    for_queries = q, k, v, o, lse, do, dlse, dq, statistics, blocks, sums, k.shape[:-1].numel(), summed
     for_keys = q, k, v, do, statistics, blocks, *sums
     launch_attention("queries", query_gradient_kernel, for_queries, view, scale, softcap)
-    launch_attention("far keys", key_gradient_kernel, (*for_keys, None, None), view, scale, softcap)
+    launch_attention("far keys", key_gradient_kernel, (*for_keys, None, None, None), view, scale, softcap)
     # Rows beyond the new tokens, which are cached or copied, are complete already.
-    dk, dv = k.new_empty(sums.shape) if view.near and len(k) == len(q) else sums.to(k.dtype)
+    dk, dv = k.new_empty(sums.shape) if only_new else sums.to(k.dtype)
     if view.near:
-        launch_attention("own keys", key_gradient_kernel, (*for_keys, dk, dv), view, scale, softcap)
+        launch_attention("own keys", key_gradient_kernel, (*for_keys, summed, dk, dv), view, scale, softcap)
     return dq, dk, dv

@@ -4,6 +4,8 @@ One kernel attends to the cache, and for a small batch its keys are split among 
 leaves the window. The last merges the partial results with the new token, and does all the writing.
 """
 
+from typing import Any
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -15,7 +17,7 @@ from linconvert.linattn.exact.kernels.cache import empty_evicted
 from linconvert.linattn.exact.kernels.forward import cap_scores, online_softmax
 from linconvert.linattn.exact.kernels.select import load_rank
 from linconvert.linattn.exact.types import DecodeConstants, DecodeTensors, Evicted, ExactCache, Tokens
-from linconvert.linattn.rotary.kernels import device_cos_sin, rope_pairs
+from linconvert.linattn.rotary.kernels import device_cos_sin, rope_pairs, rotated
 
 LOWEST_RANK = tl.constexpr(-(2**63))
 
@@ -32,11 +34,11 @@ def _free_entries(b_rank: tl.tensor, m_held: tl.tensor, hold: tl.tensor) -> tupl
 
 
 @device_function
-def rotate_back(keys: tl.tuple, b_distance: tl.tensor, b_step: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def rotate_back(keys: tl.tuple, b_distance: tl.tensor, b_step: tl.tensor) -> Any:
     """Rotating the two halves of each key back by its distance leaves the query as it is."""
     b_a, b_b = keys
     b_cos, b_sin = device_cos_sin(b_distance, b_step)
-    return b_a * b_cos + b_b * b_sin, b_b * b_cos - b_a * b_sin
+    return rotated(b_a, b_b, b_cos, -b_sin)
 
 
 @device_function
@@ -158,6 +160,24 @@ def step_evicted_kernel(
     tl.store(beta + i_nh, old_beta)
 
 
+@device_function
+def _merge_parts(
+    parts: tl.tensor, other_parts: tl.tensor, i_q: tl.tensor, queries: tl.tensor, own: tl.tensor, b_v: tl.tensor,
+    SPLITS: tl.constexpr, OTHERS: tl.constexpr, D: tl.constexpr, BP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Query i_q's output and lse, from all splits and from the new token, which has the score `own` and value b_v."""
+    o_split, o_d = tl.arange(0, BP), tl.arange(0, b_v.shape[0])[None, :]
+    p_part, m_part = parts + (o_split * queries + i_q) * (D + 16), o_split < SPLITS + OTHERS
+    if other_parts is not None:
+        p_part = tl.where(o_split < SPLITS, p_part, other_parts + ((o_split - SPLITS) * queries + i_q) * (D + 16))
+    b_parts = tl.load(p_part[:, None] + o_d, m_part[:, None] & (o_d < D), 0)
+    b_maxes, b_sums = tl.load(p_part + D, m_part, -1e30), tl.load(p_part + D + 1, m_part, 0)
+    most = tl.maximum(own, tl.max(b_maxes))
+    weight, b_weights = tl.exp2(own - most), tl.exp2(b_maxes - most)
+    total = weight + tl.sum(b_sums * b_weights)
+    return (b_v * weight + tl.sum(b_parts * b_weights[:, None], 0)) / total, (most + tl.log2(total)) / LOG2E
+
+
 @kernel()
 def step_slide_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, new_gates: tl.tensor, new_priority: tl.tensor,
@@ -167,37 +187,33 @@ def step_slide_kernel(
     o: tl.tensor, lse: tl.tensor, rope_scale: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, N: tl.constexpr,
     SINKS: tl.constexpr, HOLD: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
-    SPLITS: tl.constexpr, OTHERS: tl.constexpr, BG: tl.constexpr, BD: tl.constexpr, BS: tl.constexpr,
+    SPLITS: tl.constexpr, OTHERS: tl.constexpr, BP: tl.constexpr, BD: tl.constexpr, BS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Merges all parts with the new token, which then takes the evicted one's entry. A block's last token reselects."""
+    """A KV head has a program for each query head, which merges all parts with the new token.
+
+    In one more, the new token takes the evicted one's entry, and a block's last token reselects.
+    """
     FAR: tl.constexpr = SINKS + HOLD
-    i_nh = tl.program_id(0).to(tl.int64)
-    i_h, slot, t = i_nh % H, tl.load(slots + i_nh // H).to(tl.int64), tl.load(positions + i_nh // H).to(tl.int32)
-    active, ring = slot >= 0, t % W
+    i_nh, o_d = tl.program_id(0).to(tl.int64), tl.arange(0, BD)
+    slot, m_d = tl.load(slots + i_nh // H).to(tl.int64), o_d < D
+    active, b_k, b_v = slot >= 0, tl.load(k + i_nh * D + o_d, m_d, 0), tl.load(v + i_nh * D + o_d, m_d, 0)
+    if tl.program_id(1) < G:
+        i_q, b_gain = i_nh * G + tl.program_id(1), tl.where(o_d < 2 * N, rope_scale * rope_scale, 1.0)
+        own, _ = cap_scores(tl.sum(tl.load(q + i_q * D + o_d, m_d, 0) * (b_k * b_gain)), scale, SOFTCAP)
+        b_o, log_sum = _merge_parts(
+            parts, other_parts, i_q, tl.num_programs(0) * G, own * (scale * LOG2E), b_v, SPLITS, OTHERS, D, BP
+        )
+        tl.store(o + i_q * D + o_d, tl.where(active, b_o, 0.0), m_d)
+        tl.store(lse + i_q, tl.where(active, log_sum, 0.0))
+        return
+
+    i_h, t = i_nh % H, tl.load(positions + i_nh // H).to(tl.int32)
+    ring, o_two = t % W, tl.arange(0, 2)
     keys += slot * s_keys + i_h * (FAR + W) * D
     values += slot * s_values + i_h * (FAR + W) * D
     gates += slot * s_gates + (i_h * W + ring) * 2
     priority += slot * s_priority + i_h * (HOLD + W)
-
-    o_d, o_two, o_g = tl.arange(0, BD), tl.arange(0, 2), tl.arange(0, BG)
-    m_d, m_g, o_new, o_ring, o_q = o_d < D, o_g < G, i_nh * D + o_d, (FAR + ring) * D + o_d, i_nh * G + o_g
-    b_k, b_v, b_gates = tl.load(k + o_new, m_d, 0), tl.load(v + o_new, m_d, 0), tl.load(new_gates + i_nh * 2 + o_two)
-
-    b_own = load_tile(q, o_q, m_g, D, o_d, D) * (b_k * tl.where(o_d < 2 * N, rope_scale * rope_scale, 1.0))[None, :]
-    b_max, _ = cap_scores(tl.sum(b_own, 1), scale, SOFTCAP)
-    b_max, b_sum = b_max * (scale * LOG2E), tl.full([BG], 1, tl.float32)
-    b_o = tl.broadcast_to(b_v.to(tl.float32)[None, :], BG, BD)
-    for i_split in tl.static_range(-OTHERS, SPLITS):
-        part = other_parts if i_split < 0 else parts
-        o_part = (i_split + OTHERS * (i_split < 0)) * tl.num_programs(0) * G + o_q
-        b_part_max = tl.load(part + o_part * (D + 16) + D, m_g, 0)
-        b_new_max = tl.maximum(b_max, b_part_max)
-        b_rescale, b_weight = tl.exp2(b_max - b_new_max), tl.exp2(b_part_max - b_new_max)
-        b_o = b_o * b_rescale[:, None] + load_tile(part, o_part, m_g, D + 16, o_d, D) * b_weight[:, None]
-        b_max, b_sum = b_new_max, b_sum * b_rescale + tl.load(part + o_part * (D + 16) + D + 1, m_g, 0) * b_weight
-    store_tile(o, o_q, m_g, D, o_d, D, tl.where(active, b_o / b_sum[:, None], 0.0))
-    tl.store(lse + o_q, tl.where(active, (b_max + tl.log2(b_sum)) / LOG2E, 0.0), m_g)
-
+    o_ring, b_gates = (FAR + ring) * D + o_d, tl.load(new_gates + i_nh * 2 + o_two)
     tl.store(keys + o_ring, b_k, m_d & active)
     tl.store(values + o_ring, b_v, m_d & active)
     tl.store(keys + t * D + o_d, b_k, m_d & active & (t < SINKS))
@@ -266,11 +282,11 @@ def launch_slide(
     """o and lse. `other_parts` are the partial results for keys outside this cache."""
     (batch_size, heads, _), (_, hold, window) = new.keys.shape, cache.sizes
     o, lse = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
-    step_slide_kernel[(batch_size * heads,)](
+    splits, others = len(parts), 0 if other_parts is None else len(other_parts)
+    step_slide_kernel[batch_size * heads, q.shape[1] // heads + 1](
         q, *new, slots, parts, other_parts, *cache, *(x.stride(0) for x in cache),
         o, lse, float(c.rope_scale), float(c.scale), **_step_shape(q, cache, c),
-        SPLITS=len(parts), OTHERS=0 if other_parts is None else len(other_parts),
-        BG=1 << (q.shape[1] // heads - 1).bit_length(), BS=padded(hold + window),
+        SPLITS=splits, OTHERS=others, BP=1 << (splits + others - 1).bit_length(), BS=padded(hold + window),
     )  # fmt: skip
     return o, lse
 

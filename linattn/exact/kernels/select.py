@@ -99,7 +99,7 @@ def launch_scan(priority: Tensor, tables: BlockTables) -> Tensor:
     """`choose_held` in Triton."""
     priority, heads, hold = priority.float().contiguous(), priority.shape[1], tables.hold
     held = torch.full((tables.start.shape[0], heads, hold), -1, dtype=torch.int64, device=priority.device)
-    segment = SEGMENT if tables.max_blocks <= SEGMENT else math.isqrt(2 * tables.max_blocks)
+    segment = SEGMENT if tables.max_blocks <= SEGMENT else math.isqrt(tables.max_blocks)
     totals, segments = held.new_empty(cdiv(held.shape[0], segment), heads, hold), cdiv(tables.max_blocks, segment)
     with on_device(held):
         first = _sorted_ranks(priority, tables.held_before) if tables.cached_rows else None
@@ -188,35 +188,40 @@ def launch_count(priority: Tensor, tables: BlockTables) -> Tensor:
 
 
 @device_function
-def _next_offsets(
-    held: tl.tensor, m_held: tl.tensor, position: tl.tensor, row_stride: tl.tensor, start: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """How far after `start` the rows at the pointers `held` stand, and which of them are rows."""
-    b_row = tl.load(held, m_held, -1)
-    return (tl.load(position + b_row * row_stride, b_row >= 0, 0) - start).to(tl.int32), b_row >= 0
+def _row_offsets(b_row: tl.tensor, block: tl.tuple) -> tl.tensor:
+    """How far after a block's start these rows stand. Only a cached row's position has to be looked up."""
+    position, row_stride, cached_rows, start, own_row = block
+    b_position = tl.load(position + b_row.to(tl.int64) * row_stride, (b_row >= 0) & (b_row < cached_rows), 0)
+    return tl.where(b_row < cached_rows, (b_position - start).to(tl.int32), b_row - own_row)
+
+
+@device_function
+def _next_offsets(held: tl.tensor, m_held: tl.tensor, block: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    """The `_row_offsets` of the rows at the pointers `held`, and which of them are rows."""
+    b_row = tl.load(held, m_held, -1).to(tl.int32)
+    return _row_offsets(b_row, block), b_row >= 0
 
 
 @device_function
 def _far_columns(
-    sink_rows: tl.tensor, held: tl.tensor, o_f: tl.tensor, position: tl.tensor, row_stride: tl.tensor,
-    start: tl.tensor, sliding_window: tl.tensor, max_age: tl.tensor,
-    SINKS: tl.constexpr, HOLD: tl.constexpr, W: tl.constexpr, CLAMPED: tl.constexpr,
+    sink_rows: tl.tensor, held: tl.tensor, o_f: tl.tensor, block: tl.tuple, sliding_window: tl.tensor,
+    max_age: tl.tensor, SINKS: tl.constexpr, HOLD: tl.constexpr, W: tl.constexpr, CLAMPED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """A block's far keys `o_f`: their rows and offsets, which of them some query sees, and which all queries see."""
-    b_sink = tl.load(sink_rows + o_f, o_f < SINKS, -1)
-    b_row = tl.maximum(b_sink, tl.load(held + (o_f - SINKS), (o_f >= SINKS) & (o_f < SINKS + HOLD), -1))
-    b_offset = (tl.load(position + b_row * row_stride, b_row >= 0, 0) - start).to(tl.int32)
+    b_row = tl.load(tl.where(o_f < SINKS, sink_rows + o_f, held + (o_f - SINKS)), o_f < SINKS + HOLD, -1).to(tl.int32)
+    b_offset = _row_offsets(b_row, block)
     m_seen = (b_row >= 0) & (b_offset < 0) & (b_offset + sliding_window > 0)
     if max_age is not None:
         m_seen &= (b_offset + max_age < 0) if CLAMPED else (b_offset + max_age >= 0)
     return b_row, b_offset, m_seen, m_seen & (b_offset + W <= 0) & (b_offset + sliding_window >= W)
 
 
-@kernel("row_stride", "head_stride", "sliding_window", "max_age", "far_shift")
+@kernel("row_stride", "head_stride", "sliding_window", "cached_rows", "max_age", "far_shift")
 def view_kernel(
     sink_rows: tl.tensor, held: tl.tensor, near: tl.tensor, starts: tl.tensor, queries: tl.tensor, position: tl.tensor,
     rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor,
-    row_stride: tl.tensor, head_stride: tl.tensor, sliding_window: tl.tensor, max_age: tl.tensor, far_shift: tl.tensor,
+    row_stride: tl.tensor, head_stride: tl.tensor, cached_rows: tl.tensor,
+    sliding_window: tl.tensor, max_age: tl.tensor, far_shift: tl.tensor,
     H: tl.constexpr, SINKS: tl.constexpr, HOLD: tl.constexpr, W: tl.constexpr, BF: tl.constexpr, BN: tl.constexpr,
     CLAMPED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -224,7 +229,8 @@ def view_kernel(
     FAR: tl.constexpr = SINKS + HOLD
     i_list = tl.program_id(0).to(tl.int64)
     i_block, first = i_list // H, i_list * (FAR + 2 * W)
-    start, position = tl.load(starts + i_block), position + i_list % H * head_stride
+    start, own_row = tl.load(starts + i_block), cached_rows + tl.load(queries + i_block * 3)
+    block = position + i_list % H * head_stride, row_stride, cached_rows, start, own_row
     leads = (i_block % 2 == 0) & (tl.load(queries + i_block * 3 + 2) == W)
     sink_rows, held = sink_rows + i_block * SINKS, held + i_list * HOLD
     rows, since, until = rows + first, since + first, until + first
@@ -233,12 +239,12 @@ def view_kernel(
     for i_f in range(0, FAR, BF):
         o_f = i_f + tl.arange(0, BF)
         b_row, b_offset, m_seen, m_unmasked = _far_columns(
-            sink_rows, held, o_f, position, row_stride, start, sliding_window, max_age, SINKS, HOLD, W, CLAMPED
+            sink_rows, held, o_f, block, sliding_window, max_age, SINKS, HOLD, W, CLAMPED
         )
         unmasked += tl.sum(m_unmasked.to(tl.int32))
         seen += tl.sum(m_seen.to(tl.int32))
         # The next block holds the best of these, and some of this block's own tokens.
-        b_next, m_next = _next_offsets(held + H * HOLD + o_f, leads & (o_f < HOLD), position, row_stride, start)
+        b_next, m_next = _next_offsets(held + H * HOLD + o_f, leads & (o_f < HOLD), block)
         staying += tl.sum((m_next & (b_next < 0)).to(tl.int32))
     tl.store(counts + i_list * 2, unmasked)
     tl.store(counts + i_list * 2 + 1, seen)
@@ -247,7 +253,7 @@ def view_kernel(
     for i_f in range(0, FAR, BF):
         o_f = i_f + tl.arange(0, BF)
         b_row, b_offset, m_seen, m_unmasked = _far_columns(
-            sink_rows, held, o_f, position, row_stride, start, sliding_window, max_age, SINKS, HOLD, W, CLAMPED
+            sink_rows, held, o_f, block, sliding_window, max_age, SINKS, HOLD, W, CLAMPED
         )
         if max_age is not None:
             b_row += far_shift
@@ -273,7 +279,7 @@ def view_kernel(
     tl.debug_barrier()  # Some of those are now overwritten, by other threads.
     for i_f in range(0, HOLD, BF):
         o_f = i_f + tl.arange(0, BF)
-        b_next, m_next = _next_offsets(held + H * HOLD + o_f, leads & (o_f < HOLD), position, row_stride, start)
+        b_next, m_next = _next_offsets(held + H * HOLD + o_f, leads & (o_f < HOLD), block)
         tl.store(until + FAR + W + b_next, b_next + sliding_window, m_next & (b_next >= 0))
 
 
@@ -294,7 +300,8 @@ def launch_view(
     with on_device(rows):
         view_kernel[(blocks * heads,)](
             tables.sink_rows, held.contiguous(), tables.near, tables.start, tables.queries, position,
-            rows, since, until, counts, *position.stride(), sliding_window, max_age, None if whole else far_shift,
+            rows, since, until, counts, *position.stride(), tables.cached_rows,
+            sliding_window, max_age, None if whole else far_shift,
             H=heads, SINKS=sinks, HOLD=hold, W=window, BF=far, BN=near, CLAMPED=clamped,
             num_warps=max(far // 256, 1), num_stages=1,
         )  # fmt: skip

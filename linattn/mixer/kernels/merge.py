@@ -9,6 +9,7 @@ from torch import Tensor
 from linconvert.linattn.common.backend import apply, on_device, padded, torch_operator
 from linconvert.linattn.common.chunks import cdiv
 from linconvert.linattn.common.kernels import kernel, load_tile, store_tile
+from linconvert.linattn.mixer.kernels.gates import FEW_TOKENS
 from linconvert.linattn.spec import Spec
 
 _TOKENS = 32
@@ -62,10 +63,12 @@ def merge_kernel(
 
 def _launch_merge(inputs: list[Tensor], out: Tensor, gradients: list[Any], constants: list[float], first: int) -> None:
     tokens, heads, size = out.shape
+    # In decoding, a kernel's time follows the length of its code.
+    rows, warps = (1, 1) if tokens <= FEW_TOKENS and gradients[0] is None else (_TOKENS, max(2, padded(size) // 16))
     with on_device(out):
-        merge_kernel[(cdiv(tokens, _TOKENS) * heads,)](
+        merge_kernel[(cdiv(tokens, rows) * heads,)](
             *(x.contiguous() for x in inputs), out, *gradients, tokens, *constants,
-            FIRST=first, H=heads, D=size, BT=_TOKENS, BD=padded(size), num_warps=max(2, padded(size) // 16),
+            FIRST=first, H=heads, D=size, BT=rows, BD=padded(size), num_warps=warps,
         )  # fmt: skip
 
 

@@ -17,7 +17,7 @@ from support.numerics import DEVICE, DTYPES, TOLERANCE, assert_close
 COUNTED = "kernels.select.COUNTED"
 
 
-def check(lengths, heads, group, size, dtype, backend, *, softcap=None, reach=None, **shape):
+def check(lengths, heads, group, size, dtype, backend, *, softcap=None, reach=None, offset=0, **shape):
     generator, tokens = torch.Generator().manual_seed(0), sum(lengths)
 
     def draw(*dimensions):
@@ -26,6 +26,8 @@ def check(lengths, heads, group, size, dtype, backend, *, softcap=None, reach=No
         return padded[(slice(1, -1),) * len(dimensions)].copy_(torch.randn(dimensions, generator=generator))
 
     q, k, v = (draw(tokens, h, size).requires_grad_() for h in (heads * group, heads, heads))
+    if offset:
+        q.data[::5, :, 0], k.data[..., 0] = offset / 0.2, 1
     priority = draw(tokens, heads).float().mul(3).round() + 0.0  # Many ties, and no negative zero.
     offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=DEVICE)
     options = {"scale": 0.2, "softcap": softcap, "reach": reach, "cu_seqlens": offsets, "backend": backend}
@@ -38,7 +40,7 @@ def check(lengths, heads, group, size, dtype, backend, *, softcap=None, reach=No
     for results in (actual, expected):
         results += torch.autograd.grad(sum((x * w).sum() for x, w in zip(results, weights, strict=True)), (q, k, v))
     for name, got, wanted in zip(("o", "lse", "dq", "dk", "dv"), actual, expected, strict=True):
-        assert_close(name, got, wanted, TOLERANCE[dtype])
+        assert_close(name, got, wanted, TOLERANCE[dtype] * max(abs(offset) / 20, 1))
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -50,6 +52,29 @@ def test_matches_the_reference(dtype, backend):
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_softcap_and_reach(backend):
     check([63, 64], 2, 1, 8, torch.float32, backend, window=16, sinks=2, hold=8, softcap=2.0, reach=40)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter reports the overflow of the first attempt.
+@pytest.mark.parametrize("offset", [-200, -70, -50, 50, 70, 200])
+def test_scores_whose_exponentials_leave_the_range_of_float32(offset):
+    """Some queries add `offset` to all their scores, and every score's rounding error grows with it."""
+    check([70, 40], 1, 2, 8, torch.float32, "triton", window=16, sinks=2, hold=8, offset=offset)
+
+
+@pytest.mark.gpu
+def test_a_query_that_sees_one_key_gets_its_value_unrounded():
+    q, k, v = torch.randn(3, 1, 200, 2, 64, dtype=torch.bfloat16, device=DEVICE)
+    o, _ = exact_attention(q, k, v, k[..., 0], window=1, sinks=0, hold=0, backend="triton")
+    assert torch.equal(o, v)
+
+
+def test_the_backward_pass_reads_no_sums_that_it_has_not_cleared(monkeypatch):
+    def poisoned(*arguments, allocate=torch.Tensor.new_empty, **options):
+        x = allocate(*arguments, **options)
+        return x.fill_(torch.nan) if x.is_floating_point() else x
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    check([70, 0, 33], 2, 1, 8, torch.float32, "triton", window=8, sinks=10, hold=5)
 
 
 @pytest.mark.parametrize("scores", [1, 2000])

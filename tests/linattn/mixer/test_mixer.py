@@ -441,6 +441,20 @@ def test_captured_steps_continue_a_prompt_at_full_size(cache, kind, heads, size,
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("cache", FULL_CACHES.values(), ids=FULL_CACHES)
+@torch.no_grad()
+def test_a_captured_prefill_gives_the_same_bits_on_several_streams(cache):
+    spec, batch = small_spec(query_heads=8, head_size=128, **FULL_SIZE, **cache), Batch.dense(1, 3000, DEVICE)
+    mixer, text = random_mixer(spec, "triton"), random_inputs(spec, 3000, 0, torch.bfloat16)
+    serial, captured = (Memory.empty(spec, 0, 1, torch.bfloat16, DEVICE) for _ in range(2))
+    expected = mixer(*text, batch, serial)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        actual = mixer(*text, batch, captured)
+    graph.replay()
+    assert all(map(torch.equal, [actual, *captured.tensors().values()], [expected, *serial.tensors().values()]))
+
+
+@pytest.mark.gpu
 def test_an_error_in_a_branch_still_ends_the_capture():
     x = torch.ones(4, device=DEVICE)
 
