@@ -16,7 +16,8 @@ _ELEMENTS = 2048
 def copy_kernel(targets: tl.tuple, sources: tl.tuple, counts: tl.tuple, BLOCK: tl.constexpr) -> None:
     o_x = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     for i in tl.static_range(len(sources)):
-        tl.store(targets[i] + o_x, tl.load(sources[i] + o_x, o_x < counts[i]), o_x < counts[i])
+        if tl.program_id(0) * BLOCK < counts[i]:
+            tl.store(targets[i] + o_x, tl.load(sources[i] + o_x, o_x < counts[i]), o_x < counts[i])
 
 
 def launch_copies(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

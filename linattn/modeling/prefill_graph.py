@@ -7,6 +7,7 @@ and whose results are dropped. Only the mixers see that filler: the rest of the 
 import warnings
 from functools import partial
 from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -48,6 +49,29 @@ class _MixerBuffers(NamedTuple):
         self.output.copy_(mixer(*self.inputs, batch, self.memory))
 
 
+class _Signature:
+    """What a graph takes for granted. Weights may change in place, but not move."""
+
+    def __init__(self, mixer: SequenceMixer, inputs: LayerInputs) -> None:
+        # Looking the weights up by name is quicker than walking the modules.
+        self.weights = [attrgetter(name) for name, _ in chain(mixer.named_parameters(), mixer.named_buffers())]
+        self.settings, self.addresses = self._settings(mixer, inputs), self._addresses(mixer)
+
+    def holds(self, mixer: SequenceMixer, inputs: LayerInputs) -> bool:
+        try:
+            return self.settings == self._settings(mixer, inputs) and self.addresses == self._addresses(mixer)
+        except AttributeError:  # A weight is gone, as after `prune.remove`.
+            return False
+
+    @staticmethod
+    def _settings(mixer: SequenceMixer, inputs: LayerInputs) -> object:
+        switches = [value for value in vars(mixer).values() if isinstance(value, bool | str)]
+        return type(mixer), mixer.spec, mixer.layer, switches, inputs.x.dtype, inputs.v.dtype
+
+    def _addresses(self, mixer: SequenceMixer) -> list[int]:
+        return [weight(mixer).data_ptr() for weight in self.weights]
+
+
 class _Bucket:
     """The graphs of one length, in the order of the layers.
 
@@ -59,7 +83,7 @@ class _Bucket:
         self.length = length
         with torch.inference_mode(False):
             self.cu_seqlens = torch.tensor([0, length, length], device=device)
-        self.layers: list[tuple[object, _MixerBuffers]] = []
+        self.layers: list[tuple[_Signature, _MixerBuffers]] = []
         """The signature and buffers of each layer that has run once, which compiled its kernels."""
         self.forget_graphs()
 
@@ -139,14 +163,15 @@ class GraphedPrefill:
     def __call__(self, mixer: SequenceMixer, inputs: LayerInputs, cache: CacheLayer) -> Tensor:
         """The mixer's output for `inputs` [T, ...]. Fills `cache`."""
         tokens, index, self.index = len(inputs.x), self.index, self.index + 1
-        bucket, signature = self.graphs.bucket(graph_length(tokens), inputs.x.device), _mixer_signature(mixer, inputs)
+        bucket = self.graphs.bucket(graph_length(tokens), inputs.x.device)
         if self.eager_batch is None:
             bucket.cu_seqlens[1].fill_(tokens)
             self.eager_batch = bucket.new_batch()
 
-        has_run = index < len(bucket.layers) and bucket.layers[index][0] == signature
+        has_run = index < len(bucket.layers) and bucket.layers[index][0].holds(mixer, inputs)
         if not has_run:
-            bucket.layers[index:] = [(signature, self.graphs.buffers(mixer, inputs, cache, bucket.length))]
+            buffers = self.graphs.buffers(mixer, inputs, cache, bucket.length)
+            bucket.layers[index:] = [(_Signature(mixer, inputs), buffers)]
             bucket.forget_graphs()
         buffers = bucket.layers[index][1]
         if has_run and index == len(bucket.graphs):
@@ -162,10 +187,3 @@ class GraphedPrefill:
         output: Tensor = inputs.q.new_empty(inputs.q.shape)
         launch_copies([output, *cache.tensors.values()], [buffers.output[:tokens], *buffers.slot])
         return output
-
-
-def _mixer_signature(mixer: SequenceMixer, inputs: LayerInputs) -> object:
-    """What a graph takes for granted. Weights may change in place, but not move."""
-    switches = [value for value in vars(mixer).values() if isinstance(value, bool | str)]
-    weights = [weight.data_ptr() for weight in chain(mixer.parameters(), mixer.buffers())]
-    return type(mixer), mixer.spec, mixer.layer, switches, weights, inputs.x.dtype, inputs.v.dtype

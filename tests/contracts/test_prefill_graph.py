@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 from linconvert.linattn.modeling.attention import attention_modules
 from linconvert.linattn.modeling.prefill_graph import graph_length
@@ -100,6 +101,8 @@ def test_graphs_follow_the_model(replays):
     changes = (
         lambda: last.merge.coefficients.add_(1),
         lambda: last.load_state_dict(mixers_of(other)[-1].state_dict(), assign=True),
+        lambda: prune.l1_unstructured(last.merge, "coefficients", 0.5),
+        lambda: prune.remove(last.merge, "coefficients"),
         lambda: setattr(last, "use_state", False),
     )
     for change in changes:
