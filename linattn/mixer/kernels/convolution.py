@@ -4,7 +4,7 @@ A thread takes a few channels through BT tokens, with their weights and latest i
 once, and sums the weights' gradients without another thread.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -17,6 +17,17 @@ from linconvert.linattn.common.kernels import device_function, kernel
 _CONV_TOKENS, _CONV_CHANNELS, _CONV_STEP_CHANNELS = 32, 128, 256
 
 
+class ConvolutionInputs(NamedTuple):
+    """See `convolve_torch`."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    history: Tensor | None
+    owners: Tensor
+    offsets: Tensor
+
+
 @device_function
 def _load_channels(x: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(x, mask, 0).to(tl.float32)
@@ -27,14 +38,13 @@ def _begin_convolution(
     p: tl.tuple, start: tl.tensor, o_c: tl.tensor, m_c: tl.tensor, C: tl.constexpr, W: tl.constexpr
 ) -> Any:
     """The weights by lag, the bias, and the W - 1 inputs before token `start`, the latest first."""
-    x, weight, bias = p[0], p[1], p[2]
     taps = ()  # type: Any
     window = ()  # type: Any
     for lag in tl.static_range(W):
-        taps += (_load_channels(weight + o_c * W + (W - 1 - lag), m_c),)
+        taps += (_load_channels(p.weight + o_c * W + (W - 1 - lag), m_c),)
         if lag > 0:
-            window += (_load_channels(x + (start - lag) * C + o_c, m_c & (start >= lag)),)
-    return taps, tl.zeros_like(taps[0]) if bias is None else _load_channels(bias + o_c, m_c), window
+            window += (_load_channels(p.x + (start - lag) * C + o_c, m_c & (start >= lag)),)
+    return taps, tl.zeros_like(taps[0]) if p.bias is None else _load_channels(p.bias + o_c, m_c), window
 
 
 @device_function
@@ -43,15 +53,14 @@ def _convolve_token(
     o_c: tl.tensor, m_c: tl.tensor, C: tl.constexpr, W: tl.constexpr,
 ) -> Any:  # fmt: skip
     """The sum before the SiLU, its inputs by lag, and how many tokens of its sequence precede this one in x."""
-    x, history, owners, offsets = p[0], p[3], p[4], p[5]
-    i_sequence = tl.load(owners + i_t, exists, 0).to(tl.int64)
-    index = tl.where(exists, i_t - tl.load(offsets + i_sequence), 0).to(tl.int32)
-    inputs = (_load_channels(x + i_t * C + o_c, m_c & exists),)  # type: Any
+    i_sequence = tl.load(p.owners + i_t, exists, 0).to(tl.int64)
+    index = tl.where(exists, i_t - tl.load(p.offsets + i_sequence), 0).to(tl.int32)
+    inputs = (_load_channels(p.x + i_t * C + o_c, m_c & exists),)  # type: Any
     for lag in tl.static_range(1, W):
         b_earlier = tl.zeros_like(b_sum)
-        if history is not None:
+        if p.history is not None:
             i_row = (i_sequence + 1) * (W - 1) + index - lag
-            b_earlier = _load_channels(history + i_row * C + o_c, m_c & exists & (index < lag))
+            b_earlier = _load_channels(p.history + i_row * C + o_c, m_c & exists & (index < lag))
         inputs += (tl.where(index >= lag, window[lag - 1], b_earlier),)
     for lag in tl.static_range(W):
         b_sum += taps[lag] * inputs[lag]
@@ -63,7 +72,7 @@ def convolution_kernel(
     p: tl.tuple, y: tl.tensor, tokens: tl.tensor, first: tl.tensor,
     SIZE: tl.constexpr, C: tl.constexpr, W: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes y [tokens, SIZE] for the channels from `first` on. `p` is x, weight, bias, history, owners and offsets."""
+    """Writes y [tokens, SIZE] for the channels from `first` on. `p` is `ConvolutionInputs`."""
     start, o_y = tl.program_id(0).to(tl.int64) * BT, tl.program_id(1) * BC + tl.arange(0, BC)
     m_c, o_c = o_y < SIZE, first + o_y
     taps, b_bias, window = _begin_convolution(p, start, o_c, m_c, C, W)
@@ -128,13 +137,10 @@ def convolution_step_kernel(
 
     b_sum = tl.zeros([BC], tl.float32)
     if bias is not None:
-        b_sum += tl.load(bias + o_c, m_c, 0).to(tl.float32)
+        b_sum += _load_channels(bias + o_c, m_c)
     for tap in tl.static_range(W):
-        if tap < W - 1:
-            b_x = tl.load(cache + tap * C, m_read, 0).to(tl.float32)
-        else:
-            b_x = tl.load(x + i_n * C + o_c, m_c, 0).to(tl.float32)
-        b_sum += b_x * tl.load(weight + o_c * W + tap, m_c, 0).to(tl.float32)
+        b_x = _load_channels(cache + tap * C, m_read) if tap < W - 1 else _load_channels(x + i_n * C + o_c, m_c)
+        b_sum += b_x * _load_channels(weight + o_c * W + tap, m_c)
         if tap > 0:
             # Every thread must have read the entry that is now overwritten.
             tl.debug_barrier()
@@ -142,9 +148,9 @@ def convolution_step_kernel(
     tl.store(y + i_n * C + o_c, (b_sum * tl.sigmoid(b_sum)).to(y.dtype.element_ty), m_c)
 
 
-def _launch_convolution(function: Any, inputs: tuple[Any, ...], parts: list[Tensor], *gradients: Tensor) -> None:
+def _launch_convolution(function: Any, inputs: ConvolutionInputs, parts: list[Tensor], *gradients: Tensor) -> None:
     """One launch for each of the `parts`, so that each is a contiguous tensor."""
-    x, weight, first = inputs[0], inputs[1], 0
+    x, weight, first = inputs.x, inputs.weight, 0
     with on_device(x):
         for part in parts:
             function[(cdiv(len(x), _CONV_TOKENS), cdiv(part.shape[1], _CONV_CHANNELS))](
@@ -159,12 +165,12 @@ class _Convolution(torch.autograd.Function):
     def forward(ctx: Any, sizes: tuple[int, ...], x: Tensor, *others: Tensor | None) -> tuple[Tensor, ...]:
         ctx.save_for_backward(x, *others)
         parts = [x.new_empty(len(x), size) for size in sizes]
-        _launch_convolution(convolution_kernel, (x, *others), parts)
+        _launch_convolution(convolution_kernel, ConvolutionInputs._make((x, *others)), parts)
         return tuple(parts)
 
     @staticmethod
     def backward(ctx: Any, *d_parts: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, *_ = inputs = ctx.saved_tensors
+        x, weight, bias, *_ = inputs = ConvolutionInputs._make(ctx.saved_tensors)
         width, dx = weight.shape[2], torch.empty_like(x)
         d_weights = x.new_empty(cdiv(len(x), _CONV_TOKENS), width + 1, x.shape[1], dtype=torch.float32)
         _launch_convolution(convolution_backward_kernel, inputs, [d.contiguous() for d in d_parts], dx, d_weights)
