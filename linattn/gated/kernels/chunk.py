@@ -146,7 +146,7 @@ def _scan_split(p: tl.tuple, i_tile: tl.tensor, split: SplitAt, scale: tl.tensor
     i_chunk = chunks - 1 - skipped if S.reverse else skipped
     scalar_log = tl.where(skipped > 0, float("-inf"), 0.0)
     b_next_g = load_scalar_decay(p, start, tokens, i_chunk, i_head, S)
-    b_later = tl.zeros([S.tile], tl.float32) if S.outer_decay else 0.0
+    b_later = tl.full([S.tile], 0.0, tl.float32) if S.outer_decay else 0.0
     for step in tl.range(skipped, chunks, num_stages=S.stages):
         i_chunk = chunks - 1 - step if S.reverse else step
         at = chunk_at(start, tokens, i_chunk, i_head, S)

@@ -39,6 +39,10 @@ def test_the_mixers_kernels_fit_older_gpus():
     assert Counter(kernel.capability for kernel in kernels) == {80: 5, 89: 4}
 
 
+def test_a_decay_per_key_compiles():
+    assert any(kernel.wgmma for kernel in compile_for(90, train, [9], (2, 2, 2), 64, ["gk"], "bfloat16", "split"))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("size", [64, 128, 256])
