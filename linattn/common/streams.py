@@ -42,15 +42,15 @@ class Branches:
     """
 
     def __init__(self, like: Tensor, enabled: bool) -> None:
-        self.device, self.started = like.device, list[Branch[Any]]()
+        self.device, self.streams, self.started = like.device, list[torch.cuda.Stream](), list[Branch[Any]]()
         self.overlap = enabled and like.is_cuda and torch.cuda.is_current_stream_capturing()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for branch in self.started:
-            branch.join()
+        for stream in self.streams:
+            torch.cuda.current_stream(self.device).wait_stream(stream)
         self.started.clear()
 
     def start(self, call: Callable[[], Computed], urgent: bool = False) -> Branch[Computed]:
@@ -60,5 +60,6 @@ class Branches:
         """
         if not self.overlap:
             return Branch(call, None)
-        self.started.append(branch := Branch(call, _side_stream(self.device, len(self.started), urgent)))
+        self.streams.append(_side_stream(self.device, len(self.streams), urgent))
+        self.started.append(branch := Branch(call, self.streams[-1]))
         return branch

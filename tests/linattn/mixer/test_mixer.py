@@ -447,11 +447,15 @@ def test_a_captured_prefill_gives_the_same_bits_on_several_streams(cache):
     spec, batch = small_spec(query_heads=8, head_size=128, **FULL_SIZE, **cache), Batch.dense(1, 3000, DEVICE)
     mixer, text = random_mixer(spec, "triton"), random_inputs(spec, 3000, 0, torch.bfloat16)
     serial, captured = (Memory.empty(spec, 0, 1, torch.bfloat16, DEVICE) for _ in range(2))
+    for stored in (*serial.tensors().values(), *captured.tensors().values()):
+        stored.zero_()  # Entries that are not in use stay as they were.
     expected = mixer(*text, batch, serial)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         actual = mixer(*text, batch, captured)
-    graph.replay()
-    assert all(map(torch.equal, [actual, *captured.tensors().values()], [expected, *serial.tensors().values()]))
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(actual, expected)
+        assert all(map(torch.equal, captured.tensors().values(), serial.tensors().values()))
 
 
 @pytest.mark.gpu
