@@ -35,7 +35,8 @@ if triton.knobs.runtime.interpret:
 
 LOG2E = tl.constexpr(1.4426950408889634)
 
-_NVIDIA = tl.constexpr(not triton.knobs.runtime.interpret and torch.version.hip is None)
+NVIDIA = tl.constexpr(not triton.knobs.runtime.interpret and torch.version.hip is None)
+"""Whether kernels may use PTX."""
 
 
 def device_function(function: Callable[..., Any]) -> Any:
@@ -61,7 +62,7 @@ def kernel(*varying: str) -> Callable[[Callable[..., Any]], Kernel]:
 @device_function
 def uniform(x: tl.tensor) -> tl.tensor:
     """A reduction's float32 result, marked as equal in all lanes. A branch on it then keeps the uniform registers."""
-    if _NVIDIA:
+    if NVIDIA:
         x = tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], tl.float32, False, 1)
     return x
 
@@ -165,6 +166,12 @@ def head_at(
 def clamp_decay(b_g: tl.tensor) -> tl.tensor:
     """Forgets as completely as any stronger decay, and keeps -inf out of the sums."""
     return tl.where(b_g < -80.0, -80.0, b_g).to(b_g.dtype)
+
+
+@device_function
+def is_forgotten(b_g: tl.tensor) -> tl.tensor:
+    """Whether a summed log decay is beyond 2^-48. That leaves nothing that 16 bits could show, even of a huge token."""
+    return b_g < -33.3
 
 
 @device_function

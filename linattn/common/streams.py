@@ -42,7 +42,11 @@ class Branches:
     """
 
     def __init__(self, like: Tensor, enabled: bool) -> None:
-        self.device, self.streams, self.started = like.device, list[torch.cuda.Stream](), list[Branch[Any]]()
+        self.device = like.device
+        self.streams: list[torch.cuda.Stream] = []
+        """Those to join, which include that of a branch that raised."""
+        self.started: list[Branch[Any]] = []
+        """They keep their tensors alive until the join."""
         self.overlap = enabled and like.is_cuda and torch.cuda.is_current_stream_capturing()
 
     def __enter__(self) -> Self:

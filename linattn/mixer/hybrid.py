@@ -143,14 +143,14 @@ class Mixer(SequenceMixer):
         tables, tokens, cached = self._token_table(new, batch, memory)
         triton = use_triton(self.backend, q.device, q.dtype)
         _ = batch.places  # Made on first use, and both branches read it.
+
+        def scan_state() -> tuple[Tensor, Tensor]:
+            return self._scan_state(q, gather_evicted(tokens, tables, triton), gates, batch, memory)
+
         with Branches(q, enabled=not torch.is_grad_enabled() and self._overlaps(q)) as branches:
-            if not self.use_state:
-                return self._sparse_softmax(q, tokens, cached, batch, tables, memory, branches).merged(extra).output
-            state = branches.start(
-                lambda: self._scan_state(q, gather_evicted(tokens, tables, triton), gates, batch, memory)
-            )
+            state = branches.start(scan_state) if self.use_state else None
             exact = self._sparse_softmax(q, tokens, cached, batch, tables, memory, branches).merged(extra)
-        return self._merge_branches(q, exact, state.result, gates, positions)
+        return exact.output if state is None else self._merge_branches(q, exact, state.result, gates, positions)
 
     def _scan_state(
         self, q: Tensor, entering: Evicted, gates: GateValues, batch: Batch, memory: Memory | None

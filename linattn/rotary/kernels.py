@@ -7,19 +7,18 @@ from torch import Tensor
 
 from linconvert.linattn.common.backend import on_device, padded
 from linconvert.linattn.common.chunks import cdiv
-from linconvert.linattn.common.kernels import device_function, kernel, load_tile
+from linconvert.linattn.common.kernels import NVIDIA, device_function, kernel, load_tile
 from linconvert.linattn.spec import RADIANS
 
 _INTERPRETED = triton.knobs.runtime.interpret
 _RADIANS = tl.constexpr(RADIANS)
-_HARDWARE_SINE = tl.constexpr(not _INTERPRETED and torch.version.hip is None)
 
 
 @device_function
 def device_cos_sin(b_position: tl.tensor, b_step: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """[positions, steps]. The angles lie within half a turn, where the GPU's own sine is good to 5e-7."""
     b_angle = (b_position.to(tl.int32)[:, None] * b_step[None, :]).to(tl.float32) * _RADIANS
-    if _HARDWARE_SINE:
+    if NVIDIA:
         b_cos = tl.inline_asm_elementwise("cos.approx.f32 $0, $1;", "=r,r", [b_angle], tl.float32, True, 1)
         b_sin = tl.inline_asm_elementwise("sin.approx.f32 $0, $1;", "=r,r", [b_angle], tl.float32, True, 1)
     else:

@@ -171,9 +171,9 @@ def plan_scan(problem: GatedProblem, job: str, *, reverse: bool, transposed: boo
     )
 
 
-def side_by_side(scan: Scan) -> bool:
+def side_by_side(problem: GatedProblem) -> bool:
     """Whether dk and dv share a launch, and so their reads. Pipelined scans would compete for shared memory."""
-    return scan.stages == 1
+    return plan_scan(problem, "backward", reverse=True, transposed=False).stages == 1
 
 
 def split_span(

@@ -68,6 +68,9 @@ class Operands(NamedTuple):
     d_decay: Tensor | None = None
 
 
+ScanPair = tuple[tuple[Scan, Operands] | None, tuple[Scan, Operands]]
+
+
 class Side(NamedTuple):
     """q and k, or do and v: as the scans multiply them and, if they have a decay per channel, as they came."""
 
@@ -127,41 +130,38 @@ class GatedLauncher:
         needs_g, needs_gk, needs_gv, needs_gamma = needs[3:7]
         d_initial = (None, None) if x.state is None and x.z is None else self._new_states(self.sequences)
         ends = self._split_states(True, (d.state, d.z), d.denom)
-        dq, dk = self._scan_pair(True, needs_g or needs_gk or needs_gamma, d, starts, ends, d_initial)
-        assert dq is not None
-        d_queries, d_keys, d_decay = dq[1].out, dk[1].out, dk[1].d_decay
-        for_values = False, needs_gv, d, (starts[0], None), (ends[0], None), (None, None)
-        if side_by_side(dk[0]):
-            again, dv = self._scan_pair(*for_values)
-            self._launch(dq, again)
-            self._launch(dk, dv)
-        else:
-            self._launch(dq)
-            self._launch(dk)
-            del dq, dk  # dv takes the memory of their chunk states.
-            again, dv = self._scan_pair(*for_values)
-            assert again is None
-            self._launch(dv)
-
-        p_v, dg = dv[1], None
-        assert d_queries is not None and d_keys is not None and p_v.out is not None
+        keys = True, needs_g or needs_gk or needs_gamma, d, starts, ends, d_initial
+        values = False, needs_gv, d, (starts[0], None), (ends[0], None), (None, None)
+        if side_by_side(self.problem):
+            results = self._run_pairs(self._scan_pair(*keys), self._scan_pair(*values))
+        else:  # dv takes the memory of the first pair's chunk states.
+            results = self._run_pairs(self._scan_pair(*keys)) + self._run_pairs(self._scan_pair(*values))
+        (dq, dk, d_decay), (_, dv, d_value_decay) = results
+        dg = None
         if d_decay is not None and (needs_g or needs_gamma):
             dg = d_decay.squeeze(-1) if d_decay.shape[-1] == 1 else d_decay.sum(-1)
         return (
-            sum_heads(d_queries, heads.q),
-            sum_heads(d_keys, heads.k),
-            sum_heads(p_v.out, heads.v),
+            sum_heads(dq, heads.q),
+            sum_heads(dk, heads.k),
+            sum_heads(dv, heads.v),
             dg if needs_g else None,
             d_decay if needs_gk else None,
-            p_v.d_decay,
+            d_value_decay,
             dg.sum((0, 1)) if dg is not None and needs_gamma else None,
             None if x.state is None else d_initial[0],
             None if x.z is None else d_initial[1],
         )
 
+    def _run_pairs(self, *pairs: ScanPair) -> list[tuple[Any, Any, Any]]:
+        """The forward scans in one launch, then the reverse ones. For each pair: both outputs, and the decay's."""
+        for scans in zip(*pairs, strict=True):
+            if any(scans):
+                self._launch(*filter(None, scans))
+        return [(forward and forward[1].out, reverse[1].out, reverse[1].d_decay) for forward, reverse in pairs]
+
     def _scan_pair(
         self, keys: bool, decay_grad: bool, d: Outputs, starts: States, ends: States, d_initial: States
-    ) -> tuple[tuple[Scan, Operands] | None, tuple[Scan, Operands]]:
+    ) -> ScanPair:
         """The forward and reverse scans for dq and dk, or for o and dv. Only `decay_grad` needs the one for o."""
         x, dtype = self.x, self.problem.dtype
         forward = plan_scan(self.problem, "backward", reverse=False, transposed=keys, decay_grad=decay_grad)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from linconvert.linattn.common.kernels import LOG2E, clamp_decay, device_function, uniform
+from linconvert.linattn.common.kernels import LOG2E, clamp_decay, device_function, is_forgotten, uniform
 from linconvert.linattn.gated.kernels.tiles import ChunkAt, first_row
 
 
@@ -67,13 +67,12 @@ def is_anchor(p: tl.tuple, b_g: tl.tensor, later: tl.tensor, S: tl.constexpr) ->
 def forgotten_chunks(g: tl.tensor, start: tl.tensor, tokens: tl.tensor, i_head: tl.tensor, S: tl.constexpr) -> Any:
     """How many of a scan's first steps leave no trace in its last state, because of the decay in its last few."""
     SEARCHED: tl.constexpr = 16
-    FORGOTTEN: tl.constexpr = -48  # In base 2. It leaves nothing that 16 bits could show, even of a far larger token.
     chunks, o_back = tl.cdiv(tokens, S.chunk), tl.arange(0, SEARCHED)
     o_t = (o_back if S.reverse else chunks - 1 - o_back)[:, None] * S.chunk + tl.arange(0, S.chunk)[None, :]
     first = first_row(g, ChunkAt(start, 0, i_head, True, 0), S.state_heads, 1, S)
     b_g = tl.load(first + o_t.to(tl.int64) * S.state_heads, (o_t >= 0) & (o_t < tokens), 0.0).to(tl.float32)
-    b_log = tl.cumsum(tl.sum(clamp_decay(b_g), 1), 0) * LOG2E
-    return tl.max(tl.where(b_log <= FORGOTTEN, chunks - 1 - o_back, 0))
+    m_forgotten = is_forgotten(tl.cumsum(tl.sum(clamp_decay(b_g), 1), 0))
+    return tl.max(tl.where(m_forgotten, chunks - 1 - o_back, 0))
 
 
 @device_function

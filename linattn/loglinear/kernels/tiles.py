@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from linconvert.linattn.common.kernels import LOG2E, bounds, device_function, load_tile, store_tile, uniform
+from linconvert.linattn.common.kernels import (
+    LOG2E,
+    bounds,
+    device_function,
+    is_forgotten,
+    load_tile,
+    store_tile,
+    uniform,
+)
 
 
 class SequenceAt(NamedTuple):
@@ -155,16 +163,16 @@ def count_remembered(
 ) -> tl.tensor:
     """`count_earlier` or, if LATER, how many nodes hold a chunk: chunk + 1, then that plus its lowest bit, and so on.
 
-    In 16 bits it leaves out the far nodes, if the decay across the nearer ones is 2^-48 or stronger.
+    In 16 bits it leaves out the far nodes, if the decay across the nearer ones `is_forgotten`.
     """
-    FORGOTTEN: tl.constexpr = float("-inf") if S.FLOAT32 else -33.3
     o_bit = tl.arange(0, 32)
     b_high = chunk >> o_bit
     b_node = (b_high + 1 if LATER else b_high) << o_bit
     m_node = (b_high % 2 == (0 if LATER else 1)) & (b_node > seq.first) & (b_node <= seq.last)
-    b_total = tl.load(totals + (seq.row + b_node - 1) * S.H + i_head, m_node, 0.0)
-    m_forgotten = tl.cumsum(b_total, 0) - b_total < FORGOTTEN
-    return uniform(tl.sum((m_node & ~m_forgotten).to(tl.float32))).to(tl.int32)
+    if not S.FLOAT32:
+        b_total = tl.load(totals + (seq.row + b_node - 1) * S.H + i_head, m_node, 0.0)
+        m_node &= ~is_forgotten(tl.cumsum(b_total, 0) - b_total)
+    return uniform(tl.sum(m_node.to(tl.float32))).to(tl.int32)
 
 
 @device_function
