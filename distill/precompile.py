@@ -25,7 +25,11 @@ from linconvert.methods import get_method
 def precompiling(
     spec: Spec, shape: tuple[int, int], device: torch.device, dtype: torch.dtype
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """For a step of this (batch size, length). The process has left the GPU when the block ends."""
+    """For a step of this (batch size, length). The process has left the GPU when the block ends.
+
+    Meanwhile torch uses half of its threads: with one on every core, each small operation would wait for a busy core.
+    """
+    threads = torch.get_num_threads()
     command = [sys.executable, "-P", "-m", __name__]
     environment, quiet = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, subprocess.DEVNULL
     with TemporaryFile() as job:
@@ -33,8 +37,10 @@ def precompiling(
         job.seek(0)
         process = subprocess.Popen(command, stdin=job, stdout=quiet, stderr=quiet, env=environment)
     try:
+        torch.set_num_threads(max(threads // 2, 1))
         yield process
     finally:
+        torch.set_num_threads(threads)
         process.kill()
         process.wait()
 

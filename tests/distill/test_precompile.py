@@ -34,3 +34,14 @@ def test_the_process_is_stopped_with_the_block():
     with pytest.raises(KeyboardInterrupt), precompiling(make_spec(teacher_config("llama"), "gated"), *JOB) as process:
         raise KeyboardInterrupt
     assert process.returncode not in (None, 0)
+
+
+def test_the_block_leaves_cores_to_the_process_and_takes_them_back():
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        with precompiling(make_spec(teacher_config("llama"), "gated"), *JOB):
+            assert torch.get_num_threads() == 2
+        assert torch.get_num_threads() == 4
+    finally:
+        torch.set_num_threads(before)
