@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from kernels_peers import PEERS, TFLA_CHUNK, Function, peer_function, tfla_inputs
+from kernels_peers import PEERS, TFLA_CHUNK, Function, flashinfer_inputs, peer_function, tfla_inputs
 from timing import DEVICE
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
@@ -146,7 +146,7 @@ class Implementation:
     def takes(self, shape: Shape) -> bool:
         if self.name in SCHEDULES:
             return shape.kind in ("main", "unusual", "mixer")
-        if self.name == "FlashQLA" and shape.size != 128:
+        if self.name in PEERS and PEERS[self.name].head_size not in (None, shape.size):
             return False
         if self.name == "TFLA" and (shape.length % TFLA_CHUNK or shape.kind == "drift"):
             return False
@@ -163,8 +163,14 @@ class Implementation:
     def is_ours(self) -> bool:
         return self.name == OURS or self.name in SCHEDULES
 
+    @property
+    def has_backward(self) -> bool:
+        return self.name not in PEERS or PEERS[self.name].has_backward
+
     def inputs(self, shape: Shape) -> list[Tensor]:
         inputs = make_inputs(self.operation, shape)
+        if self.name == "FlashInfer":
+            return flashinfer_inputs(*inputs)
         return tfla_inputs(*inputs) if self.name == "TFLA" else inputs
 
     def function(self, shape: Shape) -> Function:
@@ -181,6 +187,8 @@ class Implementation:
             return _windowed_softmax
         if self.name == "TFLA":
             return lambda q, k, v, logit: _ours("scalar", shape, "torch")(q, k, v, logsigmoid(logit))
+        if self.name == "FlashInfer":
+            return lambda q, k, v, decay, beta: _ours("delta", shape, "torch")(q, k, v, decay.log(), beta)
         return _softmax if self.operation == "softmax" else _ours(self.operation, shape, "torch")
 
     def checked_part(self, shape: Shape) -> slice:
@@ -205,7 +213,7 @@ class Case:
 
     def __init__(self, implementation: Implementation, shape: Shape) -> None:
         self.implementation, self.shape, self.function = implementation, shape, implementation.function(shape)
-        self.inputs = [x.requires_grad_() for x in implementation.inputs(shape)]
+        self.inputs = [x.requires_grad_(implementation.has_backward) for x in implementation.inputs(shape)]
         self.upstream = [torch.randn_like(self.inputs[0])]
         if shape.kind == "mixer" and len(self.inputs) > 3:
             self.upstream.append(torch.randn(self.inputs[0].shape[:3], device=DEVICE))
@@ -227,10 +235,10 @@ class Case:
         found = [x[:1, part] for x in _with_gradients(self.function, self.inputs, upstream)]
         wanted = _with_gradients(
             self.implementation.reference(self.shape),
-            [x[:1, part].detach().double().requires_grad_() for x in self.inputs],
+            [x[:1, part].detach().double().requires_grad_(x.requires_grad) for x in self.inputs],
             [x[:1, part].double() for x in upstream],
         )
-        starts = [half] * len(upstream) + [0] * len(self.inputs)
+        starts = [half] * len(upstream) + [0] * (len(wanted) - len(upstream))
         errors = [(a - b)[:, t:].norm() / b[:, t:].norm() for a, b, t in zip(found, wanted, starts, strict=True)]
         return float(torch.stack(errors).max())
 
@@ -253,6 +261,8 @@ class Case:
 
 def _with_gradients(function: Function, inputs: list[Tensor], upstream: list[Tensor]) -> list[Tensor]:
     outputs = function(*inputs)
+    if not inputs[0].requires_grad:
+        return outputs
     # A training step hands over to autograd's thread once, so that cost is no part of one operation.
     with torch.autograd.set_multithreading_enabled(False):
         return [*(x.detach() for x in outputs), *torch.autograd.grad(outputs, inputs, upstream)]

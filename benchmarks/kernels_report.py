@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy
 from kernels_cases import OURS, SCHEDULES, Shape
 from kernels_peers import OPTIONAL
 
@@ -22,6 +23,7 @@ TITLES = {
     "exact": "sparse softmax branch",
 }
 PASSES = ("forward_ms", "both_ms")
+_USUAL = "fla or flex_attention"
 
 
 def _label(shape: Shape) -> str:
@@ -62,7 +64,7 @@ class Results:
 
     def speedup(self, operation: str, shape: Shape, figure: str, optional: str | None = None) -> float | None:
         """Over the fastest peer for this shape and pass."""
-        times = [peer[figure] for peer in self.peers(operation, shape, optional)]
+        times = [peer[figure] for peer in self.peers(operation, shape, optional) if peer[figure]]
         return min(times) / self.timed[operation, OURS, shape][figure] if times else None
 
     def memory_ratio(self, operation: str, shape: Shape, optional: str | None = None) -> float | None:
@@ -84,7 +86,7 @@ def _summary(results: Results) -> Table:
         if not (compared if optional else shapes):
             continue
         speedups = [[results.speedup(operation, shape, figure, optional) for shape in compared] for figure in PASSES]
-        ours = [results.timed[operation, OURS, shape] for shape in shapes]
+        ours = [results.timed[operation, OURS, shape] for shape in (compared if optional else shapes)]
         first = [r["seconds"] for r in results.records if r["operation"] == operation and "seconds" in r]
         rows.append(
             [
@@ -106,6 +108,7 @@ def _detail(results: Results, operation: str) -> Table:
     rows = []
     for shape in results.shapes(operation, "main", "unusual", "mixer"):
         ours = results.timed[operation, OURS, shape]
+        errors = [peer["error"] for peer in results.others(operation, shape)]
         rows.append(
             [
                 _label(shape),
@@ -116,10 +119,11 @@ def _detail(results: Results, operation: str) -> Table:
                 _pair(results.speedup(operation, shape, figure) for figure in PASSES),
                 _pair([results.memory_ratio(operation, shape)]),
                 f"{ours['error']:.1e}",
+                f"{numpy.max(errors):.1e}" if errors else "-",
             ]
         )
-    header = ["Head size, batch x length", "Floor", "Our host", "Ours", *names, "Softmax", "Speed-up"]
-    header += ["Memory over peer's", "Our error"]
+    header = ["Head size, batch x length", "Floor", "Our host", "Ours", *names, "Softmax", f"Speed-up over {_USUAL}"]
+    header += ["Memory over peer's", "Our error", "Peers' largest error"]
     return Table(f"{TITLES[operation].capitalize()}: ms, forward / forward and backward", header, rows)
 
 
@@ -129,9 +133,9 @@ def _losses(results: Results) -> Table:
         for shape in results.shapes(operation, "main", "unusual", "mixer"):
             ours = results.timed[operation, OURS, shape]
             for peer in results.others(operation, shape):
-                speedups = [peer[figure] / ours[figure] for figure in PASSES]
+                speedups = [peer[figure] and peer[figure] / ours[figure] for figure in PASSES]
                 memory = peer["peak_bytes"] and ours["peak_bytes"] / peer["peak_bytes"]
-                if min(speedups) < 1 or (memory and memory > 1):
+                if min(filter(None, speedups)) < 1 or (memory and memory > 1):
                     rows.append([title, _label(shape), peer["name"], _pair(speedups), _pair([memory])])
     header = ["Operation", "Head size, batch x length", "Peer", "Speed-up", "Memory over peer's"]
     return Table("Losses: every peer that is faster in a pass, or takes less memory", header, rows)
@@ -192,7 +196,7 @@ def draw(results: Results, path: Path) -> None:
         scaling.plot([shape.length / 1024 for shape in shapes], times, **style)
     for panel, title in ((forward, "Forward"), (both, "Forward and backward")):
         panel.axhline(1, color="#222222", linewidth=1)
-        panel.set(title=title, ylabel="speed-up over the fastest peer", xlabel="head size, batch x length")
+        panel.set(title=title, ylabel=f"speed-up over {_USUAL}", xlabel="head size, batch x length")
         panel.set_yscale("log", base=2)
         panel.yaxis.set_major_formatter("{x:g}x")
         panel.tick_params("x", labelrotation=30, labelsize=8)

@@ -15,7 +15,7 @@ The kinds of shape, all of them by default:
     scaling  ours alone, by length
     drift    not timed: scalar decay's errors over 16K and 64K tokens, with a decay in bfloat16
 
-FlashQLA (flash-qla) and TFLA (mlstm_kernels) join the peers where they are installed.
+FlashQLA (flash-qla), FlashInfer (flashinfer-python) and TFLA (mlstm_kernels) join the peers where they are installed.
 Each implementation has its own process, and records go to DIR/kernels.jsonl as they come, so a failure loses nothing
 else. The exit status is 1 if one of ours failed. On Hopper, fla refuses some backward passes under Triton 3.6.
 """
@@ -148,6 +148,8 @@ def _figures(case: Case, bandwidth: float) -> dict[str, Any]:
         raise ValueError(f"relative RMS error {error:.1e}")
     if errors:
         return {"errors": errors}
+    if not case.implementation.has_backward:
+        return {"error": error, "forward_ms": median_ms(case.forward), "both_ms": None, "peak_bytes": None}
     forward_bytes, both_bytes = case.least_bytes()
     return {
         "error": error,

@@ -6,10 +6,13 @@ import sys
 from importlib import import_module
 from importlib.machinery import PathFinder
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
+
+from linconvert.linattn import delta_attention
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
@@ -50,6 +53,20 @@ def test_tflas_inputs_stand_for_the_same_decay(cases):
     torch.testing.assert_close(*outputs, rtol=0, atol=1e-4)
 
 
+def test_a_peer_without_gradients_is_checked_on_its_output(cases, monkeypatch):
+    def packed_rule(q, k, v, decay, beta, cu_seqlens, **options):
+        inputs = (x.unsqueeze(0) for x in (q, k, v, decay.log(), beta))
+        return delta_attention(*inputs, cu_seqlens=cu_seqlens, **options)[0][0]
+
+    monkeypatch.setitem(sys.modules, "flashinfer.gdn_prefill", SimpleNamespace(chunk_gated_delta_rule=packed_rule))
+    shape = cases.Shape("main", 2, 128, 2, 2, 16)
+    ours, theirs = (cases.Case(cases.Implementation("delta", name), shape) for name in ("ours", "FlashInfer"))
+    torch.testing.assert_close(theirs.both(), ours.forward(), rtol=0, atol=4e-3)
+    assert theirs.error() < 1e-2
+    theirs.function = lambda *_: [ours.forward()[0] * 1.05]
+    assert theirs.error() > 4e-2
+
+
 def test_the_block_mask_is_the_one_that_torch_would_make(cases):
     ours, theirs = cases.block_mask(1024), create_block_mask(cases._sees, None, None, 1024, 1024, device=cases.DEVICE)
     for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
@@ -77,6 +94,18 @@ def test_ratios_are_geometric_means_over_each_shapes_fastest_peer(cases, tmp_pat
     assert [row[2:] for row in losses.rows] == lost
     report.draw(results, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_peer_without_gradients_is_compared_forward_only_and_shows_its_error(cases, tmp_path):
+    about = {"phase": "time", "operation": "delta", "shape": cases.MAIN[3], "floor_forward_ms": 1, "floor_both_ms": 1}
+    ours = {"name": "ours", "forward_ms": 2, "both_ms": 4, "peak_bytes": 8, "error": 0}
+    theirs = {"name": "FlashInfer", "forward_ms": 1, "both_ms": None, "peak_bytes": None, "error": 0.9}
+    (tmp_path / "records").write_text("".join(json.dumps(about | record) + "\n" for record in (ours, theirs)))
+    report = import_module("kernels_report")
+    means, detail, losses = report.tables(report.Results(tmp_path / "records"))
+    assert means.rows[1][:3] == ["gated delta rule, against FlashInfer", "1", "0.50 / -"]
+    assert detail.rows[0][-1] == "9.0e-01"
+    assert losses.rows[0][2:] == ["FlashInfer", "0.50 / -", "-"]
 
 
 def test_the_command_runs_and_hides_no_package_from_transformers():
