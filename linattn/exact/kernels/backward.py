@@ -46,20 +46,20 @@ def _statistics_at(
     return p_lse, p_lse + blocks.to(tl.int64) * ENTRIES
 
 
-@kernel()
+@kernel("far")
 def mark_summed_kernel(
     rows: tl.tensor, since: tl.tensor, summed: tl.tensor,
-    H: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, BC: tl.constexpr,
+    H: tl.constexpr, far: tl.tensor, W: tl.constexpr, BC: tl.constexpr,
 ) -> None:  # fmt: skip
     """Marks the new tokens whose gradients are added atomically. Most of a long text's are never held.
 
     A token that is ever a far key is one in the block after its own, where `since` is not negative.
     """
     i_list = tl.program_id(0).to(tl.int64)
-    for i_c in range(0, FAR, BC):
+    for i_c in range(0, far, BC):
         o_c = i_c + tl.arange(0, BC)
-        o_view = i_list * (FAR + 2 * W) + o_c
-        b_row = tl.load(rows + o_view, tl.load(since + o_view, o_c < FAR, -1) >= 0, -1)
+        o_view = i_list * (far + 2 * W) + o_c
+        b_row = tl.load(rows + o_view, tl.load(since + o_view, o_c < far, -1) >= 0, -1)
         tl.store(summed + i_list % H * (tl.num_programs(0) // H) * W + b_row, 1, b_row >= 0)
 
 
@@ -89,20 +89,21 @@ def _clear(
             )
 
 
-@kernel("blocks", "sum_rows")
+@kernel("blocks", "sum_rows", "far")
 def query_gradient_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, o: tl.tensor, lse: tl.tensor,
     do: tl.tensor, dlse: tl.tensor, dq: tl.tensor, statistics: tl.tensor, blocks: tl.tensor,
     sums: tl.tensor, sum_rows: tl.tensor, summed: tl.tensor,
     queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
-    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
+    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, far: tl.tensor, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr, NEAR: tl.constexpr,
+    UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also writes the `statistics`, and clears `sums`."""
     _clear(sums, sum_rows, summed, blocks, H, W, D, BD)
     TILES: tl.constexpr = (W * G + BQ - 1) // BQ
     i_list, first = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES * BQ
-    i_h, o_d = i_list % H, tl.arange(0, BD)
+    i_h, o_d, far = i_list % H, tl.arange(0, BD), far // UNIT * UNIT
     token, begin, end = load_block(queries, i_list // H)
     if tl.maximum(first, begin * G) >= tl.minimum(first + BQ, end * G):
         return
@@ -117,7 +118,7 @@ def query_gradient_kernel(
     b_dq = walk_keys(
         _add_query_gradient, tl.zeros([BQ, BD], tl.float32), (b_q, b_do, b_lse, b_delta),
         (k, v, rows, since, until, counts), (i_list, first, o_i), scale,
-        H, G, D, FAR, W, SOFTCAP, PRECISION, BK, BD, NEAR,
+        H, G, D, far, W, SOFTCAP, PRECISION, BK, BD, NEAR,
     )  # fmt: skip
     store_tile(dq, o_q, m_q, D, o_d, D, b_dq * scale)
 
@@ -156,12 +157,12 @@ def _key_gradients(
     return b_dk * scale, b_dv
 
 
-@kernel("blocks")
+@kernel("blocks", "far")
 def key_gradient_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, do: tl.tensor, statistics: tl.tensor, blocks: tl.tensor,
     dk_sums: tl.tensor, dv_sums: tl.tensor, summed: tl.tensor, dk: tl.tensor, dv: tl.tensor,
     queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
-    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
+    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, far: tl.tensor, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr, PAIRED: tl.constexpr,
 ) -> None:  # fmt: skip
     """dk and dv for one tile of a block's keys. It is launched twice.
@@ -170,27 +171,27 @@ def key_gradient_kernel(
     atomically. With `dk`, it finishes the block's own keys. Atomics cost more than the products, so own keys use none:
     they take the next block's queries too. In a paired view, so do the far keys of every even block.
     """
-    FAR_TILES: tl.constexpr = (FAR + BK - 1) // BK
-    TILES: tl.constexpr = (W + BK - 1) // BK + (FAR_TILES if dk is None else 0)
-    i_list, i_tile = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES
+    far_tiles = tl.cdiv(far, BK)
+    tiles = (W + BK - 1) // BK + (far_tiles if dk is None else 0)
+    i_list, i_tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     i_block, i_h, o_d = i_list // H, i_list % H, tl.arange(0, BD)
     token, begin, end = load_block(queries, i_block)
     column, limit = i_tile * BK, tl.load(counts + i_list * 2 + 1)
     served = tl.load(queries + i_block * 3 - 1, i_block > 0, 0) == W
     next_end = end + tl.load(queries + i_block * 3 + 5, end == W, 0)
     if dk is not None:
-        column, limit, end = FAR + W + column, FAR + 2 * W, next_end
-    elif i_tile >= FAR_TILES:
-        column, limit = FAR + (i_tile - FAR_TILES) * BK, tl.where(served, 0, FAR + W)
+        column, limit, end = far + W + column, far + 2 * W, next_end
+    elif i_tile >= far_tiles:
+        column, limit = far + (i_tile - far_tiles) * BK, tl.where(served, 0, far + W)
     elif PAIRED:
         limit, end = tl.where(served & (i_block % 2 == 1), 0, limit), tl.where(i_block % 2 == 0, next_end, end)
     if (column >= limit) | (begin >= end):
         return
 
     o_c = column + tl.arange(0, BK)
-    o_k, m_k, b_since, b_until = key_rows(rows, since, until, i_list, o_c, H, FAR, W)
+    o_k, m_k, b_since, b_until = key_rows(rows, since, until, i_list, o_c, H, far, W)
     if not PAIRED:
-        b_until = tl.where(o_c >= FAR, tl.minimum(b_until, b_since + W), b_until)
+        b_until = tl.where(o_c >= far, tl.minimum(b_until, b_since + W), b_until)
     m_k &= (o_c < limit) & (tl.maximum(b_since, begin) < tl.minimum(b_until, end))
     b_k, b_v = load_tile(k, o_k, m_k, D, o_d, D), load_tile(v, o_k, m_k, D, o_d, D)
     begin = tl.maximum(tl.min(tl.where(m_k, b_since, end)), begin)
@@ -214,7 +215,7 @@ def _mark_summed(view: BlockView) -> Tensor:
     summed = view.rows.new_zeros(heads, blocks * view.window, dtype=torch.int8)
     with on_device(summed):
         mark_summed_kernel[(blocks * heads,)](
-            view.rows, view.since, summed, H=heads, FAR=view.far, W=view.window, BC=512
+            view.rows, view.since, summed, H=heads, far=view.far, W=view.window, BC=512
         )
     return summed
 

@@ -7,6 +7,7 @@ Where it can, a program first exponentiates its scores as they are, without a ru
 outside 2^-80 to 2^80, it starts again with the online softmax.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -63,10 +64,10 @@ def query_rows(
 @device_function
 def key_rows(
     rows: tl.tensor, since: tl.tensor, until: tl.tensor, i_list: tl.tensor, o_c: tl.tensor,
-    H: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr,
+    H: tl.constexpr, far: tl.tensor, W: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Each column's row of k and v, whether it has one, and the query offsets [since, until) that see it."""
-    o_view, m_c = i_list * (FAR + 2 * W) + o_c, o_c < FAR + 2 * W
+    o_view, m_c = i_list * (far + 2 * W) + o_c, o_c < far + 2 * W
     b_row = tl.load(rows + o_view, m_c, -1)
     return (
         b_row.to(tl.int64) * H + i_list % H,
@@ -79,13 +80,13 @@ def key_rows(
 @device_function
 def _far_tile(
     view: tl.tuple, i_list: tl.tensor, o_c: tl.tensor, o_i: tl.tensor,
-    H: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr,
+    H: tl.constexpr, far: tl.tensor, W: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The rows of far columns `o_c`, which of them exist, and which the queries at offsets `o_i` see."""
     rows, since, until = view
-    o_k, m_k, b_since, b_until = key_rows(rows, since, until, i_list, o_c, H, FAR, W)
-    b_until = tl.where(o_c < FAR, b_until, 0)
-    return o_k, m_k & (o_c < FAR), (o_i[:, None] >= b_since[None, :]) & (o_i[:, None] < b_until[None, :])
+    o_k, m_k, b_since, b_until = key_rows(rows, since, until, i_list, o_c, H, far, W)
+    b_until = tl.where(o_c < far, b_until, 0)
+    return o_k, m_k & (o_c < far), (o_i[:, None] >= b_since[None, :]) & (o_i[:, None] < b_until[None, :])
 
 
 @device_function
@@ -109,7 +110,7 @@ def _near_tile(
 @device_function
 def walk_keys(
     ADD: tl.constexpr, sums: tl.tuple, queries: tl.tuple, keys: tl.tuple, at: tl.tuple, scale: tl.tensor,
-    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
+    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, far: tl.tensor, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr, NEAR: tl.constexpr,
 ) -> Any:  # fmt: skip
     """Lets the device function ADD add to `sums` each tile of keys that a tile of queries sees.
@@ -119,18 +120,18 @@ def walk_keys(
     k, v, rows, since, until, counts = keys
     i_list, first, o_i = at
     i_h, o_d = i_list % H, tl.arange(0, BD)
-    unmasked, far = tl.load(counts + i_list * 2) // BK * BK, tl.load(counts + i_list * 2 + 1)
+    unmasked, seen = tl.load(counts + i_list * 2) // BK * BK, tl.load(counts + i_list * 2 + 1)
     for i_c in range(0, unmasked, BK):
-        o_k = tl.load(rows + i_list * (FAR + 2 * W) + i_c + tl.arange(0, BK)).to(tl.int64) * H + i_h
+        o_k = tl.load(rows + i_list * (far + 2 * W) + i_c + tl.arange(0, BK)).to(tl.int64) * H + i_h
         o_x, m_d = o_k[:, None] * D + o_d[None, :], (o_d < D)[None, :]
         b_k, b_v = tl.load(k + o_x, m_d, 0.0), tl.load(v + o_x, m_d, 0.0)
         sums = ADD(sums, queries, b_k, b_v, None, scale, SOFTCAP, PRECISION)
-    for i_c in range(unmasked, far, BK):
-        o_k, m_k, m_s = _far_tile((rows, since, until), i_list, i_c + tl.arange(0, BK), o_i, H, FAR, W)
+    for i_c in range(unmasked, seen, BK):
+        o_k, m_k, m_s = _far_tile((rows, since, until), i_list, i_c + tl.arange(0, BK), o_i, H, far, W)
         b_k, b_v = load_tile(k, o_k, m_k, D, o_d, D), load_tile(v, o_k, m_k, D, o_d, D)
         sums = ADD(sums, queries, b_k, b_v, m_s, scale, SOFTCAP, PRECISION)
     if NEAR:
-        near = rows + i_list * (FAR + 2 * W) + FAR
+        near = rows + i_list * (far + 2 * W) + far
         earliest, beyond = _near_range(near, first, G, W, o_i.shape[0], NEAR)
         for i_n in range(earliest, beyond, BK):
             o_k, m_k, m_s = _near_tile(near, i_n + tl.arange(0, BK), o_i, i_h, H, W, NEAR)
@@ -179,34 +180,36 @@ def _add_unshifted(
 @device_function
 def _attend(
     ADD: tl.constexpr, sums: tl.tuple, queries: tl.tuple, keys: tl.tuple, clamped: tl.tuple, at: tl.tuple,
-    scale: tl.tensor, H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr,
+    scale: tl.tensor, H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, far: tl.tensor, W: tl.constexpr,
     SOFTCAP: tl.constexpr, PRECISION: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr, NEAR: tl.constexpr,
 ) -> Any:  # fmt: skip
     """`walk_keys` for the queries, and for the turned ones over the clamped keys."""
     q, turned, o_q, m_q, turns = queries
     b_q = load_tile(q, o_q, m_q, D, tl.arange(0, BD), D)
-    sums = walk_keys(ADD, sums, b_q, keys, at, scale, H, G, D, FAR, W, SOFTCAP, PRECISION, BK, BD, NEAR)
+    sums = walk_keys(ADD, sums, b_q, keys, at, scale, H, G, D, far, W, SOFTCAP, PRECISION, BK, BD, NEAR)
     if clamped is not None:  # noqa: SIM102 (this branch is chosen when compiling, and the next when running)
         if turns:
             b_q = load_tile(turned, o_q, m_q, D, tl.arange(0, BD), D)
-            sums = walk_keys(ADD, sums, b_q, clamped, at, scale, H, G, D, FAR, W, SOFTCAP, PRECISION, BK, BD, 0)
+            sums = walk_keys(ADD, sums, b_q, clamped, at, scale, H, G, D, far, W, SOFTCAP, PRECISION, BK, BD, 0)
     return sums
 
 
-@kernel()
+@kernel("far")
 def forward_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, o: tl.tensor, lse: tl.tensor,
     clamped: tl.tuple, turn: tl.tuple, PAIRS: tl.constexpr,
     queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
-    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, FAR: tl.constexpr, W: tl.constexpr, SOFTCAP: tl.constexpr,
+    H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, far: tl.tensor, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr, NEAR: tl.constexpr,
+    UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each block, KV head and tile of BQ queries.
 
+    `far` is no constant, or each budget of held tokens would take seconds to compile. Its factor UNIT widens loads.
     `clamped` and `turn` are None, or the two halves of `ClampedKeys`. Late blocks have more keys, and start first.
     """
     TILES: tl.constexpr = (W * G + BQ - 1) // BQ
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    program, far = tl.num_programs(0) - 1 - tl.program_id(0), far // UNIT * UNIT
     i_list, first = (program // TILES).to(tl.int64), program % TILES * BQ
     token, begin, end = load_block(queries, i_list // H)
     if tl.maximum(first, begin * G) >= tl.minimum(first + BQ, end * G):
@@ -228,14 +231,14 @@ def forward_kernel(
     if UNSHIFTED:
         sums = tl.zeros([BQ, BD], tl.float32), tl.zeros([BQ, 8], tl.float32)
         b_o, b_sums = _attend(
-            _add_unshifted, sums, tile, keys, clamped, at, scale, H, G, D, FAR, W, SOFTCAP, PRECISION, BK, BD, NEAR
+            _add_unshifted, sums, tile, keys, clamped, at, scale, H, G, D, far, W, SOFTCAP, PRECISION, BK, BD, NEAR
         )
         b_max, b_sum = b_zeros, tl.sum(b_sums, 1)
         outside = uniform(tl.max((m_q & ~(tl.abs(tl.log2(b_sum)) < 80)).to(tl.float32))) > 0
     if outside if UNSHIFTED else True:
         empty = tl.zeros([BQ, BD], tl.float32), b_zeros - 1e30, b_zeros
         b_o, b_max, b_sum = _attend(
-            _add_online, empty, tile, keys, clamped, at, scale, H, G, D, FAR, W, SOFTCAP, PRECISION, BK, BD, NEAR
+            _add_online, empty, tile, keys, clamped, at, scale, H, G, D, far, W, SOFTCAP, PRECISION, BK, BD, NEAR
         )
     b_sum = tl.where(m_q if NEAR else b_sum > 0, b_sum, 1.0)
     store_tile(o, o_q, m_q, D, tl.arange(0, BD), D, b_o * (1 / b_sum)[:, None])
@@ -279,14 +282,14 @@ def launch_attention(
     heads, size, group = k.shape[-2], k.shape[-1], q.shape[-2] // k.shape[-2]
     width = padded(size)
     tile = exact_tiles(name, width, q.element_size(), gpu_of(q).shared_memory)
-    count, options = cdiv(view.window * group, tile.queries), {"NEAR": view.near}
+    count, options = cdiv(view.window * group, tile.queries), {"NEAR": view.near, "UNIT": math.gcd(view.far, 4)}
     if name.endswith("keys"):
         count = cdiv(view.window, tile.keys) + cdiv(view.far, tile.keys) * (name == "far keys")
         options = {"PAIRED": view.paired}
     with on_device(q):
         function[(view.rows.shape[0] * heads * count,)](
             *tensors, *view.tensors, float(scale),
-            H=heads, G=group, D=size, FAR=view.far, W=view.window, SOFTCAP=softcap or 0.0, PRECISION=dot_precision(),
+            H=heads, G=group, D=size, far=view.far, W=view.window, SOFTCAP=softcap or 0.0, PRECISION=dot_precision(),
             BQ=tile.queries, BK=tile.keys, BD=width, num_warps=tile.warps, num_stages=tile.stages,
             maxnreg=tile.registers, **options,
         )  # fmt: skip

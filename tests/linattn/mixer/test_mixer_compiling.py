@@ -80,6 +80,15 @@ def test_layers_with_other_budgets_share_their_kernels():
     assert len(among) == len(alone)
 
 
+def test_another_largest_budget_compiles_only_the_selection():
+    alone, among = (
+        compile_for(90, attend_with_budgets, 64, "bfloat16", 4, budgets)
+        for budgets in ([[64, 3964]], [[64, 3964], [704, 176], [1408, 2816]])
+    )
+    selection = {"sort_ranks_kernel", "scan_held_kernel", "filter_held_kernel", "view_kernel"}
+    assert {kernel.name for kernel in among[len(alone) :]} <= selection
+
+
 def continue_and_decode(hold):
     spec, first = small_spec(head_size=64, window=128, hold=hold, state=False), torch.zeros(1, dtype=torch.long)
     mixer, memory = Mixer(spec, 0), Memory.empty(spec, 0, 1, torch.bfloat16, "cpu")
