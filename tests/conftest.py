@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +12,10 @@ import torch
 _CACHES = tempfile.TemporaryDirectory(prefix="linconvert-tests-", ignore_cleanup_errors=True)
 for _name in ("HF_MODULES_CACHE", "HF_DATASETS_CACHE", "LINCONVERT_CACHE"):
     os.environ[_name] = str(Path(_CACHES.name, _name.lower()))
+
+# Where these are installed, as fla is with the benchmarks, transformers runs a hybrid teacher's own layers on their
+# kernels, which need not keep the precision of float32.
+sys.modules |= dict.fromkeys(("fla", "mamba_ssm", "causal_conv1d"))
 
 # Triton reads this when a kernel is defined, so it must be set before linattn is imported.
 if not torch.cuda.is_available() and find_spec("triton"):
