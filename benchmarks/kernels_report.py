@@ -58,9 +58,13 @@ class Results:
         return [r for r in found if r["name"] != OURS and r["name"] not in SCHEDULES]
 
     def peers(self, operation: str, shape: Shape, optional: str | None = None) -> list[Record]:
-        """The records of this `optional` peer, or else those of fla or torch."""
-        others = self.others(operation, shape)
-        return [r for r in others if (r["name"] == optional if optional else r["name"] not in OPTIONAL)]
+        """The records of this `optional` peer, or else those of fla or torch.
+
+        There are none unless each form in the run was timed at this shape, since the missing one may be the fastest.
+        """
+        forms = {r["name"] for r in self.records if r["operation"] == operation} - {OURS, *SCHEDULES, *OPTIONAL}
+        keys = [(operation, name, shape) for name in ([optional] if optional else sorted(forms))]
+        return [self.timed[key] for key in keys] if all(key in self.timed for key in keys) else []
 
     def speedup(self, operation: str, shape: Shape, figure: str, optional: str | None = None) -> float | None:
         """Over the fastest peer for this shape and pass."""

@@ -96,6 +96,22 @@ def test_ratios_are_geometric_means_over_each_shapes_fastest_peer(cases, tmp_pat
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize("instead", [[], [{"failure": "OutOfMemoryError"}]], ids=["cut short", "failed"])
+def test_a_shape_that_lacks_one_of_flas_forms_is_not_compared(cases, tmp_path, instead):
+    def record(name, shape, ms):
+        times = dict.fromkeys(("forward_ms", "both_ms", "floor_forward_ms", "floor_both_ms"), ms)
+        return {"name": name, "shape": shape, "peak_bytes": 1, "error": 0} | times
+
+    a, b = cases.MAIN[:2]
+    records = [record("ours", a, 1), record("chunk", a, 2), record("fused", a, 3)]
+    records += [record("ours", b, 1), record("fused", b, 8), *({"name": "chunk", "shape": b} | x for x in instead)]
+    about = {"phase": "time", "operation": "scalar"}
+    (tmp_path / "records").write_text("".join(json.dumps(about | record) + "\n" for record in records))
+    report = import_module("kernels_report")
+    means = report.tables(report.Results(tmp_path / "records"))[0]
+    assert means.rows[0][:3] == ["scalar decay", "1", "2.00 / 2.00"]
+
+
 def test_a_peer_without_gradients_is_compared_forward_only_and_shows_its_error(cases, tmp_path):
     about = {"phase": "time", "operation": "delta", "shape": cases.MAIN[3], "floor_forward_ms": 1, "floor_both_ms": 1}
     ours = {"name": "ours", "forward_ms": 2, "both_ms": 4, "peak_bytes": 8, "error": 0}
