@@ -60,9 +60,9 @@ def kernel(*varying: str) -> Callable[[Callable[..., Any]], Kernel]:
 
 
 @device_function
-def uniform(x: tl.tensor) -> tl.tensor:
+def uniform(x: tl.tensor, PTX: tl.constexpr = NVIDIA) -> tl.tensor:
     """A reduction's float32 result, marked as equal in all lanes. A branch on it then keeps the uniform registers."""
-    if NVIDIA:
+    if PTX:
         x = tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], tl.float32, False, 1)
     return x
 

@@ -37,8 +37,8 @@ class ChannelDecay(NamedTuple):
 
 
 @device_function
-def _decay_shift(b_total: tl.tensor, LIMIT: tl.constexpr) -> Any:
-    m_factorable = b_total > -LOG2E * LIMIT
+def _decay_shift(b_total: tl.tensor, LIMIT: tl.constexpr, BASE_2: tl.constexpr = LOG2E) -> Any:
+    m_factorable = b_total > -BASE_2 * LIMIT
     return tl.where(m_factorable, b_total * 0.5, 0.0), m_factorable
 
 

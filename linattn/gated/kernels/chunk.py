@@ -16,24 +16,15 @@ at some chunks, the anchors. The dk scan subtracts k . dk, sums to the end of th
 reach beyond it, which it gets from S and dS. Summing q . dq - k . dk to the end of the sequence would need no states,
 but its rounding error would grow with the length.
 
-When a sequence has several splits, a first scan sums what each split adds to the state, and `reduce_splits_kernel`
-turns those sums into the state that each split starts from. In 16 bits, a sum leaves out the chunks that g erases.
+When a sequence has several splits, a first scan sums what each split adds to the state (see splits.py).
+In 16 bits, a sum leaves out the chunks that g erases.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton.language as tl
 
-from linconvert.linattn.common.kernels import (
-    bounds,
-    clamp_decay,
-    decay_gradient,
-    device_function,
-    first_segment,
-    kernel,
-    locate,
-    read_state,
-)
+from linconvert.linattn.common.kernels import clamp_decay, decay_gradient, device_function, kernel, read_state
 from linconvert.linattn.gated.kernels.channel_decay import (
     ChannelDecay,
     load_channels,
@@ -51,6 +42,7 @@ from linconvert.linattn.gated.kernels.scalar_decay import (
     is_anchor,
     scalar_decay_factors,
 )
+from linconvert.linattn.gated.kernels.splits import SplitAt, load_start, split_at, store_totals
 from linconvert.linattn.gated.kernels.tiles import (
     ChunkAt,
     chunk_at,
@@ -60,7 +52,6 @@ from linconvert.linattn.gated.kernels.tiles import (
     load_dg_partials,
     load_rows,
     load_scalar_decay,
-    load_states,
     next_head,
     per_decay,
     prefetch_chunk,
@@ -69,26 +60,10 @@ from linconvert.linattn.gated.kernels.tiles import (
     store_per_decay,
     store_rows,
     store_states,
-    store_totals,
 )
 
 
-class SplitAt(NamedTuple):
-    """One split of one head."""
-
-    head: tl.tensor
-    """Among `Scan.heads`."""
-    initial: tl.tensor
-    """Where its initial state is."""
-    final: tl.tensor
-    """Where its final state goes, or -1."""
-    chunk: tl.tensor
-    """The first chunk, counted through the batch."""
-    token: tl.tensor
-    tokens: tl.tensor
-
-
-@kernel("sequences", "length", "span")
+@kernel("sequences", "length", "span", "reduced")
 def chunk_scan_kernel(
     p: tl.tuple,
     p_other: tl.tuple,
@@ -96,37 +71,31 @@ def chunk_scan_kernel(
     sequences: tl.tensor,
     length: tl.tensor,
     span: tl.tensor,
+    reduced: tl.tensor,
     scale: tl.tensor,
     S: tl.constexpr,
     OTHER: tl.constexpr,
 ) -> None:
-    """Runs the scan S on the `Operands` p. A second scan may run beside it, so that they share the L2 cache."""
-    TILES: tl.constexpr = S.tiles if OTHER is None else S.tiles + OTHER.tiles
-    i_tile, i_head = tl.program_id(0) % TILES, tl.program_id(0) // TILES % S.heads
-    i_split = tl.program_id(0) // (TILES * S.heads)
-    i_sequence, index = locate(cu_seqlens, i_split, sequences, length, span)
-    start, tokens = bounds(cu_seqlens, i_sequence, length)
-    left = tokens - index * span
-    last = index == 0 if S.reverse else left <= span
-    if (index > 0) & (left <= 0):
-        return
-    if S.sums_only:
-        # No split starts from what the last one adds.
-        if last:
-            return
-        i_final = i_split
+    """Runs the scan S on the `Operands` p. A second scan of as many heads, OTHER, may share the launch.
+
+    Its programs alternate with the first's, to share their reads in the L2 cache. But those of sums, which are brief,
+    come last and fill the processors that are left.
+    """
+    TILES: tl.constexpr = S.tiles if OTHER is None or OTHER.sums_only else S.tiles + OTHER.tiles
+    program, layout = tl.program_id(0), (cu_seqlens, sequences, length, span, reduced)
+    if OTHER is None:
+        _scan_split(p, program % TILES, split_at(program // TILES, layout, S), scale, S)
+    elif OTHER.sums_only:
+        first = tl.num_programs(0) // (S.tiles + OTHER.tiles) * S.tiles
+        if program < first:
+            _scan_split(p, program % TILES, split_at(program // TILES, layout, S), scale, S)
+        else:
+            program -= first
+            _scan_split(p_other, program % OTHER.tiles, split_at(program // OTHER.tiles, layout, OTHER), scale, OTHER)
+    elif program % TILES < S.tiles:
+        _scan_split(p, program % TILES, split_at(program // TILES, layout, S), scale, S)
     else:
-        i_final = tl.where(last, i_sequence, -1)
-    i_chunk = first_segment(cu_seqlens, i_sequence, length, S.chunk) + index * (span // S.chunk)
-    split = SplitAt(
-        i_head, i_split.to(tl.int64), i_final.to(tl.int64), i_chunk, start + index * span, tl.minimum(left, span)
-    )
-    if OTHER is None:  # noqa: SIM114 (this branch is chosen when compiling, and the next when running)
-        _scan_split(p, i_tile, split, scale, S)
-    elif i_tile < S.tiles:
-        _scan_split(p, i_tile, split, scale, S)
-    else:
-        _scan_split(p_other, i_tile - S.tiles, split, scale, OTHER)
+        _scan_split(p_other, program % TILES - S.tiles, split_at(program // TILES, layout, OTHER), scale, OTHER)
 
 
 @device_function
@@ -137,7 +106,7 @@ def _scan_split(p: tl.tuple, i_tile: tl.tensor, split: SplitAt, scale: tl.tensor
     # The programs of a group all hold the same state, and the first one stores it.
     owner = i_head % (S.out_heads // S.state_heads) == 0
     o_inner, o_outer = tl.arange(0, S.width), i_tile * S.tile + tl.arange(0, S.tile)
-    b_state, b_z = load_states(p, split.initial * S.state_heads + i_state, o_inner, o_outer, S)
+    b_state, b_z = load_start(p, split, i_state, o_inner, o_outer, S)
     b_inner_log, b_outer_log = tl.full([S.width], 0.0, tl.float32), tl.full([S.tile], 0.0, tl.float32)
 
     chunks = tl.cdiv(tokens, S.chunk)
@@ -169,8 +138,8 @@ def _scan_split(p: tl.tuple, i_tile: tl.tensor, split: SplitAt, scale: tl.tensor
     if p.state_out is not None:  # noqa: SIM102 (as above)
         if owner & (i_final >= 0):
             store_states(p, i_final, i_tile, b_state, b_z, o_inner, o_outer, S)
-    if S.sums_only:
-        store_totals(p.totals, i_final, i_tile, scalar_log, b_inner_log, b_outer_log, o_inner, o_outer, S)
+            if S.sums_only:
+                store_totals(p.totals, i_final, i_tile, scalar_log, b_inner_log, b_outer_log, o_inner, o_outer, S)
 
 
 @device_function
@@ -405,53 +374,3 @@ def _write(
     elif S.normalizer:
         b_z += tl.sum(b_written, 0)
     return b_state, b_z
-
-
-@kernel("length", "span")
-def reduce_splits_kernel(
-    initial: tl.tensor,
-    initial_z: tl.tensor,
-    sums: tl.tensor,
-    z_sums: tl.tensor,
-    totals: tl.tensor,
-    states: tl.tensor,
-    zs: tl.tensor,
-    cu_seqlens: tl.tensor,
-    length: tl.tensor,
-    span: tl.tensor,
-    H: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    BK: tl.constexpr,
-    BV: tl.constexpr,
-    REVERSE: tl.constexpr,
-) -> None:
-    """A program carries BK rows of one state. `totals` [splits, H, K + V] holds each split's log2 decays."""
-    TILES: tl.constexpr = (K + BK - 1) // BK
-    i_tile, i_head = tl.program_id(0) % TILES, tl.program_id(0) // TILES % H
-    i_sequence = tl.program_id(0) // (TILES * H)
-    o_k, o_v = i_tile * BK + tl.arange(0, BK), tl.arange(0, BV)
-    m_k, m_v = o_k < K, o_v < V
-    o_state, m_state = o_k[:, None] * V + o_v[None, :], m_k[:, None] & m_v[None, :]
-
-    i_state = i_sequence.to(tl.int64) * H + i_head
-    b_state, b_z = tl.zeros([BK, BV], tl.float32), tl.zeros([BK], tl.float32)
-    if initial is not None:
-        b_state = tl.load(initial + i_state * K * V + o_state, mask=m_state, other=0.0)
-    if initial_z is not None:
-        b_z = tl.load(initial_z + i_state * K + o_k, mask=m_k, other=0.0)
-
-    _, tokens = bounds(cu_seqlens, i_sequence, length)
-    steps = tl.maximum(tl.cdiv(tokens, span) - 1, 0)
-    STRIDE: tl.constexpr = -H if REVERSE else H
-    i_first = (first_segment(cu_seqlens, i_sequence, length, span) + (steps if REVERSE else 0)) * H + i_head
-    for step in tl.range(steps + 1, num_stages=4):
-        i_split, more = i_first + step * STRIDE, step < steps
-        b_keys = tl.exp2(tl.load(totals + i_split * (K + V) + o_k, mask=m_k & more, other=0.0))
-        b_values = tl.exp2(tl.load(totals + i_split * (K + V) + K + o_v, mask=m_v & more, other=0.0))
-        b_sum = tl.load(sums + i_split * K * V + o_state, mask=m_state & more, other=0.0)
-        tl.store(states + i_split * K * V + o_state, b_state, mask=m_state)
-        b_state = b_state * b_keys[:, None] * b_values[None, :] + b_sum
-        if zs is not None:
-            tl.store(zs + i_split * K + o_k, b_z, mask=m_k)
-            b_z = b_z * b_keys + tl.load(z_sums + i_split * K + o_k, mask=m_k & more, other=0.0)

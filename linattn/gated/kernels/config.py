@@ -17,6 +17,8 @@ T = TypeVar("T")
 _FACTOR_LIMITS = {torch.bfloat16: 100.0, torch.float32: 16.0, torch.float16: 4.0}
 # A training step's scans of this many steps are over before the host could launch the sums of splits.
 _BRIEF_STEPS = 16
+FEW_SPLITS = 8
+"""Up to this many in a sequence, adding up their slots in each program is quicker than a launch that reduces them."""
 
 
 # Problems and scans are cached, so comparing by identity is enough, and makes the look-ups at each launch quick.

@@ -21,8 +21,9 @@ from linconvert.linattn.common.backend import (
 from linconvert.linattn.common.checks import repeat_heads, sum_heads
 from linconvert.linattn.common.chunks import cdiv, count_segments
 from linconvert.linattn.gated.kernels.channel_decay import apply_decay_kernel
-from linconvert.linattn.gated.kernels.chunk import chunk_scan_kernel, reduce_splits_kernel
+from linconvert.linattn.gated.kernels.chunk import chunk_scan_kernel
 from linconvert.linattn.gated.kernels.config import (
+    FEW_SPLITS,
     Scan,
     assign_roles,
     gated_problem,
@@ -30,10 +31,14 @@ from linconvert.linattn.gated.kernels.config import (
     side_by_side,
     split_span,
 )
+from linconvert.linattn.gated.kernels.splits import reduce_splits_kernel
 from linconvert.linattn.gated.types import Inputs, Outputs
 
 States = tuple[Tensor | None, Tensor | None]
 """A state and its normalizer z. None stands for zeros."""
+
+Starts = tuple[Tensor | None, Tensor | None, Tensor | None]
+"""What a scan starts from: the splits' slots and totals (see splits.py), where a fused scan has its `States`."""
 
 Roles = tuple[Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any]
 
@@ -59,16 +64,17 @@ class Operands(NamedTuple):
     out: Tensor | None = None
     state_in: Tensor | None = None
     z_in: Tensor | None = None
+    totals: Tensor | None = None
     state_out: Tensor | None = None
     z_out: Tensor | None = None
-    totals: Tensor | None = None
     dg_partials: Tensor | None = None
     chunk_states: Tensor | None = None
     chunk_z: Tensor | None = None
     d_decay: Tensor | None = None
 
 
-ScanPair = tuple[tuple[Scan, Operands] | None, tuple[Scan, Operands]]
+Job = tuple[Scan, Operands]
+ScanPair = tuple[Job | None, Job]
 
 
 class Side(NamedTuple):
@@ -110,13 +116,15 @@ class GatedLauncher:
         span = split_span(self.problem, schedule, self.sequences, self.batch * self.length, self.packed, forward_only)
         self.fused, self.span = span is None, span or self.length + 1
         self.splits = count_segments(self.sequences, self.length, self.span, self.packed)
+        self.reduces = self.length > FEW_SPLITS * self.span
         self.keys, self.values = self._side_of(x.gk, x.q, x.k), self._side_of(x.gv, do, x.v)
 
-    def starts(self) -> States:
-        """The states that the splits start from."""
-        return self._split_states(False, (self.x.state, self.x.z), None)
+    def starts(self) -> Starts:
+        starts, sums = self._sums(False, (self.x.state, self.x.z), None)
+        self._launch(sums)
+        return starts
 
-    def forward(self, starts: States, with_state: bool) -> Outputs:
+    def forward(self, starts: Starts, with_state: bool) -> Outputs:
         scan = plan_scan(self.problem, "forward", reverse=False, transposed=False)
         o = self._per_token(scan.heads, scan.outer, self.problem.dtype)
         denom = o.new_empty((self.batch, self.length, scan.heads), dtype=torch.float32) if scan.normalizer else None
@@ -124,18 +132,18 @@ class GatedLauncher:
         self._launch((scan, Operands(*self._roles(scan), denom, o, *starts, *final)))
         return Outputs(o, denom, *final)
 
-    def backward(self, starts: States, d: Outputs, needs: Sequence[bool]) -> tuple[Any, ...]:
+    def backward(self, starts: Starts, d: Outputs, needs: Sequence[bool]) -> tuple[Any, ...]:
         """The gradients of `Inputs`, from those of `Outputs`. `needs` says which decays want one."""
         x, heads = self.x, self.problem.heads
         needs_g, needs_gk, needs_gv, needs_gamma = needs[3:7]
         d_initial = (None, None) if x.state is None and x.z is None else self._new_states(self.sequences)
-        ends = self._split_states(True, (d.state, d.z), d.denom)
+        ends, sums = self._sums(True, (d.state, d.z), d.denom)
         keys = True, needs_g or needs_gk or needs_gamma, d, starts, ends, d_initial
-        values = False, needs_gv, d, (starts[0], None), (ends[0], None), (None, None)
+        values = False, needs_gv, d, (starts[0], None, starts[2]), (ends[0], None, ends[2]), (None, None)
         if side_by_side(self.problem):
-            results = self._run_pairs(self._scan_pair(*keys), self._scan_pair(*values))
+            results = self._run_pairs(sums, self._scan_pair(*keys), self._scan_pair(*values))
         else:  # dv takes the memory of the first pair's chunk states.
-            results = self._run_pairs(self._scan_pair(*keys)) + self._run_pairs(self._scan_pair(*values))
+            results = self._run_pairs(sums, self._scan_pair(*keys)) + self._run_pairs(None, self._scan_pair(*values))
         (dq, dk, d_decay), (_, dv, d_value_decay) = results
         dg = None
         if d_decay is not None and (needs_g or needs_gamma):
@@ -152,15 +160,15 @@ class GatedLauncher:
             None if x.z is None else d_initial[1],
         )
 
-    def _run_pairs(self, *pairs: ScanPair) -> list[tuple[Any, Any, Any]]:
-        """The forward scans in one launch, then the reverse ones. For each pair: both outputs, and the decay's."""
-        for scans in zip(*pairs, strict=True):
-            if any(scans):
-                self._launch(*filter(None, scans))
+    def _run_pairs(self, sums: Job | None, *pairs: ScanPair) -> list[tuple[Any, Any, Any]]:
+        """The forward scans, then the reverse ones, which need `sums`. For each pair: both outputs, and the decay's."""
+        forwards, reverses = zip(*pairs, strict=True)
+        self._launch(*forwards, sums)
+        self._launch(*reverses)
         return [(forward and forward[1].out, reverse[1].out, reverse[1].d_decay) for forward, reverse in pairs]
 
     def _scan_pair(
-        self, keys: bool, decay_grad: bool, d: Outputs, starts: States, ends: States, d_initial: States
+        self, keys: bool, decay_grad: bool, d: Outputs, starts: Starts, ends: Starts, d_initial: States
     ) -> ScanPair:
         """The forward and reverse scans for dq and dk, or for o and dv. Only `decay_grad` needs the one for o."""
         x, dtype = self.x, self.problem.dtype
@@ -181,10 +189,10 @@ class GatedLauncher:
         denom = d.denom if keys else None
         dq = self._per_token(forward.heads, forward.outer, dtype) if keys else None
         out = self._per_token(reverse.heads, reverse.outer, dtype)
-        p_reverse = Operands(*self._roles(reverse), denom, out, *ends, *d_initial, None, *between, d_decay)
+        p_reverse = Operands(*self._roles(reverse), denom, out, *ends, *d_initial, *between, d_decay)
         if not keys and not decay_grad:
             return None, (reverse, p_reverse)
-        p_forward = Operands(*self._roles(forward), denom, dq, *starts, None, None, None, *between)
+        p_forward = Operands(*self._roles(forward), denom, dq, *starts, None, None, *between)
         return (forward, p_forward), (reverse, p_reverse)
 
     def _roles(self, scan: Scan) -> Roles:
@@ -200,29 +208,37 @@ class GatedLauncher:
         raw = assign_roles(keys.raw_reader, keys.raw_writer, values.raw_writer, values.raw_reader, reverse, transposed)
         return query, key, value, dg_factor if scan.decay_grad else None, *decays, *raw
 
-    def _split_states(self, reverse: bool, initial: States, d_denom: Tensor | None) -> States:
-        """The states that the splits start from or, in `reverse`, the gradients of those that they end with."""
-        if self.fused:
-            return initial
+    def _sums(self, reverse: bool, initial: States, d_denom: Tensor | None) -> tuple[Starts, Job | None]:
+        """What the scans in one direction start from, and the scan that must fill it first."""
+        if self.fused:  # A sole split reads no totals. With a stand-in for them, it needs no kernels of its own.
+            return (*initial, initial[0]), None
         scan = plan_scan(self.problem, "sums", reverse=reverse, transposed=reverse)
-        heads, key_size, value_size = self.problem.heads.state, self.problem.key_size, self.problem.value_size
-        sums, starts = self._new_states(self.splits), self._new_states(self.splits)
-        totals = self.x.q.new_empty((self.splits, heads, key_size + value_size), dtype=torch.float32)
-        self._launch((scan, Operands(*self._roles(scan), d_denom, None, None, None, *sums, totals)))
-        rows = min(padded(key_size), 1024 // padded(value_size))
-        sizes = heads, key_size, value_size, rows, padded(value_size), scan.reverse
-        grid = (self.sequences * heads * cdiv(key_size, rows),)
-        reduce_splits_kernel[grid](*initial, *sums, totals, *starts, self.cu_seqlens, self.length, self.span, *sizes)
-        return starts
+        slots = self._new_states(self.splits)
+        totals = self.x.q.new_empty((self.splits, scan.heads, scan.inner + scan.outer), dtype=torch.float32)
+        return (*slots, totals), (scan, Operands(*self._roles(scan), d_denom, None, *initial, totals, *slots))
 
-    def _launch(self, job: tuple[Scan, Operands], beside: tuple[Scan, Operands] | None = None) -> None:
-        (scan, operands), (other, other_operands) = job, beside or (None, None)
-        grid = (self.splits * scan.heads * (scan.tiles + (other.tiles if other else 0)),)
-        sizes = self.cu_seqlens, self.sequences, self.length, self.span
-        chunk_scan_kernel[grid](
-            operands, other_operands, *sizes, self.scale, scan, other,
-            num_warps=scan.warps, num_stages=scan.stages, maxnreg=scan.registers,
-        )  # fmt: skip
+    def _launch(self, *jobs: Job | None) -> None:
+        """Scans that do not depend on each other. Two with as many heads share a launch."""
+        waiting, sizes = [job for job in jobs if job], (self.cu_seqlens, self.sequences, self.length, self.span)
+        while waiting:
+            scan, operands = last = waiting.pop(0)
+            other, other_operands = None, None
+            if waiting and waiting[0][0].heads == scan.heads:
+                other, other_operands = last = waiting.pop(0)
+            grid = (self.splits * scan.heads * (scan.tiles + (other.tiles if other else 0)),)
+            chunk_scan_kernel[grid](
+                operands, other_operands, *sizes, int(self.reduces), self.scale, scan, other,
+                num_warps=scan.warps, num_stages=scan.stages, maxnreg=scan.registers,
+            )  # fmt: skip
+            if self.reduces and last[0].sums_only:
+                self._reduce(*last)
+
+    def _reduce(self, scan: Scan, p: Operands) -> None:
+        key_size, value_size = self.problem.key_size, self.problem.value_size
+        rows = min(padded(key_size), 1024 // padded(value_size))
+        sizes = scan.heads, key_size, value_size, rows, padded(value_size), scan.reverse
+        grid = (self.sequences * scan.heads * cdiv(key_size, rows),)
+        reduce_splits_kernel[grid](p.state_out, p.z_out, p.totals, self.cu_seqlens, self.length, self.span, *sizes)
 
     def _side_of(self, decay: Tensor | None, reader: Tensor | None, writer: Tensor) -> Side:
         if decay is None:
@@ -267,7 +283,7 @@ def _gated_forward(
     tensors: Sequence[Tensor | None], cu_seqlens: Tensor | None, scale: float, with_z: bool, with_state: bool,
     schedule: str, keep_starts: bool,
 ) -> list[Tensor]:  # fmt: skip
-    """The `Outputs` that are present. With `keep_starts`, they are followed by the splits' initial states, if any."""
+    """The `Outputs` that are present. With `keep_starts`, they are followed by the splits' `Starts`, if any."""
     x = Inputs._make(tensors)
     with on_device(x.q):
         launcher = GatedLauncher(x, cu_seqlens, scale, with_z, schedule, forward_only=not keep_starts)
@@ -289,7 +305,7 @@ def _gated_backward(
         d_denom = do.new_zeros(do.shape[:-1], dtype=torch.float32)
     with on_device(do):
         launcher = GatedLauncher(x, cu_seqlens, scale, with_z, schedule, do)
-        states = (starts[0], starts[1] if with_z else None) if starts else launcher.starts()
+        states = (starts[0], starts[1] if with_z else None, starts[-1]) if starts else launcher.starts()
         gradients = launcher.backward(states, Outputs(do, d_denom, d_state, d_z), needs)
     pairs: Iterable[tuple[Any, Any]] = compress(zip(gradients, tensors, strict=True), needs)
     return [d if d.dtype == y.dtype else d.to(y.dtype) for d, y in pairs]

@@ -2,7 +2,7 @@
 
 In a [C, C] tile, rows are queries and columns are keys: earlier tokens, or in a reverse scan later ones.
 A pair's weight is rounded alike in both directions, so that its terms cancel exactly in the decay's gradient.
-Constants are local, because Triton compares every global that a kernel uses at each launch.
+Constants are locals or defaults, because Triton compares every global that a kernel uses at each launch.
 """
 
 from typing import Any, NamedTuple
@@ -37,10 +37,10 @@ def causal(S: tl.constexpr) -> Any:
 
 
 @device_function
-def scalar_decay_factors(b_g: tl.tensor, S: tl.constexpr) -> Any:
+def scalar_decay_factors(b_g: tl.tensor, S: tl.constexpr, BASE_2: tl.constexpr = LOG2E) -> Any:
     """The first four fields of a `ScalarDecay`, from log decays [C]."""
     # Differences of cumulative sums lose digits that float32 inputs cannot spare.
-    b_g = b_g.to(tl.float64 if S.float32 else tl.float32) * LOG2E
+    b_g = b_g.to(tl.float64 if S.float32 else tl.float32) * BASE_2
     b_cumsum, total = tl.cumsum(b_g, 0), tl.sum(b_g)
     b_read, b_write = tl.exp2(b_cumsum.to(tl.float32)), tl.exp2((total - b_cumsum).to(tl.float32))
     if S.reverse:

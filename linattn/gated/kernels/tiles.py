@@ -105,17 +105,16 @@ def _state_pointers(x: tl.tensor, i_state: tl.tensor, o_inner: tl.tensor, o_oute
 
 @device_function
 def load_states(p: tl.tuple, i_state: tl.tensor, o_inner: tl.tensor, o_outer: tl.tensor, S: tl.constexpr) -> Any:
-    """The state [inner, tile] and its normalizer z, which lies along the keys: [tile] if transposed, else [inner]."""
+    """The state [inner, tile] and its normalizer z, which lies along the keys. At a negative index, both are 0."""
     b_state = tl.full([S.width, S.tile], 0.0, tl.float32)
     b_z = tl.full([S.tile] if S.transposed else [S.width], 0.0, tl.float32)
     if p.state_in is not None:
         pointers, mask = _state_pointers(p.state_in, i_state, o_inner, o_outer, S)
-        b_state = tl.load(pointers, mask=mask, other=0.0)
+        b_state = tl.load(pointers, mask=mask & (i_state >= 0), other=0.0)
     if p.z_in is not None:
-        if S.transposed:
-            b_z = tl.load(p.z_in + i_state * S.outer + o_outer, mask=o_outer < S.outer, other=0.0)
-        else:
-            b_z = tl.load(p.z_in + i_state * S.inner + o_inner, mask=o_inner < S.inner, other=0.0)
+        KEYS: tl.constexpr = S.outer if S.transposed else S.inner
+        o_k = o_outer if S.transposed else o_inner
+        b_z = tl.load(p.z_in + i_state * KEYS + o_k, mask=(o_k < KEYS) & (i_state >= 0), other=0.0)
     return b_state, b_z
 
 
@@ -137,29 +136,6 @@ def store_states(
     elif S.normalizer:
         m_inner = (o_inner < S.inner) & (i_tile == 0)
         tl.store(p.z_out + i_state * S.inner + o_inner, b_z, mask=m_inner)
-
-
-@device_function
-def store_totals(
-    totals: tl.tensor,
-    i_state: tl.tensor,
-    i_tile: tl.tensor,
-    scalar: tl.tensor,
-    b_inner: tl.tensor,
-    b_outer: tl.tensor,
-    o_inner: tl.tensor,
-    o_outer: tl.tensor,
-    S: tl.constexpr,
-) -> None:
-    """A split's total decays as base-2 logarithms, into totals [..., K + V]. The scalar decay counts with the keys'."""
-    totals += i_state * (S.inner + S.outer)
-    m_inner, m_outer = (o_inner < S.inner) & (i_tile == 0), o_outer < S.outer
-    if S.transposed:
-        tl.store(totals + o_outer, b_outer + scalar, mask=m_outer)
-        tl.store(totals + S.outer + o_inner, b_inner, mask=m_inner)
-    else:
-        tl.store(totals + o_inner, b_inner + scalar, mask=m_inner)
-        tl.store(totals + S.inner + o_outer, b_outer, mask=m_outer)
 
 
 @device_function

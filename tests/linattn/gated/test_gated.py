@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from linconvert.linattn import gated_attention
 from linconvert.linattn.common.backend import assumed_gpu
-from linconvert.linattn.gated.kernels.config import gated_problem, split_span
+from linconvert.linattn.gated.kernels.config import FEW_SPLITS, gated_problem, split_span
 from linconvert.linattn.gated.reference import gated_reference
 from support.gated import HALF, PATHS, attend, check, draw, in_float64, results
 from support.numerics import DEVICE, TOLERANCE, assert_close
@@ -52,6 +52,15 @@ def test_channel_decays_too_strong_to_factor(dtype):
 @pytest.mark.parametrize("path", PATHS)
 def test_the_normalizer_with_grouped_heads_over_several_splits(path):
     check(draw(270, (2, 1, 1), decays=("g", "g_gamma"), dtype=HALF, mass=True), **PATHS[path])
+
+
+@pytest.mark.parametrize("splits", [FEW_SPLITS, FEW_SPLITS + 1])
+@pytest.mark.parametrize(("heads", "decays"), [((1, 1, 1), ("g",)), ((2, 1, 1), ("gk",)), ((1, 1, 1), ("gk", "gv"))])
+def test_splits_start_right_with_and_without_a_reduction(splits, heads, decays):
+    """In float32 a chunk has 16 tokens. The decays are weak enough for the first split to show in the last."""
+    lengths = [0, 16 * splits - 23, 20]
+    x = draw(lengths, heads, (16, 40), decays, mass="gv" not in decays, strength=0.01)
+    check(x, **PATHS["parallel"])
 
 
 @pytest.mark.parametrize("path", ["fused", "split"])
