@@ -9,7 +9,7 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from torch.nn.functional import linear, rms_norm
+from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from linconvert.common.errors import UserError
@@ -18,6 +18,7 @@ from linconvert.convert.blocks import ReadAhead
 from linconvert.convert.checkpoint import Checkpoint, empty_model
 from linconvert.convert.families import family_of
 from linconvert.convert.stack import Stack
+from linconvert.distill.fused import fuse
 from linconvert.linattn.mixer import make_mixer
 from linconvert.linattn.modeling import attach
 from linconvert.linattn.modeling.attention import attention_modules, set_mixer
@@ -26,21 +27,6 @@ from linconvert.methods import get_method
 from linconvert.methods.base import TeacherSample
 
 _ADAPTER = "default"
-
-
-def _normalise(norm: Any, x: Tensor) -> Tensor:
-    """One kernel, where transformers' RMSNorm takes eight."""
-    return rms_norm(x, norm.weight.shape, norm.weight, norm.variance_epsilon)
-
-
-def _is_plain_rms_norm(norm: Any) -> bool:
-    """Tries it, since under the same names some families have no weight, or one that is an offset from 1."""
-    weight = getattr(norm, "weight", None)
-    if not type(norm).__name__.endswith("RMSNorm") or not hasattr(norm, "variance_epsilon") or weight is None:
-        return False
-    x = torch.linspace(1, 2, weight.numel()).view(weight.shape)
-    expected = rms_norm(x, x.shape, x, norm.variance_epsilon)
-    return torch.allclose(torch.func.functional_call(norm, {"weight": x}, x), expected)
 
 
 class Student:
@@ -63,9 +49,7 @@ class Student:
         self.embed, self.block_kwargs, self.logits = stack.embed, stack.block_kwargs, stack.logits
         self.sharded = False
         self._adapted = True
-        for module in self.model.modules():
-            if _is_plain_rms_norm(module):
-                module.forward = partial(_normalise, module)
+        fuse(self.model)
         self._add_adapters(rank, torch.Generator().manual_seed(seed))
         for layer, attention in enumerate(self.attentions):
             set_mixer(attention, spec, make_mixer(spec, layer))
