@@ -194,14 +194,14 @@ class _ExactAttention(torch.autograd.Function):
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         o, lse = launch_forward(q, k, v, view, scale, softcap)
         ctx.save_for_backward(q, k, v, o, lse, *view.tensors)
-        ctx.constants = view.window, view.paired, view.near, scale, softcap
+        ctx.constants = view.window, view.paired, view.near, view.fresh, scale, softcap
         return o, lse
 
     @staticmethod
     def backward(ctx: Any, do: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, o, lse, *indices = ctx.saved_tensors
-        window, paired, near, scale, softcap = ctx.constants
-        view = BlockView._make([*indices, window, paired, near])
+        *settings, scale, softcap = ctx.constants
+        view = BlockView._make([*indices, *settings])
         return *launch_backward(q, k, v, o, lse, do, dlse, view, scale, softcap), None, None, None
 
 
@@ -220,8 +220,29 @@ def write_cache(memory: Memory, slots: Tensor, tables: BlockTables, tokens: Toke
 
 
 def gather_evicted(tokens: Tokens, tables: BlockTables, triton: bool) -> Evicted:
-    """The token that each new token evicts from the window. The kernel has no backward pass."""
-    return (launch_gather_evicted if triton and not torch.is_grad_enabled() else gather_evicted_torch)(tokens, tables)
+    """The token that each new token evicts from the window. One that evicts none gets itself, with gates of 0."""
+    if triton and not torch.is_grad_enabled():
+        return launch_gather_evicted(tokens, tables)
+    if triton and not tables.cached_rows:
+        return Evicted(*apply(_GatherEvicted, tables, *tokens))
+    return gather_evicted_torch(tokens, tables)
+
+
+class _GatherEvicted(torch.autograd.Function):
+    """Without a cache the gradients just move back by a window, which is several times quicker than scattering them.
+
+    Gates of 0 must keep the gradients from their key and value.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, tables: BlockTables, *tokens: Tensor) -> tuple[Tensor, ...]:
+        ctx.tables = tables
+        return tuple(launch_gather_evicted(Tokens(*tokens), tables))
+
+    @staticmethod
+    def backward(ctx: Any, dk: Tensor, dv: Tensor, d_gates: Tensor) -> tuple[Tensor | None, ...]:
+        window, gradients = ctx.tables.window, (dk, dv, d_gates * ctx.tables.evicts)
+        return None, *(torch.cat([d[window:], torch.zeros_like(d[:window])]) for d in gradients), None, None
 
 
 def exact_step(

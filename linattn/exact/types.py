@@ -160,6 +160,8 @@ class BlockView(NamedTuple):
     """
     near: int = 0
     """How many near keys a query sees: min(window, S). With 0 it may see no key, and gets zeros and a very low lse."""
+    fresh: bool = False
+    """No sequence continues from a cache, so none has far or previous keys in its first block."""
 
     @property
     def far(self) -> int:

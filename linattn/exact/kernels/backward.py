@@ -164,17 +164,20 @@ def key_gradient_kernel(
     queries: tl.tensor, rows: tl.tensor, since: tl.tensor, until: tl.tensor, counts: tl.tensor, scale: tl.tensor,
     H: tl.constexpr, G: tl.constexpr, D: tl.constexpr, far: tl.tensor, W: tl.constexpr, SOFTCAP: tl.constexpr,
     PRECISION: tl.constexpr, BQ: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr, PAIRED: tl.constexpr,
+    FRESH: tl.constexpr,
 ) -> None:  # fmt: skip
     """dk and dv for one tile of a block's keys. It is launched twice.
 
     Without `dk`, it adds the gradients of far keys (and of a previous block that has no program) to the float32 sums
     atomically. With `dk`, it finishes the block's own keys. Atomics cost more than the products, so own keys use none:
     they take the next block's queries too. In a paired view, so do the far keys of every even block.
+    In a fresh view the rest would have nothing to do, and is not launched.
     """
     far_tiles = tl.cdiv(far, BK)
-    tiles = (W + BK - 1) // BK + (far_tiles if dk is None else 0)
-    i_list, i_tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
-    i_block, i_h, o_d = i_list // H, i_list % H, tl.arange(0, BD)
+    tiles = (0 if FRESH else (W + BK - 1) // BK) + (far_tiles if dk is None else 0)
+    i_launched, i_tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
+    i_block, i_h, o_d = i_launched // H * (2 if FRESH and PAIRED else 1), i_launched % H, tl.arange(0, BD)
+    i_list = i_block * H + i_h
     token, begin, end = load_block(queries, i_block)
     column, limit = i_tile * BK, tl.load(counts + i_list * 2 + 1)
     served = tl.load(queries + i_block * 3 - 1, i_block > 0, 0) == W

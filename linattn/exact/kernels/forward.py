@@ -283,11 +283,13 @@ def launch_attention(
     width = padded(size)
     tile = exact_tiles(name, width, q.element_size(), gpu_of(q).shared_memory)
     count, options = cdiv(view.window * group, tile.queries), {"NEAR": view.near, "UNIT": math.gcd(view.far, 4)}
+    blocks = len(view.rows)
     if name.endswith("keys"):
-        count = cdiv(view.window, tile.keys) + cdiv(view.far, tile.keys) * (name == "far keys")
-        options = {"PAIRED": view.paired}
+        fresh = view.fresh and name == "far keys"
+        count = cdiv(view.window, tile.keys) * (not fresh) + cdiv(view.far, tile.keys) * (name == "far keys")
+        blocks, options = cdiv(blocks, 2 if fresh and view.paired else 1), {"PAIRED": view.paired, "FRESH": fresh}
     with on_device(q):
-        function[(view.rows.shape[0] * heads * count,)](
+        function[(blocks * heads * count,)](
             *tensors, *view.tensors, float(scale),
             H=heads, G=group, D=size, far=view.far, W=view.window, SOFTCAP=softcap or 0.0, PRECISION=dot_precision(),
             BQ=tile.queries, BK=tile.keys, BD=width, num_warps=tile.warps, num_stages=tile.stages,

@@ -306,4 +306,4 @@ def launch_view(
             num_warps=max(far // 256, 1), num_stages=1,
         )  # fmt: skip
     paired, seen = whole and hold + window <= LARGEST_SORT, 0 if clamped else min(window, sliding_window)
-    return BlockView(tables.queries, rows, since, until, counts, window, paired, seen)
+    return BlockView(tables.queries, rows, since, until, counts, window, paired, seen, not tables.cached_rows)
