@@ -1,4 +1,4 @@
-"""Lets independent launches overlap in a CUDA graph, where a chain of tiny kernels would leave the GPU idle."""
+"""Lets independent launches overlap, where a chain of small kernels would leave the GPU idle."""
 
 from collections.abc import Callable
 from functools import cache
@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 Computed = TypeVar("Computed")
+
+LARGE = 2**26
+"""With more elements than this, the host is far enough ahead of the GPU for launches to overlap without a graph."""
 
 
 @cache
@@ -38,7 +41,7 @@ class Branch(Generic[Computed]):
 class Branches:
     """A block in which branches start, and at whose end all are joined: a capture with a loose stream cannot end.
 
-    Outside a capture they run in turn, which costs the host less.
+    Outside a capture they run in turn, which costs the host less, unless `like` is `LARGE`.
     """
 
     def __init__(self, like: Tensor, enabled: bool) -> None:
@@ -47,7 +50,7 @@ class Branches:
         """Those to join, which include that of a branch that raised."""
         self.started: list[Branch[Any]] = []
         """They keep their tensors alive until the join."""
-        self.overlap = enabled and like.is_cuda and torch.cuda.is_current_stream_capturing()
+        self.overlap = enabled and like.is_cuda and (like.numel() > LARGE or torch.cuda.is_current_stream_capturing())
 
     def __enter__(self) -> Self:
         return self

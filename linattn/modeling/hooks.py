@@ -56,6 +56,8 @@ class BaseHooks:
 
     chunk_elements = 2**26
     """Without gradients, a prefill of more elements (tokens x hidden size) runs in chunks. Less would idle a GPU."""
+    large_gpu_bytes = 2**36
+    """With more memory, chunks are twice as long: each further one must read the cache back."""
     cpu_chunk_tokens = 4096
     shortest_chunk = 512
 
@@ -211,7 +213,10 @@ class BaseHooks:
         if recorded or any(part is not None for part in whole):
             return seq_len
         tokens = self.chunk_elements // self.spec.hidden_size
-        tokens = tokens if inputs.is_cuda else min(tokens, self.cpu_chunk_tokens)
+        if not inputs.is_cuda:
+            tokens = min(tokens, self.cpu_chunk_tokens)
+        elif torch.cuda.get_device_properties(inputs.device).total_memory > self.large_gpu_bytes:
+            tokens *= 2
         return max(tokens // batch_size, self.shortest_chunk)
 
     def _run_all_but_last(

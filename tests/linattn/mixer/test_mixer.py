@@ -6,6 +6,7 @@ import torch
 from torch.nn.utils import prune
 
 from linconvert.linattn.batch import Batch
+from linconvert.linattn.common import streams
 from linconvert.linattn.common.streams import Branches
 from linconvert.linattn.exact.eager import rope_tables
 from linconvert.linattn.memory import Memory, slot_bytes
@@ -406,6 +407,31 @@ def test_a_captured_training_step_on_a_ragged_cache_at_full_size(size, cache):
     graph.replay()
     for name, got, wanted in zip("oqkv", actual, with_gradients(mixer_reference(mixer, *inputs)), strict=True):
         assert_close(name, got, wanted, 3e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "heads", "size"), [("gated", 6, 64), ("loglinear", 8, 128)])
+@torch.no_grad()
+def test_a_large_prefill_overlaps_its_branches_and_gives_the_same_bits(monkeypatch, kind, heads, size):
+    spec = small_spec(kind, query_heads=heads, head_size=size, **FULL_SIZE, **FULL_CACHES["4 bits and budgets"])
+    mixer, text, results = random_mixer(spec, "triton"), random_inputs(spec, 1040, 0, torch.bfloat16), []
+    side_stream, used = streams._side_stream, []
+
+    def late_stream(*arguments):
+        """Whatever does not wait for a branch then reads memory that it has not written yet."""
+        used.append(stream := side_stream(*arguments))
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)
+        return stream
+
+    monkeypatch.setattr(streams, "_side_stream", late_stream)
+    for large in (0, streams.LARGE):
+        monkeypatch.setattr(streams, "LARGE", large)
+        memory, used[:] = poisoned_memory(spec, 2, torch.bfloat16), []
+        passes = [feed(mixer, memory, [text], [1], [start], [n])[0] for start, n in ((0, 500), (500, 390), (890, 150))]
+        results.append(torch.cat(passes))
+        assert bool(used) == (large == 0)
+    assert torch.equal(*results)
 
 
 @pytest.mark.gpu
