@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import triton.language as tl
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from linconvert.linattn.common.backend import on_device
 from linconvert.linattn.common.chunks import cdiv
@@ -44,6 +45,7 @@ class _SwiGlu(torch.autograd.Function):
         return out
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
         gradients = torch.empty_like(gate), torch.empty_like(up)

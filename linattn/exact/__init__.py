@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from linconvert.linattn.batch import Batch
 from linconvert.linattn.common.backend import HAS_TRITON, apply, torch_operator, use_triton, use_triton_for_heads
@@ -240,9 +241,13 @@ class _GatherEvicted(torch.autograd.Function):
         return tuple(launch_gather_evicted(Tokens(*tokens), tables))
 
     @staticmethod
-    def backward(ctx: Any, dk: Tensor, dv: Tensor, d_gates: Tensor) -> tuple[Tensor | None, ...]:
-        window, gradients = ctx.tables.window, (dk, dv, d_gates * ctx.tables.evicts)
-        return None, *(torch.cat([d[window:], torch.zeros_like(d[:window])]) for d in gradients), None, None
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        window, moved = ctx.tables.window, [d.new_empty(d.shape) for d in gradients]
+        for d, out in zip(gradients, moved, strict=True):
+            torch.where(ctx.tables.evicts[window:], d[window:], d.new_zeros(()), out=out[:-window])
+            out[-window:].zero_()
+        return None, *moved, None, None
 
 
 def exact_step(

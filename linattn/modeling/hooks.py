@@ -57,7 +57,7 @@ class BaseHooks:
     chunk_elements = 2**26
     """Without gradients, a prefill of more elements (tokens x hidden size) runs in chunks. Less would idle a GPU."""
     large_gpu_bytes = 2**36
-    """With more memory, chunks are twice as long: each further one must read the cache back."""
+    """With more memory, twice as many run at once, since each further chunk must read the cache back."""
     cpu_chunk_tokens = 4096
     shortest_chunk = 512
 

@@ -69,6 +69,15 @@ def feed(mixer, memory, texts, slots, starts, lengths):
     return mixer(*map(torch.cat, zip(*chunks, strict=True)), batch, memory).split(lengths)
 
 
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_an_infinite_value_stays_out_of_the_gradients_of_the_sequence_before(backend):
+    spec, length = small_spec(), 20
+    inputs = random_inputs(spec, 2 * length)
+    inputs[3][length + 2] = torch.inf
+    output = random_mixer(spec, backend)(*(x.requires_grad_() for x in inputs), Batch.dense(2, length, DEVICE))
+    assert all(d[:length].isfinite().all() for d in torch.autograd.grad(output.sum(), inputs))
+
+
 @pytest.mark.parametrize(("spec", "backend"), CASES)
 def test_output_and_gradients_match_the_reference(spec, backend):
     mixer, length = random_mixer(spec, backend), 43
@@ -411,9 +420,10 @@ def test_a_captured_training_step_on_a_ragged_cache_at_full_size(size, cache):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "heads", "size"), [("gated", 6, 64), ("loglinear", 8, 128)])
+@pytest.mark.parametrize("cache", ["equal", "4 bits and budgets"])
 @torch.no_grad()
-def test_a_large_prefill_overlaps_its_branches_and_gives_the_same_bits(monkeypatch, kind, heads, size):
-    spec = small_spec(kind, query_heads=heads, head_size=size, **FULL_SIZE, **FULL_CACHES["4 bits and budgets"])
+def test_a_large_prefill_overlaps_its_branches_and_gives_the_same_bits(monkeypatch, cache, kind, heads, size):
+    spec = small_spec(kind, query_heads=heads, head_size=size, **FULL_SIZE, **FULL_CACHES[cache])
     mixer, text, results = random_mixer(spec, "triton"), random_inputs(spec, 1040, 0, torch.bfloat16), []
     side_stream, used = streams._side_stream, []
 
@@ -425,7 +435,7 @@ def test_a_large_prefill_overlaps_its_branches_and_gives_the_same_bits(monkeypat
         return stream
 
     monkeypatch.setattr(streams, "_side_stream", late_stream)
-    for large in (0, streams.LARGE):
+    for large in (streams.LARGE, 0):  # In this order, no compilation outlasts the delay.
         monkeypatch.setattr(streams, "LARGE", large)
         memory, used[:] = poisoned_memory(spec, 2, torch.bfloat16), []
         passes = [feed(mixer, memory, [text], [1], [start], [n])[0] for start, n in ((0, 500), (500, 390), (890, 150))]
