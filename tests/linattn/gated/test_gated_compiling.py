@@ -49,4 +49,6 @@ def test_a_decay_per_key_compiles():
 @pytest.mark.parametrize("decays", [["g"], ["gk"], ["g", "gk", "gv"]], ids=str)
 @pytest.mark.parametrize("heads", [(2, 2, 2), (8, 2, 2)], ids=str)
 def test_every_tiling_fits_every_gpu(heads, decays, size, dtype):
-    assert len(compile_for(CAPABILITIES, train, [9], heads, size, decays, dtype, "split")) >= 7 * len(CAPABILITIES)
+    kernels = compile_for(CAPABILITIES, train, [3000], heads, size, decays, dtype, "split")
+    # Forward: sums, reduction and scan. Backward: a reduction, and at least two launches of scans.
+    assert len(kernels) >= 6 * len(CAPABILITIES)
