@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from linconvert.linattn.common.backend import on_device
+from linconvert.linattn.common.backend import apply, on_device
 from linconvert.linattn.common.chunks import cdiv
 from linconvert.linattn.common.kernels import kernel
 
@@ -54,5 +54,5 @@ class _SwiGlu(torch.autograd.Function):
 
 
 def swiglu_triton(gate: Tensor, up: Tensor) -> Tensor:
-    out: Tensor = _SwiGlu.apply(gate.contiguous(), up.contiguous())  # type: ignore[no-untyped-call]
+    out: Tensor = apply(_SwiGlu, gate.contiguous(), up.contiguous())
     return out

@@ -135,7 +135,7 @@ def _scan_split(p: tl.tuple, i_tile: tl.tensor, split: SplitAt, scale: tl.tensor
         b_outer_log += outer.total.to(tl.float32)
 
     i_final = split.final * S.state_heads + i_state
-    if p.state_out is not None:  # noqa: SIM102 (as above)
+    if p.state_out is not None:  # noqa: SIM102 (this branch is chosen when compiling, and the next when running)
         if owner & (i_final >= 0):
             store_states(p, i_final, i_tile, b_state, b_z, o_inner, o_outer, S)
             if S.sums_only:
